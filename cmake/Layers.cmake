@@ -1,0 +1,26 @@
+# shoal_layer(<folder> [ABOVE <folders>...] [USES <libraries>...])
+#
+# Compiles src/<folder> into the library. Its include path holds links to itself and to the layers that it
+# stands on, and to nothing else, so an include that breaks the layering does not compile.
+function(shoal_layer folder)
+  cmake_parse_arguments(LAYER "" "" "ABOVE;USES" ${ARGN})
+  string(REPLACE "/" "_" name ${folder})
+  set(root ${PROJECT_BINARY_DIR}/layers/${name})
+  cmake_path(GET folder PARENT_PATH parent)
+  file(MAKE_DIRECTORY ${root}/${parent})
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/src/${folder} ${root}/${folder} SYMBOLIC)
+
+  add_library(shoal_${name}_headers INTERFACE)
+  target_include_directories(shoal_${name}_headers INTERFACE ${root} ${PROJECT_SOURCE_DIR}/include)
+  target_link_libraries(shoal_${name}_headers INTERFACE fmt::fmt)
+  foreach(lower IN LISTS LAYER_ABOVE)
+    target_link_libraries(shoal_${name}_headers INTERFACE shoal_${lower}_headers)
+  endforeach()
+
+  file(GLOB sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${folder}/*.cpp)
+  if(sources)
+    add_library(shoal_${name} OBJECT ${sources})
+    target_link_libraries(shoal_${name} PRIVATE shoal_${name}_headers ${LAYER_USES})
+    target_link_libraries(shoal PRIVATE shoal_${name})
+  endif()
+endfunction()

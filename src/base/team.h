@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "base/function_ref.h"
+#include "shoal/cancellation.h"
+
+namespace shoal::detail {
+
+class Worker;
+
+/// The calling thread and the workers that may help it.
+class Team {
+ public:
+  Team() = default;
+  explicit Team(std::vector<Worker*> helpers) : helpers_(std::move(helpers)) {}
+
+  /// Runs task(0) ... task(count - 1) in any order and rethrows the first exception. Helpers that are busy
+  /// are left out, so it never waits for other work. For the same bits on any team, `count` and what each
+  /// task does must depend on shapes alone.
+  void parallel_for(std::int64_t count, FunctionRef<void(std::int64_t)> task) const;
+
+ private:
+  std::vector<Worker*> helpers_;
+};
+
+/// Runs task(0) on the calling thread and task(i + 1) on workers[i], all at the same time, so that they may
+/// wait for each other. Waits within `limit` for busy workers. Rethrows the first exception.
+void run_together(std::span<Worker* const> workers, const WaitLimit& limit, FunctionRef<void(int)> task);
+
+}  // namespace shoal::detail
