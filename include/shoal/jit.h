@@ -47,6 +47,18 @@ auto jit(Function function, JitOptions options = {}) {
   return detail::Transformed(std::move(function), detail::Jit(std::move(options)));
 }
 
+/// Labels the ops that this thread traces while it lives, for `graph_text` and `program_text`. Scopes nest.
+class NamedScope {
+ public:
+  explicit NamedScope(const std::string& name);
+  NamedScope(const NamedScope&) = delete;
+  NamedScope& operator=(const NamedScope&) = delete;
+  ~NamedScope();
+
+ private:
+  std::string outer_;
+};
+
 /// The IR that `function` traces to, as text for people.
 template <class Function, class... Arguments>
 std::string graph_text(const Function& function, const Arguments&... arguments) {

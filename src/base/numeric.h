@@ -1,6 +1,9 @@
 #pragma once
 
+#include <bit>
+#include <cmath>
 #include <cstdint>
+#include <limits>
 #include <type_traits>
 
 #include "base/fail.h"
@@ -21,10 +24,36 @@ constexpr T round_up(T value, std::type_identity_t<T> multiple) {
 constexpr bool is_half(DType dtype) { return dtype == DType::bf16 || dtype == DType::f16; }
 
 // The 16-bit floats, as their bits. Narrowing rounds to the nearest even value.
-float bf16_to_float(std::uint16_t bits);
+inline float bf16_to_float(std::uint16_t bits) { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+inline std::uint16_t float_to_bf16(float value) {
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const std::uint32_t rounded = std::isnan(value) ? bits | 0x400000U : bits + 0x7FFFU + ((bits >> 16) & 1U);
+  return static_cast<std::uint16_t>(rounded >> 16);
+}
 float f16_to_float(std::uint16_t bits);
-std::uint16_t float_to_bf16(float value);
 std::uint16_t float_to_f16(float value);
+
+/// static_cast, except that floats saturate at an integer's limits and NaN becomes 0.
+template <class To, class From>
+To saturating_cast(From value) {
+  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To>) {
+    using Limits = std::numeric_limits<To>;
+    if (std::isnan(value)) return 0;
+    if (value <= static_cast<From>(Limits::min())) return Limits::min();
+    if (value >= static_cast<From>(Limits::max())) return Limits::max();
+  }
+  return static_cast<To>(value);
+}
+
+/// The type in which arithmetic on T wraps around instead of overflowing.
+template <class T>
+using Wrapping = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
+
+/// The fixed order of every sum over shards or devices, ((0+1)+(2+3))+...: of `count` terms, two or more,
+/// this many form the left operand.
+constexpr std::int64_t pairwise_left_count(std::int64_t count) {
+  return static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(count - 1)));
+}
 
 /// Calls `function(T{})` with the C++ type that stores `dtype`; a boolean is a std::uint8_t. The 16-bit
 /// floats have no such type: the engine widens them to f32 around ops that compute.

@@ -18,8 +18,18 @@ namespace shoal::detail {
 class Graph;
 using GraphPtr = std::shared_ptr<const Graph>;
 
+/// The elements of a constant, shared with the array that they came from.
+struct Blob {
+  std::shared_ptr<std::byte> data;
+  std::size_t size = 0;
+
+  friend bool operator==(const Blob&, const Blob&) = default;
+};
+
 /// Attributes are plain data, never closures, so that graphs can be compared, printed and sent.
-using Attribute = std::variant<bool, std::int64_t, double, DType, std::string, Shape, GraphPtr>;
+using Attribute = std::variant<bool, std::int64_t, double, DType, std::string, Shape, Blob, GraphPtr>;
+
+constexpr std::size_t combine_hash(std::size_t hash, std::size_t next) { return (hash ^ next) * 0x9E3779B97F4A7C15U + 1; }
 
 /// The static parameters of a node. A getter throws if the name is missing or holds another type.
 class Attributes {
@@ -36,6 +46,7 @@ class Attributes {
   [[nodiscard]] DType dtype(std::string_view name) const;
   [[nodiscard]] const std::string& text(std::string_view name) const;
   [[nodiscard]] const Shape& integers(std::string_view name) const;
+  [[nodiscard]] const Blob& blob(std::string_view name) const;
   [[nodiscard]] const GraphPtr& graph(std::string_view name) const;
 
   /// A copy with `name` added or replaced.
@@ -44,7 +55,7 @@ class Attributes {
   [[nodiscard]] auto begin() const { return entries_.begin(); }
   [[nodiscard]] auto end() const { return entries_.end(); }
 
-  /// Numbers compare by their bits and graphs by identity.
+  /// Numbers compare by their bits; blobs and graphs by identity.
   friend bool operator==(const Attributes& a, const Attributes& b);
   [[nodiscard]] std::size_t hash() const;
 

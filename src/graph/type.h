@@ -38,5 +38,7 @@ using Types = std::vector<Type>;
 
 /// "f32[8,5]"; a weak type ends in "~".
 std::string to_string(const Type& type);
+std::string to_string(const Types& types);
+using shoal::to_string;
 
 }  // namespace shoal::detail

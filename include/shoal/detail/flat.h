@@ -8,6 +8,7 @@
 #include <string>
 #include <tuple>
 #include <type_traits>
+#include <typeinfo>
 #include <utility>
 #include <vector>
 
@@ -22,6 +23,8 @@ struct FlatArguments {
   std::string structure;
   /// How many leaves each argument has.
   std::vector<std::size_t> counts;
+  /// Tells apart C++ types of one structure, such as a pair and a tuple.
+  const std::type_info* types;
 };
 
 /// A result's leaves, and a tree of the result's type to put them in.
@@ -42,7 +45,7 @@ FlatArguments flatten_arguments(const Arguments&... arguments) {
     counts.push_back(visitor.leaves.size() - before);
   };
   (add(arguments), ...);
-  return {std::move(visitor.leaves), std::move(visitor.structure), std::move(counts)};
+  return {std::move(visitor.leaves), std::move(visitor.structure), std::move(counts), &typeid(void(const Arguments&...))};
 }
 
 template <class Function, class... Arguments>
