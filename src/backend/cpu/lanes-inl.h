@@ -1,0 +1,176 @@
+// Loops over arrays of any length that neither read nor write past their end.
+
+#if defined(SHOAL_CPU_LANES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef SHOAL_CPU_LANES_INL_H
+#undef SHOAL_CPU_LANES_INL_H
+#else
+#define SHOAL_CPU_LANES_INL_H
+#endif
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <limits>
+
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::detail::cpu::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using FloatTag = hn::ScalableTag<float>;
+using Floats = hn::Vec<FloatTag>;
+inline constexpr FloatTag kFloats;
+/// The 32-bit elements in a vector.
+inline constexpr std::int64_t kLanes = hn::MaxLanes(kFloats);
+
+HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
+
+/// Memory access to all lanes of a vector.
+struct AllLanes {
+  template <class T>
+  HWY_INLINE hn::Vec<hn::ScalableTag<T>> load(const T* from) const {
+    return hn::LoadU(hn::ScalableTag<T>(), from);
+  }
+  template <class T>
+  HWY_INLINE void store(hn::Vec<hn::ScalableTag<T>> v, T* to) const {
+    hn::StoreU(v, hn::ScalableTag<T>(), to);
+  }
+  [[nodiscard]] HWY_INLINE static Floats keep(Floats v, Floats /*others*/) { return v; }
+};
+
+/// Memory access to the first `count` lanes. The others load as zero.
+struct FirstLanes {
+  std::int64_t count;
+
+  template <class T>
+  HWY_INLINE hn::Vec<hn::ScalableTag<T>> load(const T* from) const {
+    const hn::ScalableTag<T> d;
+    // Highway does not promise that masked lanes are left alone on AVX2, but VMASKMOV does.
+    if constexpr (HWY_MEM_OPS_MIGHT_FAULT && HWY_TARGET != HWY_AVX2) {
+      std::array<T, kLanes> lanes{};
+      std::copy_n(from, std::min(count, kLanes), lanes.data());
+      return hn::LoadU(d, lanes.data());
+    } else {
+      return hn::MaskedLoad(hn::FirstN(d, static_cast<std::size_t>(count)), d, from);
+    }
+  }
+  template <class T>
+  HWY_INLINE void store(hn::Vec<hn::ScalableTag<T>> v, T* to) const {
+    const hn::ScalableTag<T> d;
+    if constexpr (HWY_MEM_OPS_MIGHT_FAULT) {
+      std::array<T, kLanes> lanes;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+      hn::StoreU(v, d, lanes.data());
+      for (std::int64_t lane = 0; lane < kLanes; ++lane) {
+        if (lane < count) to[lane] = lanes[lane];
+      }
+    } else {
+      hn::BlendedStore(v, hn::FirstN(d, static_cast<std::size_t>(count)), d, to);
+    }
+  }
+  /// `v` in the lanes that count and `others` in the rest.
+  [[nodiscard]] HWY_INLINE Floats keep(Floats v, Floats others) const {
+    return hn::IfThenElse(hn::FirstN(kFloats, static_cast<std::size_t>(count)), v, others);
+  }
+};
+
+/// Calls body(index, lanes) for each vector of `count` elements. `lanes` is AllLanes, or FirstLanes for a
+/// last, short one, so the body is written once and only the tail pays for masks.
+template <class Body>
+HWY_INLINE void for_each_vector(std::int64_t count, const Body& body) {
+  std::int64_t index = 0;
+  for (; index + kLanes <= count; index += kLanes) body(index, AllLanes{});
+  if (index < count) body(index, FirstLanes{count - index});
+}
+
+// Ways to combine values: an identity, the operation on two vectors, and the operation across one vector.
+struct Sum {
+  static constexpr float kIdentity = 0;
+  HWY_INLINE Floats operator()(Floats a, Floats b) const { return hn::Add(a, b); }
+  HWY_INLINE static float across(Floats v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
+};
+
+/// The largest or the smallest value, or NaN if there is one. The hardware's own maximum may drop it.
+template <bool kLargest>
+struct Extreme {
+  static constexpr float kIdentity = (kLargest ? -1 : 1) * std::numeric_limits<float>::infinity();
+  HWY_INLINE Floats operator()(Floats a, Floats b) const {
+    return hn::IfThenElse(hn::Or(kLargest ? hn::Gt(a, b) : hn::Lt(a, b), hn::IsNaN(a)), a, b);
+  }
+  HWY_INLINE static float across(Floats v) {
+    if (!hn::AllFalse(kFloats, hn::IsNaN(v))) return std::numeric_limits<float>::quiet_NaN();
+    return hn::GetLane(kLargest ? hn::MaxOfLanes(kFloats, v) : hn::MinOfLanes(kFloats, v));
+  }
+};
+using Maximum = Extreme<true>;
+using Minimum = Extreme<false>;
+
+/// Combines term(index, lanes) over `count` elements. Four chains hide the latency of `combine`.
+template <class Combine, class Term>
+HWY_INLINE float fold(std::int64_t count, const Term& term) {
+  const Combine combine;
+  const Floats identity = splat(Combine::kIdentity);
+  Floats a = identity;
+  Floats b = identity;
+  Floats c = identity;
+  Floats d = identity;
+  std::int64_t index = 0;
+  for (; index + 4 * kLanes <= count; index += 4 * kLanes) {
+    a = combine(a, term(index, AllLanes{}));
+    b = combine(b, term(index + kLanes, AllLanes{}));
+    c = combine(c, term(index + 2 * kLanes, AllLanes{}));
+    d = combine(d, term(index + 3 * kLanes, AllLanes{}));
+  }
+  for (; index + kLanes <= count; index += kLanes) a = combine(a, term(index, AllLanes{}));
+  if (index < count) {
+    const FirstLanes tail{count - index};
+    b = combine(b, tail.keep(term(index, tail), identity));
+  }
+  return Combine::across(combine(combine(a, b), combine(c, d)));
+}
+
+template <class Combine>
+HWY_INLINE float fold_array(const float* x, std::int64_t count) {
+  return fold<Combine>(count, [x](std::int64_t i, auto lanes) HWY_ATTR { return lanes.load(x + i); });
+}
+
+/// Combines `rows` rows of `width` elements, `stride` apart, into `out`. It reads memory in order, four rows
+/// for each pass over `out`.
+template <class Combine>
+HWY_INLINE void fold_rows(const float* x, std::int64_t rows, std::int64_t stride, std::int64_t width,
+                          float* out) {
+  const Combine combine;
+  std::fill_n(out, width, Combine::kIdentity);
+  for (; rows >= 4; rows -= 4, x += 4 * stride) {
+    for_each_vector(width, [=](std::int64_t j, auto lanes) HWY_ATTR {
+      const Floats early = combine(lanes.load(x + j), lanes.load(x + stride + j));
+      const Floats late = combine(lanes.load(x + 2 * stride + j), lanes.load(x + 3 * stride + j));
+      lanes.store(combine(lanes.load(out + j), combine(early, late)), out + j);
+    });
+  }
+  for (; rows > 0; --rows, x += stride) {
+    for_each_vector(width, [=](std::int64_t j, auto lanes) HWY_ATTR {
+      lanes.store(combine(lanes.load(out + j), lanes.load(x + j)), out + j);
+    });
+  }
+}
+
+/// to[i] += from[i].
+HWY_INLINE void add_into(float* to, const float* from, std::int64_t count) {
+  for_each_vector(count, [=](std::int64_t i, auto lanes) HWY_ATTR {
+    lanes.store(hn::Add(lanes.load(to + i), lanes.load(from + i)), to + i);
+  });
+}
+
+/// to[i] = from[i] * factor.
+HWY_INLINE void copy_scaled(float* to, const float* from, std::int64_t count, float factor) {
+  for_each_vector(count, [=](std::int64_t i, auto lanes)
+                             HWY_ATTR { lanes.store(hn::Mul(lanes.load(from + i), splat(factor)), to + i); });
+}
+
+}  // namespace shoal::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,162 @@
+// Batched matrix products, cut into tiles of the result.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <type_traits>
+#include <utility>
+
+#include "backend/cpu/onednn.h"
+#include "backend/cpu/product.h"
+#include "backend/cpu/ranges.h"
+#include "backend/cpu/registry.h"
+#include "base/numeric.h"
+
+namespace shoal::detail::cpu {
+namespace {
+
+// Every tile packs its operands anew, so sides are halved only while they stay long.
+constexpr std::int64_t kShortestSideToHalve = 384;
+constexpr std::int64_t kLongestSide = 768;
+constexpr std::int64_t kSideMultiple = 64;
+constexpr std::int64_t kTaskMultiplications = std::int64_t{4} << 20;
+
+/// A stack of matrices.
+struct Operand {
+  Layout batch;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+
+  static Operand of(const Layout& layout) {
+    const int rank = layout.rank();
+    Layout batch = layout;
+    batch.shape.resize(rank - 2);
+    batch.strides.resize(rank - 2);
+    return {batch.collapsed(), layout.shape[rank - 2], layout.shape[rank - 1], layout.strides[rank - 2],
+            layout.strides[rank - 1]};
+  }
+
+  [[nodiscard]] Operand transposed() const { return {batch, columns, rows, column_stride, row_stride}; }
+
+  [[nodiscard]] std::int64_t start_of(std::int64_t matrix) const {
+    std::int64_t start = 0;
+    for (int axis = batch.rank() - 1; axis >= 0; --axis) {
+      start += matrix % batch.shape[axis] * batch.strides[axis];
+      matrix /= batch.shape[axis];
+    }
+    return start;
+  }
+};
+
+struct Operands {
+  Operand a;
+  Operand b;
+  /// Whether `a` comes from the second input and `b` from the first.
+  bool swapped = false;
+};
+
+/// The same product in the form that runs fastest. Neither change moves an element of the result.
+Operands arrange(const KernelSpec& spec) {
+  Operand a = Operand::of(spec.inputs[0]);
+  Operand b = Operand::of(spec.inputs[1]);
+  // Matrices that all meet the same `b` are the rows of one tall matrix.
+  if (b.batch.strides == Shape{0} && a.columns > 0) {
+    if (const std::optional<Layout> tall = spec.inputs[0].reshaped({a.batch.size() * a.rows, a.columns})) {
+      a = Operand::of(*tall);
+      b.batch = a.batch;
+    }
+  }
+  // Vectors run along the rows of the result, so a single column is computed as a row.
+  if (b.columns == 1) return {b.transposed(), a.transposed(), true};
+  return {std::move(a), std::move(b)};
+}
+
+struct Tiling {
+  Ranges matrices;
+  Ranges rows;
+  Ranges columns;
+};
+
+Tiling cut_into_tiles(const Operands& operands) {
+  const Operand& a = operands.a;
+  Ranges rows(a.rows, kLongestSide, kSideMultiple);
+  Ranges columns(operands.b.columns, kLongestSide, kSideMultiple);
+  const std::int64_t work = rows.longest() * columns.longest() * std::max<std::int64_t>(a.columns, 16);
+  // A lone tile would leave a second thread idle.
+  if (a.batch.size() * rows.count() * columns.count() == 1 && work >= 2 * kTaskMultiplications) {
+    Ranges& longer = rows.longest() >= columns.longest() ? rows : columns;
+    const std::int64_t side = longer.longest();
+    if (side >= kShortestSideToHalve) longer = Ranges(side, ceil_div(side, 2), kSideMultiple);
+  }
+  return {Ranges(a.batch.size(), kTaskMultiplications / work), rows, columns};
+}
+
+template <class T>
+class Matmul final : public Kernel {
+ public:
+  explicit Matmul(const KernelSpec& spec) : operands_(arrange(spec)), tiling_(cut_into_tiles(operands_)) {}
+
+  void run(const KernelCall& call) const override {
+    const Operand& a = operands_.a;
+    const Operand& b = operands_.b;
+    const bool swapped = operands_.swapped;
+    const std::int64_t tiles = tiling_.rows.count() * tiling_.columns.count();
+    call.context.team.parallel_for(tiling_.matrices.count() * tiles, [&](std::int64_t task) {
+      const Range matrices = tiling_.matrices[task / tiles];
+      const Range rows = tiling_.rows[task % tiles / tiling_.columns.count()];
+      const Range columns = tiling_.columns[task % tiling_.columns.count()];
+      for (std::int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
+        multiply_tile(call.input<T>(swapped ? 1 : 0) + a.start_of(matrix) + rows.begin * a.row_stride,
+                      call.input<T>(swapped ? 0 : 1) + b.start_of(matrix) + columns.begin * b.column_stride,
+                      call.output<T>(0) + (matrix * a.rows + rows.begin) * b.columns + columns.begin,
+                      rows.size(), columns.size());
+      }
+    });
+  }
+
+ private:
+  void multiply_tile(const T* left, const T* right, T* result, std::int64_t rows,
+                     std::int64_t columns) const {
+    const Operand& a = operands_.a;
+    const Operand& b = operands_.b;
+    if constexpr (std::is_same_v<T, float>) {
+      const Product product{.rows = rows,
+                            .columns = columns,
+                            .depth = a.columns,
+                            .a = {left, a.row_stride, a.column_stride},
+                            .b = {right, b.row_stride, b.column_stride},
+                            .c = {result, b.columns}};
+      (suits_onednn(product) ? multiply_with_onednn : multiply)(product);
+    } else {
+      for (std::int64_t row = 0; row < rows; ++row) {
+        T* const sums = result + row * b.columns;
+        std::fill_n(sums, columns, T{0});
+        for (std::int64_t step = 0; step < a.columns; ++step) {
+          const T factor = left[row * a.row_stride + step * a.column_stride];
+          const T* const terms = right + step * b.row_stride;
+#pragma omp simd
+          for (std::int64_t j = 0; j < columns; ++j) sums[j] += factor * terms[j * b.column_stride];
+        }
+      }
+    }
+  }
+
+  Operands operands_;
+  Tiling tiling_;
+};
+
+KernelPtr bind_matmul(const KernelSpec& spec) {
+  return visit_dtype(spec.inputs[0].dtype,
+                     [&]<class T>(T) { return bind_kernel<Matmul<Wrapping<T>>>(spec); });
+}
+
+const Registration kMatmul({.op = "matmul",
+                            .bind = bind_matmul,
+                            .supports = not_half,
+                            .reads_strided = [](std::size_t, const Layout&) { return true; }});
+
+}  // namespace
+}  // namespace shoal::detail::cpu

@@ -1,0 +1,80 @@
+// The only file that includes oneDNN. It uses the BLAS-like entry, which versions 2 and 3 share.
+
+#include "backend/cpu/onednn.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+#include <omp.h>
+#include <oneapi/dnnl/dnnl.h>
+
+#include "base/fail.h"
+
+namespace shoal::detail::cpu {
+namespace {
+
+constexpr std::int64_t kSmallestExtent = 256;
+
+#if defined(__x86_64__)
+constexpr bool kHasTunedKernels = true;
+#else
+constexpr bool kHasTunedKernels = false;
+#endif
+
+/// Keeps oneDNN from starting an OpenMP team that would fight the devices for their cores. The setting
+/// belongs to the thread, which may be the user's, so it is put back.
+class WithoutOpenMp {
+ public:
+  WithoutOpenMp() : saved_(omp_get_max_threads()) { omp_set_num_threads(1); }
+  WithoutOpenMp(const WithoutOpenMp&) = delete;
+  WithoutOpenMp& operator=(const WithoutOpenMp&) = delete;
+  ~WithoutOpenMp() { omp_set_num_threads(saved_); }
+
+ private:
+  int saved_;
+};
+
+struct BlasOperand {
+  char transposed;
+  std::int64_t leading;
+};
+
+std::optional<BlasOperand> blas_operand(std::int64_t rows, Axis down, std::int64_t columns, Axis across) {
+  if (across.stride() == 1 && down.stride() >= columns) return BlasOperand{'N', down.stride()};
+  if (down.stride() == 1 && across.stride() >= rows) return BlasOperand{'T', across.stride()};
+  return std::nullopt;
+}
+
+std::optional<BlasOperand> left_of(const Product& product) {
+  return blas_operand(product.rows, product.a.rows, product.depth, product.a.depth);
+}
+
+std::optional<BlasOperand> right_of(const Product& product) {
+  return blas_operand(product.depth, product.b.depth, product.columns, product.b.column_stride);
+}
+
+}  // namespace
+
+bool suits_onednn(const Product& product) {
+  return kHasTunedKernels && std::min({product.rows, product.columns, product.depth}) >= kSmallestExtent &&
+         left_of(product) && right_of(product) && product.c.rows.stride() >= product.columns;
+}
+
+void multiply_with_onednn(const Product& product) {
+  const std::optional<BlasOperand> a = left_of(product);
+  const std::optional<BlasOperand> b = right_of(product);
+  if (!a || !b) fail<Error>("internal error: oneDNN cannot read the operands of this product");
+  const WithoutOpenMp single_threaded;
+  const dnnl_status_t status =
+      dnnl_sgemm(a->transposed, b->transposed, product.rows, product.columns, product.depth, 1.0F,
+                 product.a.data, a->leading, product.b.data, b->leading, product.accumulate ? 1.0F : 0.0F,
+                 product.c.data, product.c.rows.stride());
+  if (status != dnnl_success) {
+    fail<Error>("matmul: oneDNN failed on [{0}, {1}] x [{1}, {2}] with status {3}{4}.", product.rows,
+                product.depth, product.columns, static_cast<int>(status),
+                status == dnnl_out_of_memory ? ": it is out of memory. Use a smaller batch or model" : "");
+  }
+}
+
+}  // namespace shoal::detail::cpu

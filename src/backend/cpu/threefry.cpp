@@ -1,0 +1,152 @@
+// Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"), one block per
+// lane.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "backend/cpu/dispatch.h"
+#include "backend/cpu/ranges.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/threefry.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backend/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+using WordTag = hn::ScalableTag<std::uint32_t>;
+using Words = hn::Vec<WordTag>;
+constexpr WordTag kWords;
+
+/// A block costs about as much as a pass over this many elements.
+constexpr std::int64_t kCostOfBlock = 8;
+
+struct Pair {
+  Words first;
+  Words second;
+};
+
+template <int... kRotations>
+HWY_INLINE void mix(Pair& x) {
+  ((x.first = hn::Add(x.first, x.second),
+    x.second = hn::Xor(hn::RotateRight<32 - kRotations>(x.second), x.first)),
+   ...);
+}
+
+HWY_INLINE Pair threefry(const Pair& key, const Pair& counter) {
+  constexpr std::uint32_t kParity = 0x1BD11BDA;
+  const Words schedule[3] = {key.first, key.second,
+                             hn::Xor(hn::Xor(key.first, key.second), hn::Set(kWords, kParity))};
+  Pair x{hn::Add(counter.first, key.first), hn::Add(counter.second, key.second)};
+#pragma GCC unroll 5
+  for (std::uint32_t group = 1; group <= 5; ++group) {
+    if (group % 2 == 1) {
+      mix<13, 15, 26, 6>(x);
+    } else {
+      mix<17, 29, 16, 24>(x);
+    }
+    x.first = hn::Add(x.first, schedule[group % 3]);
+    x.second = hn::Add(x.second, hn::Add(schedule[(group + 1) % 3], hn::Set(kWords, group)));
+  }
+  return x;
+}
+
+HWY_INLINE Pair load_pairs(const std::uint32_t* from, std::int64_t count) {
+  std::array<std::uint32_t, 2 * kLanes> words{};
+  std::copy_n(from, 2 * count, words.begin());
+  Pair pairs{hn::Zero(kWords), hn::Zero(kWords)};
+  hn::LoadInterleaved2(kWords, words.data(), pairs.first, pairs.second);
+  return pairs;
+}
+
+HWY_INLINE void store_pairs(const Pair& pairs, std::uint32_t* to, std::int64_t count) {
+  std::array<std::uint32_t, 2 * kLanes> words{};
+  hn::StoreInterleaved2(pairs.first, pairs.second, kWords, words.data());
+  std::copy_n(words.begin(), 2 * count, to);
+}
+
+/// Encrypts each counter with its own key.
+class Threefry final : public Kernel {
+ public:
+  explicit Threefry(const KernelSpec& spec)
+      : blocks_(Ranges::of_tasks(spec.outputs[0].size() / 2, kCostOfBlock)) {}
+
+  void run(const KernelCall& call) const override {
+    blocks_.run(call.context.team, [&](Range blocks) { encrypt(call, blocks); });
+  }
+
+ private:
+  static void encrypt(const KernelCall& call, Range blocks) {
+    for (std::int64_t i = blocks.begin; i < blocks.end; i += kLanes) {
+      const std::int64_t count = std::min(kLanes, blocks.end - i);
+      const Pair keys = load_pairs(call.input<std::uint32_t>(0) + 2 * i, count);
+      const Pair counters = load_pairs(call.input<std::uint32_t>(1) + 2 * i, count);
+      store_pairs(threefry(keys, counters), call.output<std::uint32_t>(0) + 2 * i, count);
+    }
+  }
+
+  Ranges blocks_;
+};
+
+/// For each key, one word from each of the 64-bit counters 0, 1, 2 and so on.
+class RandomBits final : public Kernel {
+ public:
+  explicit RandomBits(const KernelSpec& spec)
+      : keys_(spec.inputs[0].size() / 2),
+        count_(spec.attributes.integer("count")),
+        counters_(count_, kTaskElements / kCostOfBlock, kLanes) {}
+
+  void run(const KernelCall& call) const override {
+    const Ranges tasks = Ranges::of_tasks(keys_ * counters_.count(), counters_.longest() * kCostOfBlock);
+    tasks.run(call.context.team, [&](Range pieces) {
+      for (std::int64_t piece = pieces.begin; piece < pieces.end; ++piece) {
+        const std::int64_t key = piece / counters_.count();
+        generate(call.input<std::uint32_t>(0) + 2 * key, counters_[piece % counters_.count()],
+                 call.output<std::uint32_t>(0) + key * count_);
+      }
+    });
+  }
+
+ private:
+  static void generate(const std::uint32_t* key_words, Range counters, std::uint32_t* out) {
+    const Pair key{hn::Set(kWords, key_words[0]), hn::Set(kWords, key_words[1])};
+    const Words lane_numbers = hn::Iota(kWords, 0);
+    for_each_vector(counters.size(), [&](std::int64_t i, auto lanes) HWY_ATTR {
+      // A vector starts on a multiple of its length, so its counters share their high word.
+      const std::int64_t first = counters.begin + i;
+      const Pair bits =
+          threefry(key, {hn::Set(kWords, static_cast<std::uint32_t>(first >> 32)),
+                         hn::Add(hn::Set(kWords, static_cast<std::uint32_t>(first)), lane_numbers)});
+      lanes.store(hn::Xor(bits.first, bits.second), out + first);
+    });
+  }
+
+  std::int64_t keys_;
+  std::int64_t count_;
+  Ranges counters_;
+};
+
+KernelPtr bind_threefry(const KernelSpec& spec) { return bind_kernel<Threefry>(spec); }
+KernelPtr bind_random_bits(const KernelSpec& spec) { return bind_kernel<RandomBits>(spec); }
+
+}  // namespace
+}  // namespace shoal::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shoal::detail::cpu {
+namespace {
+
+HWY_EXPORT(bind_threefry);
+HWY_EXPORT(bind_random_bits);
+
+const Registration kThreefry({"threefry", SHOAL_BIND_BEST(bind_threefry)});
+const Registration kRandomBits({"random_bits", SHOAL_BIND_BEST(bind_random_bits)});
+
+}  // namespace
+}  // namespace shoal::detail::cpu
+#endif
