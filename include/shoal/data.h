@@ -1,0 +1,133 @@
+#pragma once
+
+// Training data as replayable sources: any worker can ask for any examples, at any time.
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "shoal/array.h"
+#include "shoal/tree.h"
+
+namespace shoal::data {
+
+using Indices = std::span<const std::int64_t>;
+
+/// A numbered set of examples. Fill in the fields to serve data of your own.
+template <class Batch>
+struct Source {
+  std::int64_t size = 0;
+  /// The examples at `indices`, each in [0, size), along the first axis of every leaf. It gives the same
+  /// values every time, and is called on several threads at once.
+  std::function<Batch(Indices indices)> read{};
+  /// Differs when the content does, so that a run refuses to resume on other data.
+  std::string fingerprint{};
+};
+
+}  // namespace shoal::data
+
+namespace shoal::detail {
+data::Source<Arrays> array_source(const Arrays& leaves, const std::vector<std::string>& paths);
+
+/// A tree like `tree` that does not keep its arrays alive.
+template <class Tree>
+Tree skeleton_of(Tree tree) {
+  for_each_leaf(tree, [placeholder = Array(0)](Array& leaf) { leaf = placeholder; });
+  return tree;
+}
+}  // namespace shoal::detail
+
+namespace shoal::data {
+
+/// A copy of a tree of arrays whose first axes all count the examples.
+template <class Batch>
+Source<Batch> from_arrays(const Batch& arrays) {
+  Source<Arrays> flat = detail::array_source(tree_leaves(arrays), tree_paths(arrays));
+  return {flat.size,
+          [like = detail::skeleton_of(arrays), read = std::move(flat.read)](Indices indices) {
+            return tree_unflatten(like, read(indices));
+          },
+          std::move(flat.fingerprint)};
+}
+
+/// What the file readers give.
+struct Examples {
+  /// u8 images [n, height, width, channels], or i32 tokens [n, context].
+  Array inputs{};
+  /// i32 classes [n], or the i32 tokens that follow the inputs [n, context]. No array for unlabelled data.
+  Array targets{};
+  /// False where a target is padding. No array when every target counts.
+  Array mask{};
+  SHOAL_FIELDS(inputs, targets, mask)
+};
+
+/// Images from IDX files of bytes, plain or gzip.
+struct Images {
+  Source<Examples> examples;
+  /// [height, width, channels].
+  Shape shape;
+  /// 0 for unlabelled images.
+  std::int64_t classes = 0;
+};
+
+enum class Split : std::uint8_t { training, validation };
+
+/// Reads one part of a folder with MNIST's file names. The t10k files validate; without them, the last
+/// tenth of the training files does. Labels must be below `classes`; 0 takes the count from the labels.
+Images read_idx_folder(const std::filesystem::path& folder, Split split, std::int64_t classes = 0);
+
+/// Reads one file of images, with no labels.
+Images read_idx_images(const std::filesystem::path& file);
+
+/// Numbers a set of Unicode characters by code point.
+class Vocabulary {
+ public:
+  /// The distinct characters of UTF-8 `text`.
+  explicit Vocabulary(std::string_view text);
+
+  [[nodiscard]] std::int64_t size() const { return static_cast<std::int64_t>(code_points_.size()); }
+  /// Each character once, in UTF-8. Constructing from it gives the same vocabulary.
+  [[nodiscard]] std::string characters() const;
+
+  /// Throws, naming the character, the text's `name` and the line, if one is not in the vocabulary.
+  [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text, std::string_view name = "text") const;
+  [[nodiscard]] std::string decode(std::span<const std::int32_t> tokens) const;
+
+ private:
+  friend class Text;
+  std::vector<char32_t> code_points_;
+};
+
+/// A UTF-8 file, plain or gzip, as one token per character. A byte-order mark is dropped, and every kind of
+/// line end is read as "\n". Copies and sources share the tokens.
+class Text {
+ public:
+  /// The vocabulary is the file's own unless one is given.
+  explicit Text(const std::filesystem::path& file, std::optional<Vocabulary> vocabulary = {});
+
+  [[nodiscard]] const Vocabulary& vocabulary() const;
+  /// In characters.
+  [[nodiscard]] std::int64_t size() const;
+
+  /// One window of `context` characters at every offset of the first nine tenths.
+  [[nodiscard]] Source<Examples> training(std::int64_t context) const;
+  /// Consecutive windows, the last one padded, in which each character of the last tenth is a target once.
+  [[nodiscard]] Source<Examples> validation(std::int64_t context) const;
+  /// The same for every character but the first.
+  [[nodiscard]] Source<Examples> whole(std::int64_t context) const;
+
+ private:
+  struct Content;
+  [[nodiscard]] Source<Examples> scored_from(std::int64_t first_target, std::int64_t context) const;
+
+  std::shared_ptr<const Content> content_;
+};
+
+}  // namespace shoal::data

@@ -1,0 +1,29 @@
+#pragma once
+
+// Named arrays in safetensors files.
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "shoal/tree.h"
+
+namespace shoal {
+
+using Metadata = std::map<std::string, std::string>;
+
+struct Weights {
+  NamedArrays arrays{};
+  /// UTF-8 text. Keys that begin with "shoal." are reserved.
+  Metadata metadata{};
+};
+
+/// Replaces `file` in one step once the new content is on disk, so a crash leaves the old file or the new
+/// one. Equal weights give an identical file.
+void save_weights(const std::filesystem::path& file, const Weights& weights);
+
+/// Reads a file from Shoal or from another program. Throws DataLoss if it is truncated, malformed or does
+/// not match its checksum.
+Weights load_weights(const std::filesystem::path& file);
+
+}  // namespace shoal

@@ -1,0 +1,195 @@
+#include "data/file.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <memory>
+#include <new>
+#include <system_error>
+#include <utility>
+
+#include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <zlib.h>
+
+#include "base/fail.h"
+#include "base/text.h"
+
+namespace shoal::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr unsigned kReadChunk = 1U << 20U;
+constexpr mode_t kNewFileMode = 0666;
+
+std::string last_system_error() { return std::generic_category().message(errno); }
+
+bool means_full_disk(int error) { return error == ENOSPC || error == EDQUOT || error == EFBIG; }
+
+void grow(std::string& content, std::size_t size, const fs::path& path) {
+  try {
+    content.resize(size);
+  } catch (const std::bad_alloc&) {
+    fail<OutOfMemory>("{}: out of memory while making room for {} of it. Use a smaller file.", path.string(),
+                      format_bytes(size));
+  }
+}
+
+}  // namespace
+
+File::File(int descriptor, fs::path path) : descriptor_(descriptor), path_(std::move(path)) {}
+
+File::File(File&& other) noexcept
+    : descriptor_(std::exchange(other.descriptor_, -1)), path_(std::move(other.path_)) {}
+
+File::~File() {
+  if (descriptor_ >= 0) ::close(descriptor_);
+}
+
+File File::open_to_read(const fs::path& path) {
+  File file(::open(path.c_str(), O_RDONLY | O_CLOEXEC), path);
+  if (file.descriptor_ < 0) fail("cannot read {}: {}. Check the path.", path.string(), last_system_error());
+  if (fs::is_directory(path)) fail("cannot read {}: it is a folder. Name a file.", path.string());
+  return file;
+}
+
+File File::open_to_write(const fs::path& path) {
+  File file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, kNewFileMode), path);
+  if (file.descriptor_ < 0) file.fail_to("create");
+  file.seek(file.size());
+  return file;
+}
+
+void File::fail_to(std::string_view action) const {
+  const bool full = means_full_disk(errno);
+  const std::string reason = last_system_error();
+  fail<IoError>("cannot {} {}: {}.{}", action, path_.string(), reason,
+                full ? " Make room on the disk; what was saved before is intact." : "");
+}
+
+std::uint64_t File::size() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0) fail_to("examine");
+  return static_cast<std::uint64_t>(status.st_size);
+}
+
+std::size_t File::read(std::span<std::byte> destination) {
+  std::size_t done = 0;
+  while (done < destination.size()) {
+    const ssize_t count = ::read(descriptor_, destination.data() + done, destination.size() - done);
+    if (count == 0) break;
+    if (count > 0) {
+      done += static_cast<std::size_t>(count);
+    } else if (errno != EINTR) {
+      fail_to("read");
+    }
+  }
+  return done;
+}
+
+void File::write(std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    if (count >= 0) {
+      bytes = bytes.subspan(static_cast<std::size_t>(count));
+    } else if (errno != EINTR) {
+      fail_to("write");
+    }
+  }
+}
+
+void File::seek(std::uint64_t offset) {
+  if (::lseek(descriptor_, static_cast<off_t>(offset), SEEK_SET) < 0) fail_to("seek in");
+}
+
+void File::truncate(std::uint64_t size) {
+  if (::ftruncate(descriptor_, static_cast<off_t>(size)) != 0) fail_to("shorten");
+  seek(size);
+}
+
+void File::sync() {
+  // EINVAL is how a file system says that it has nothing to flush.
+  if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_to("write");
+}
+
+bool File::try_lock() {
+  if (::flock(descriptor_, LOCK_EX | LOCK_NB) == 0) return true;
+  if (errno == EWOULDBLOCK) return false;
+  // Some cluster file systems are mounted without locks, which is no reason to refuse to train.
+  if (errno == ENOSYS || errno == ENOLCK || errno == EOPNOTSUPP) return true;
+  fail_to("lock");
+}
+
+std::string read_file(const fs::path& path) {
+  File file = File::open_to_read(path);
+  const std::unique_ptr<gzFile_s, int (*)(gzFile)> stream(gzdopen(file.descriptor_, "rb"), gzclose);
+  if (!stream) file.fail_to("read");
+  file.descriptor_ = -1;  // The stream closes it.
+  gzbuffer(stream.get(), kReadChunk / 4);
+
+  std::string content;
+  for (int count = 1; count > 0;) {
+    const std::size_t size = content.size();
+    grow(content, size + kReadChunk, path);
+    count = gzread(stream.get(), &content[size], kReadChunk);
+    content.resize(size + static_cast<std::size_t>(std::max(count, 0)));
+  }
+  int status = Z_OK;
+  gzerror(stream.get(), &status);
+  if (status == Z_ERRNO) file.fail_to("read");
+  if (status != Z_OK) {
+    fail<DataLoss>("{}: the gzip data is {} after {} bytes of content. Fetch or copy the file again.",
+                   path.string(), status == Z_BUF_ERROR ? "truncated" : "damaged", content.size());
+  }
+  return content;
+}
+
+void create_folder(const fs::path& path) {
+  std::error_code error;
+  fs::create_directories(path, error);
+  if (means_full_disk(error.value())) {
+    fail<IoError>("cannot create {}: {}. Make room on the disk.", path.string(), error.message());
+  }
+  if (error)
+    fail("cannot create {}: {}. Choose a folder that you can write to.", path.string(), error.message());
+}
+
+void replace_file(const fs::path& path, const std::function<void(File&)>& write) {
+  const fs::path partial = fmt::format("{}.{}{}", path.string(), ::gettid(), kPartialExtension);
+  File file(::open(partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, kNewFileMode), path);
+  if (file.descriptor_ < 0) file.fail_to("create");
+  try {
+    write(file);
+    file.sync();
+    if (::rename(partial.c_str(), path.c_str()) != 0) file.fail_to("replace");
+  } catch (...) {
+    ::unlink(partial.c_str());
+    throw;
+  }
+  // The new name survives a power cut only once its folder is on the disk too.
+  const fs::path parent = fs::absolute(path).parent_path();
+  File folder(::open(parent.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC), parent);
+  if (folder.descriptor_ >= 0) folder.sync();
+}
+
+void replace_file(const fs::path& path, std::string_view text) {
+  replace_file(path, [&](File& file) { file.write(bytes_of(text)); });
+}
+
+void Checksum::add(std::span<const std::byte> bytes) {
+  if (bytes.empty()) return;  // zlib takes a null pointer as a request to start again.
+  value_ =
+      static_cast<std::uint32_t>(crc32_z(value_, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size()));
+}
+
+void Checksum::add_text(std::string_view text) {
+  constexpr std::byte kTerminator{0};
+  add(bytes_of(text));
+  add({&kTerminator, 1});
+}
+
+std::string Checksum::hex() const { return fmt::format("{:08x}", value_); }
+
+}  // namespace shoal::detail
