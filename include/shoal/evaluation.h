@@ -1,0 +1,110 @@
+#pragma once
+
+// Running a model over every example of a source.
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "shoal/cancellation.h"
+#include "shoal/data.h"
+#include "shoal/detail/flat.h"
+#include "shoal/device.h"
+#include "shoal/nn.h"
+
+namespace shoal {
+
+struct EvaluationOptions {
+  /// The most examples in one forward pass. Rounding depends on this, and not on the devices.
+  std::int64_t batch = 128;
+  /// All devices when empty.
+  std::vector<Device> devices{};
+  WaitLimit wait{};
+};
+
+struct Evaluation {
+  /// The loss and the metrics are sums over the whole source, divided by `count`.
+  double loss = 0;
+  std::map<std::string, double> metrics{};
+  /// What the loss counted, such as unmasked tokens.
+  double count = 0;
+};
+
+namespace detail {
+
+/// A loss and its data, on flat arrays. The loss replaces those leaves of `model` that it reassigns.
+struct Task {
+  std::function<nn::Loss(Arrays& model, const Arrays& batch, nn::Pass& pass)> loss;
+  data::Source<Arrays> source;
+};
+
+template <class Model, class Batch, class Loss>
+nn::Loss call_loss(const Loss& loss, Model& model, const Batch& batch, nn::Pass& pass) {
+  if constexpr (std::is_invocable_v<const Loss&, Model&, const Batch&, nn::Pass&>) {
+    return loss(model, batch, pass);
+  } else {
+    static_assert(std::is_invocable_r_v<nn::Loss, const Loss&, Model&, const Batch&>,
+                  "a loss is nn::Loss(Model&, const Batch&, nn::Pass&); the Pass may be left out");
+    return loss(model, batch);
+  }
+}
+
+void check_source(std::int64_t size, bool readable);
+
+/// Example 0, which shows how the source's batches are built.
+template <class Batch>
+Batch first_example(const data::Source<Batch>& source) {
+  check_source(source.size, source.read != nullptr);
+  return source.read(std::vector<std::int64_t>{0});
+}
+
+template <class Batch>
+data::Source<Arrays> flatten_source(const data::Source<Batch>& source) {
+  return {source.size, [read = source.read](data::Indices indices) { return tree_leaves(read(indices)); },
+          source.fingerprint};
+}
+
+template <class Model, class Loss, class Batch>
+Task make_task(const Model& model, Loss loss, const data::Source<Batch>& source) {
+  return {[model_like = skeleton_of(model), batch_like = first_example(source), loss = std::move(loss)](
+              Arrays& leaves, const Arrays& batch, nn::Pass& pass) {
+            Model copy = tree_unflatten(model_like, leaves);
+            nn::Loss result = call_loss(loss, copy, tree_unflatten(batch_like, batch), pass);
+            Arrays after = tree_leaves(copy);
+            check_leaf_count(leaves.size(), after.size());
+            leaves = std::move(after);
+            return result;
+          },
+          flatten_source(source)};
+}
+
+Evaluation evaluate(const Arrays& model, const Task& task, const EvaluationOptions& options);
+
+/// `function` takes the model's leaves, then the batch's.
+FlatResult predict(const Arrays& model, const TreeFunction& function, const data::Source<Arrays>& source,
+                   const EvaluationOptions& options);
+
+}  // namespace detail
+
+/// Scores each example exactly once, in an evaluation pass. `loss` is as for a Trainer.
+template <class Model, class Loss, class Batch>
+Evaluation evaluate(const Model& model, Loss loss, const data::Source<Batch>& source,
+                    const EvaluationOptions& options = {}) {
+  return detail::evaluate(tree_leaves(model), detail::make_task(model, std::move(loss), source), options);
+}
+
+/// `function(model, batch)` for every example, in order. It returns a tree with one row per example.
+template <class Model, class Function, class Batch>
+auto predict(const Model& model, const Function& function, const data::Source<Batch>& source,
+             const EvaluationOptions& options = {}) {
+  const Batch like = detail::first_example(source);
+  return detail::unflatten_result<detail::ResultOf<Function, Model, Batch>>(
+      detail::predict(tree_leaves(model), detail::flatten_function(function, model, like),
+                      detail::flatten_source(source), options));
+}
+
+}  // namespace shoal

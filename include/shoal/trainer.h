@@ -1,0 +1,218 @@
+#pragma once
+
+// Data-parallel training whose result is a function of model, data, seed, batch and shards alone.
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "shoal/cancellation.h"
+#include "shoal/data.h"
+#include "shoal/evaluation.h"
+#include "shoal/nn.h"
+#include "shoal/optim.h"
+#include "shoal/run.h"
+
+namespace shoal {
+
+struct TrainerOptions {
+  /// Examples per step, over all devices. The last batch of an epoch is short.
+  std::int64_t batch = 32;
+  /// How many parts a batch is cut into. 0 takes the run's on a resume, and otherwise as many as the devices
+  /// can share evenly with at least `min_shard_examples` in each.
+  int shards = 0;
+  std::int64_t min_shard_examples = 32;
+  /// How long `fit` trains: set one of the two. With neither it is one epoch.
+  std::int64_t steps = 0;
+  std::int64_t epochs = 0;
+  /// Decides the order of the examples and the random numbers of training passes.
+  std::uint64_t seed = 0;
+  /// Paths of the parts that never change: "encoder" covers "encoder.0.weight".
+  std::vector<std::string> frozen{};
+  /// All devices when empty.
+  std::vector<Device> devices{};
+
+  /// The run folder. Nothing is written when it is empty.
+  std::filesystem::path out{};
+  /// Continues the run in `out`, or starts it if there is none. Otherwise `out` must hold no run.
+  bool resume = false;
+  /// In steps. 0 saves about once a minute.
+  std::int64_t checkpoint_every = 0;
+  /// Steps between the lines of metrics.jsonl.
+  std::int64_t log_every = 1;
+  /// Steps between the validations of `fit`. 0 validates only at the end.
+  std::int64_t eval_every = 0;
+  /// Describes the model. It is saved with the weights, and must be the same on a resume.
+  Metadata metadata{};
+  /// More entries for config.toml. A resume reports those that changed.
+  Settings settings{};
+
+  Log log{};
+  /// Cancelling makes `step` and `fit` save a checkpoint and throw Cancelled.
+  WaitLimit wait{};
+};
+
+struct StepReport {
+  /// Steps done and examples seen since the run began, this step included.
+  std::int64_t step = 0;
+  std::int64_t examples = 0;
+  /// Counted from 0.
+  std::int64_t epoch = 0;
+  /// The mean over the batch, before the update.
+  double loss = 0;
+  /// Set every `eval_every` steps.
+  std::optional<Evaluation> validation{};
+};
+
+struct TrainingSummary {
+  std::int64_t steps = 0;
+  std::int64_t examples = 0;
+  std::optional<Evaluation> validation{};
+};
+
+/// The steps that `fit` takes on that many examples, as a learning-rate schedule needs to know.
+std::int64_t total_steps(const TrainerOptions& options, std::int64_t examples);
+
+/// While it lives, SIGINT and SIGTERM cancel its token instead of ending the process. One at a time.
+class StopSignals {
+ public:
+  StopSignals();
+  ~StopSignals();
+  StopSignals(const StopSignals&) = delete;
+  StopSignals& operator=(const StopSignals&) = delete;
+
+  [[nodiscard]] const CancellationToken& token() const;
+  /// The number of the signal that came, or 0.
+  [[nodiscard]] int received() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+namespace detail {
+
+struct FlatModel {
+  Arrays leaves;
+  std::vector<std::string> paths;
+  /// The static values by path, which a resume compares.
+  Settings statics;
+};
+
+struct StaticsVisitor : PathVisitor {
+  template <class T>
+  void static_value(const T& value) {
+    if constexpr (std::is_floating_point_v<T>) {
+      statics[path] = static_cast<double>(value);
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      statics[path] = value;
+    } else {
+      statics[path] = static_cast<std::int64_t>(value);
+    }
+  }
+
+  Settings statics;
+};
+
+template <class Model>
+FlatModel flatten_model(const Model& model) {
+  StaticsVisitor visitor;
+  walk(model, visitor);
+  return {tree_leaves(model), std::move(visitor.paths), std::move(visitor.statics)};
+}
+
+/// See Trainer.
+class FlatTrainer {
+ public:
+  FlatTrainer(const FlatModel& model, Task task, optim::Optimizer optimizer, TrainerOptions options);
+  FlatTrainer(FlatTrainer&& other) noexcept;
+  FlatTrainer& operator=(FlatTrainer&& other) noexcept;
+  ~FlatTrainer();
+
+  StepReport step();
+  TrainingSummary fit(const Task* validation);
+  void on_step(std::function<void(const StepReport&)> callback);
+  void stop();
+  void save_checkpoint();
+  [[nodiscard]] Arrays leaves() const;
+  [[nodiscard]] EvaluationOptions evaluation_options() const;
+  [[nodiscard]] std::int64_t steps_done() const;
+  [[nodiscard]] std::int64_t total_steps() const;
+  [[nodiscard]] int shards() const;
+  [[nodiscard]] std::vector<std::string> compile_reasons() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace detail
+
+/// Trains any tree of arrays. Use it from one thread at a time.
+///
+/// The loss is `nn::Loss loss(Model& model, const Batch& batch, nn::Pass& pass)`; the model may be const, and
+/// the pass may be left out. It sees one shard of a batch. Leaves that it reassigns, such as running
+/// statistics, are state: they get no gradient, and become the shards' mean, weighted by examples.
+template <class Model, class Batch>
+class Trainer {
+ public:
+  /// Opens and locks the run folder, and restores its newest checkpoint on a resume.
+  template <class Loss>
+  Trainer(const Model& model, Loss loss, optim::Optimizer optimizer, const data::Source<Batch>& source,
+          TrainerOptions options = {})
+      : like_(detail::skeleton_of(model)),
+        loss_([loss = std::move(loss)](Model& copy, const Batch& batch, nn::Pass& pass) {
+          return detail::call_loss(loss, copy, batch, pass);
+        }),
+        flat_(detail::flatten_model(model), detail::make_task(like_, loss_, source), std::move(optimizer),
+              std::move(options)) {}
+
+  /// Trains on the next batch. Throws Diverged, with the model unchanged, if the loss is not finite.
+  StepReport step() { return flat_.step(); }
+
+  /// Takes the remaining steps, then writes a checkpoint, the final weights and the summary.
+  TrainingSummary fit() { return flat_.fit(nullptr); }
+  TrainingSummary fit(const data::Source<Batch>& validation) {
+    const detail::Task task = detail::make_task(like_, loss_, validation);
+    return flat_.fit(&task);
+  }
+
+  /// Adds a function to call after each step. It may use the Trainer, except to train or add callbacks.
+  void on_step(std::function<void(const StepReport&)> callback) { flat_.on_step(std::move(callback)); }
+  /// From a callback: makes `fit` finish now, as if this were the last step.
+  void stop() { flat_.stop(); }
+  /// For loops around `step`. It does nothing without a run folder.
+  void save_checkpoint() { flat_.save_checkpoint(); }
+
+  /// A copy of the current weights, which later steps leave alone.
+  [[nodiscard]] Model model() const { return tree_unflatten(like_, flat_.leaves()); }
+
+  /// See `shoal::evaluate` and `shoal::predict`. A forward pass takes as many examples as a shard.
+  [[nodiscard]] Evaluation evaluate(const data::Source<Batch>& source) const {
+    return shoal::evaluate(model(), loss_, source, flat_.evaluation_options());
+  }
+  template <class Function, class Inputs>
+  [[nodiscard]] auto predict(const Function& function, const data::Source<Inputs>& source) const {
+    return shoal::predict(model(), function, source, flat_.evaluation_options());
+  }
+
+  [[nodiscard]] std::int64_t steps_done() const { return flat_.steps_done(); }
+  /// Where `fit` ends.
+  [[nodiscard]] std::int64_t total_steps() const { return flat_.total_steps(); }
+  [[nodiscard]] int shards() const { return flat_.shards(); }
+  /// Why each compilation of the training step was needed: one per shard length, and one for the update.
+  [[nodiscard]] std::vector<std::string> compile_reasons() const { return flat_.compile_reasons(); }
+
+ private:
+  Model like_;
+  std::function<nn::Loss(Model&, const Batch&, nn::Pass&)> loss_;
+  detail::FlatTrainer flat_;
+};
+
+}  // namespace shoal

@@ -1,0 +1,129 @@
+#include "train/checkpoint.h"
+
+#include <algorithm>
+#include <charconv>
+#include <functional>
+#include <system_error>
+
+#include "base/fail.h"
+#include "data/file.h"
+
+namespace shoal::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kVersion = "1";
+constexpr const char* kVersionKey = "shoal.checkpoint";
+constexpr const char* kStepKey = "shoal.step";
+constexpr const char* kProcessorKey = "shoal.processor";
+constexpr std::string_view kIdentityPrefix = "shoal.run.";
+constexpr std::string_view kModelPrefix = "model.";
+constexpr std::string_view kOptimizerPrefix = "optimizer.";
+constexpr std::string_view kFilePrefix = "step-";
+constexpr std::string_view kFileExtension = ".safetensors";
+/// The newest, and one to fall back on.
+constexpr std::size_t kKept = 2;
+
+template <class Map>
+void add_prefixed(Map& all, std::string_view prefix, const Map& part) {
+  for (const auto& [name, value] : part) all.emplace(std::string(prefix) + name, value);
+}
+
+template <class Map>
+Map take_prefixed(Map& all, std::string_view prefix) {
+  Map part;
+  std::erase_if(all, [&](const auto& entry) {
+    return entry.first.starts_with(prefix) &&
+           part.emplace(entry.first.substr(prefix.size()), entry.second).second;
+  });
+  return part;
+}
+
+std::optional<std::int64_t> step_of(std::string_view name) {
+  if (!name.starts_with(kFilePrefix)) return std::nullopt;
+  std::int64_t step = 0;
+  const auto [rest, error] = std::from_chars(name.begin() + kFilePrefix.size(), name.end(), step);
+  if (error != std::errc() || step < 0 || std::string_view(rest, name.end()) != kFileExtension)
+    return std::nullopt;
+  return step;
+}
+
+Checkpoint read_checkpoint(const fs::path& file, std::int64_t step) {
+  auto [arrays, metadata] = load_weights(file);
+  if (metadata.contains(kVersionKey) && metadata[kVersionKey] != kVersion) {
+    fail("{}: the checkpoint has version {}, and this Shoal reads version {}. Use a newer Shoal.",
+         file.string(), metadata[kVersionKey], kVersion);
+  }
+  if (metadata[kStepKey] != std::to_string(step)) {
+    fail<DataLoss>("{} is not the checkpoint of step {}. Give it back its own name.", file.string(), step);
+  }
+  Checkpoint checkpoint{step,
+                        {take_prefixed(arrays, kModelPrefix), {}},
+                        take_prefixed(arrays, kOptimizerPrefix),
+                        take_prefixed(metadata, kIdentityPrefix),
+                        metadata[kProcessorKey]};
+  for (const char* key : {kVersionKey, kStepKey, kProcessorKey}) metadata.erase(key);
+  checkpoint.model.metadata = std::move(metadata);
+  return checkpoint;
+}
+
+}  // namespace
+
+std::vector<std::pair<std::int64_t, fs::path>> CheckpointStore::files() const {
+  std::vector<std::pair<std::int64_t, fs::path>> found;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder_, error)) {
+    if (const auto step = step_of(entry.path().filename().string())) found.emplace_back(*step, entry.path());
+  }
+  if (error && error != std::errc::no_such_file_or_directory) {
+    fail("cannot list {}: {}. Check the path and its permissions.", folder_.string(), error.message());
+  }
+  std::ranges::sort(found, std::greater());
+  return found;
+}
+
+void CheckpointStore::save(const Checkpoint& checkpoint) const {
+  Weights content{{}, checkpoint.model.metadata};
+  add_prefixed(content.arrays, kModelPrefix, checkpoint.model.arrays);
+  add_prefixed(content.arrays, kOptimizerPrefix, checkpoint.optimizer);
+  add_prefixed(content.metadata, kIdentityPrefix, checkpoint.identity);
+  content.metadata[kVersionKey] = kVersion;
+  content.metadata[kStepKey] = std::to_string(checkpoint.step);
+  content.metadata[kProcessorKey] = checkpoint.processor;
+  create_folder(folder_);
+  save_weights(folder_ / fmt::format("{}{:09}{}", kFilePrefix, checkpoint.step, kFileExtension), content);
+
+  // A file that cannot be removed costs only room.
+  std::error_code ignored;
+  const auto all = files();
+  for (std::size_t i = kKept; i < all.size(); ++i) fs::remove(all[i].second, ignored);
+}
+
+std::optional<Checkpoint> CheckpointStore::load(const Log& log) const {
+  std::vector<std::string> damage;
+  for (const auto& [step, file] : files()) {
+    try {
+      Checkpoint checkpoint = read_checkpoint(file, step);
+      for (const std::string& message : damage) {
+        log(fmt::format("warning: falling back to the checkpoint of step {}. {}", step, message));
+      }
+      return checkpoint;
+    } catch (const DataLoss& error) {
+      damage.emplace_back(error.what());
+    }
+  }
+  if (damage.empty()) return std::nullopt;
+  fail<DataLoss>("no checkpoint in {} is intact. {}", folder_.string(), damage.front());
+}
+
+void CheckpointStore::set_aside_after(std::int64_t step) const {
+  for (const auto& [later, file] : files()) {
+    if (later <= step) break;
+    std::error_code error;
+    fs::rename(file, file.string() + ".damaged", error);
+    if (error) fail<IoError>("cannot rename {}: {}. Remove it.", file.string(), error.message());
+  }
+}
+
+}  // namespace shoal::detail

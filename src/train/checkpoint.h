@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shoal/run.h"
+
+namespace shoal::detail {
+
+/// All that a run needs to go on. Nothing in it depends on the devices.
+struct Checkpoint {
+  /// Steps done.
+  std::int64_t step = 0;
+  Weights model{};
+  NamedArrays optimizer{};
+  /// What must be the same on a resume besides the model's metadata, such as "batch".
+  Metadata identity{};
+  /// `Device::description` of the writer.
+  std::string processor{};
+};
+
+/// A folder of checkpoints, one file each. It need not exist before the first save.
+class CheckpointStore {
+ public:
+  explicit CheckpointStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
+
+  /// Once the new file is on disk, removes all others but the newest.
+  void save(const Checkpoint& checkpoint) const;
+
+  /// The newest one that is intact, with a warning for each that is not. Throws DataLoss if all are damaged.
+  [[nodiscard]] std::optional<Checkpoint> load(const Log& log) const;
+
+  /// Renames the files past `step`, which `load` found damaged, so that they never count as the newest.
+  void set_aside_after(std::int64_t step) const;
+
+ private:
+  /// With their steps, newest first.
+  [[nodiscard]] std::vector<std::pair<std::int64_t, std::filesystem::path>> files() const;
+
+  std::filesystem::path folder_;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,125 @@
+#include "train/options.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "base/fail.h"
+#include "train/batches.h"
+#include "train/run_folder.h"
+
+namespace shoal {
+namespace detail {
+namespace {
+
+/// A step's number is folded into its random key as 32 bits.
+constexpr std::int64_t kMaxSteps = std::numeric_limits<std::uint32_t>::max();
+
+void check_at_least(std::int64_t least, std::string_view name, std::int64_t value) {
+  if (value < least) fail("{} is {}. Use {} or more.", name, value, least);
+}
+
+void check_same(const Metadata& saved, const Metadata& now, std::string_view owner,
+                const TrainerOptions& options) {
+  const auto value_in = [](const Metadata& entries, const std::string& key) {
+    const auto found = entries.find(key);
+    return found == entries.end() || found->second.empty() ? "none" : found->second;
+  };
+  for (const Metadata* entries : {&saved, &now}) {
+    for (const auto& [key, ignored] : *entries) {
+      if (value_in(saved, key) == value_in(now, key)) continue;
+      fail(
+          "cannot resume {}: its {}{} is {}, but this run's is {}. Resume with the same, or train in another "
+          "folder.",
+          options.out.string(), owner, key, value_in(saved, key), value_in(now, key));
+    }
+  }
+}
+
+}  // namespace
+
+TrainerOptions complete(TrainerOptions options) {
+  check_at_least(1, "batch", options.batch);
+  check_at_least(0, "shards", options.shards);
+  check_at_least(1, "min_shard_examples", options.min_shard_examples);
+  check_at_least(0, "checkpoint_every", options.checkpoint_every);
+  check_at_least(1, "log_every", options.log_every);
+  check_at_least(0, "eval_every", options.eval_every);
+  if (options.resume && options.out.empty()) fail("resume is set, but out is empty. Name the run's folder.");
+  for (const auto& [key, value] : options.metadata) {
+    if (key.starts_with("shoal."))
+      fail("the metadata key \"{}\" is reserved. Start it with something else.", key);
+  }
+  if (options.devices.empty()) options.devices = devices();
+  options.log = log_or_default(std::move(options.log));
+  std::ranges::sort(options.frozen);
+  return options;
+}
+
+int default_shards(const TrainerOptions& options, std::int64_t examples) {
+  const auto devices = static_cast<int>(options.devices.size());
+  const std::int64_t most = std::min(options.batch, examples) / options.min_shard_examples;
+  int shards = static_cast<int>(std::clamp<std::int64_t>(most, 1, devices));
+  while (devices % shards != 0) --shards;
+  return shards;
+}
+
+int saved_shards(const Checkpoint& checkpoint) { return std::stoi(checkpoint.identity.at("shards")); }
+
+Settings settings_of(const TrainerOptions& options) {
+  Settings settings = options.settings;
+  settings["batch"] = options.batch;
+  settings["shards"] = std::int64_t{options.shards};
+  if (options.steps > 0) settings["steps"] = options.steps;
+  if (options.epochs > 0) settings["epochs"] = options.epochs;
+  // TOML's integers are signed.
+  settings["seed"] = std::in_range<std::int64_t>(options.seed)
+                         ? Setting(static_cast<std::int64_t>(options.seed))
+                         : Setting(std::to_string(options.seed));
+  if (!options.frozen.empty()) settings["frozen"] = options.frozen;
+  settings["checkpoint-every"] = options.checkpoint_every;
+  settings["log-every"] = options.log_every;
+  settings["eval-every"] = options.eval_every;
+  return settings;
+}
+
+Metadata identity_of(const TrainerOptions& options, const FlatModel& model,
+                     const data::Source<Arrays>& source) {
+  Metadata identity{
+      {"batch", std::to_string(options.batch)},
+      {"data", fmt::format("{} examples with fingerprint \"{}\"", source.size, source.fingerprint)},
+      {"frozen", to_string(Setting(options.frozen))},
+      {"seed", std::to_string(options.seed)},
+      {"shards", std::to_string(options.shards)}};
+  for (const auto& [path, value] : model.statics) identity["static." + path] = to_string(value);
+  return identity;
+}
+
+void check_resumable(const Checkpoint& checkpoint, const TrainerOptions& options, const Metadata& identity) {
+  // Other data is named first, since a model's sizes follow from its data.
+  const auto data_of = [](const Metadata& all) {
+    return Metadata(all.lower_bound("data"), all.upper_bound("data"));
+  };
+  check_same(data_of(checkpoint.identity), data_of(identity), "", options);
+  check_same(checkpoint.model.metadata, options.metadata, "model's ", options);
+  check_same(checkpoint.identity, identity, "", options);
+}
+
+}  // namespace detail
+
+std::int64_t total_steps(const TrainerOptions& options, std::int64_t examples) {
+  detail::check_at_least(1, "the number of examples", examples);
+  detail::check_at_least(1, "batch", options.batch);
+  detail::check_at_least(0, "steps", options.steps);
+  detail::check_at_least(0, "epochs", options.epochs);
+  if (options.steps > 0 && options.epochs > 0)
+    detail::fail("both steps and epochs are set. Set one of them.");
+  const std::int64_t rounds = options.steps > 0 ? options.steps : std::max<std::int64_t>(1, options.epochs);
+  const std::int64_t per_round = options.steps > 0 ? 1 : detail::Batches{examples, options.batch}.per_epoch();
+  if (rounds > detail::kMaxSteps / per_round) {
+    detail::fail("the run would take more than {} steps. Ask for fewer.", detail::kMaxSteps);
+  }
+  return rounds * per_round;
+}
+
+}  // namespace shoal

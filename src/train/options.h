@@ -1,0 +1,29 @@
+#pragma once
+
+// What follows from TrainerOptions.
+
+#include <cstdint>
+
+#include "shoal/trainer.h"
+#include "train/checkpoint.h"
+
+namespace shoal::detail {
+
+/// `options`, checked, with devices and a log filled in.
+TrainerOptions complete(TrainerOptions options);
+
+/// The shards of a run that does not say how many it wants.
+int default_shards(const TrainerOptions& options, std::int64_t examples);
+int saved_shards(const Checkpoint& checkpoint);
+
+/// The content of config.toml.
+Settings settings_of(const TrainerOptions& options);
+
+/// See `Checkpoint::identity`.
+Metadata identity_of(const TrainerOptions& options, const FlatModel& model,
+                     const data::Source<Arrays>& source);
+
+/// Throws, naming the first difference, unless a run with this identity can go on from `checkpoint`.
+void check_resumable(const Checkpoint& checkpoint, const TrainerOptions& options, const Metadata& identity);
+
+}  // namespace shoal::detail

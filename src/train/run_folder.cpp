@@ -1,0 +1,184 @@
+#include "train/run_folder.h"
+
+#include <cstdio>
+#include <system_error>
+#include <utility>
+
+#include <nlohmann/json.hpp>
+
+#include "base/fail.h"
+#include "train/settings.h"
+
+namespace shoal {
+namespace detail {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::ordered_json;
+
+constexpr const char* kConfig = "config.toml";
+constexpr const char* kMetrics = "metrics.jsonl";
+constexpr const char* kSummary = "summary.json";
+constexpr const char* kModel = "model.safetensors";
+constexpr const char* kCheckpoints = "checkpoints";
+constexpr const char* kLock = ".lock";
+
+bool holds(const fs::path& folder, const char* name) {
+  std::error_code ignored;
+  return fs::exists(folder / name, ignored);
+}
+
+File lock_folder(const fs::path& folder) {
+  if (std::error_code ignored; fs::exists(folder, ignored) && !fs::is_directory(folder, ignored)) {
+    fail("{} is a file. Choose a folder for the run.", folder.string());
+  }
+  create_folder(folder);
+  File lock = File::open_to_write(folder / kLock);
+  if (!lock.try_lock()) {
+    fail("{} is in use by a run that is still training. Stop that run first, or choose another folder.",
+         folder.string());
+  }
+  return lock;
+}
+
+/// Removes the temporary files of saves that were killed, and nothing that a user put there.
+void remove_partial_files(const fs::path& folder) {
+  std::error_code ignored;
+  for (const fs::path& place : {folder, folder / kCheckpoints}) {
+    for (const fs::directory_entry& entry : fs::directory_iterator(place, ignored)) {
+      const fs::path target = entry.path().stem().stem();
+      const bool ours = place != folder || target == kConfig || target == kSummary || target == kModel;
+      if (ours && entry.path().extension() == kPartialExtension) fs::remove(entry.path(), ignored);
+    }
+  }
+}
+
+/// How many bytes of whole lines `metrics` has before the first one past `step`.
+std::size_t length_through(std::string_view metrics, std::int64_t step) {
+  std::size_t length = 0;
+  for (std::size_t end = metrics.find('\n'); end != std::string_view::npos;
+       end = metrics.find('\n', length)) {
+    const Json line = Json::parse(metrics.substr(length, end - length), nullptr, /*allow_exceptions=*/false);
+    if (line.contains("step") && line["step"] > step) break;
+    length = end + 1;
+  }
+  return length;
+}
+
+void log_changes(const Settings& before, const Settings& now, const Log& log) {
+  for (const auto& [key, value] : now) {
+    const auto old = before.find(key);
+    if (old != before.end() && to_string(old->second) != to_string(value)) {
+      log(fmt::format("{} changes from {} to {}.", key, to_string(old->second), to_string(value)));
+    }
+  }
+}
+
+void add_validation(Json& object, const Evaluation& validation) {
+  object["val_loss"] = validation.loss;
+  for (const auto& [name, value] : validation.metrics) object["val_" + name] = value;
+}
+
+}  // namespace
+
+Log log_or_default(Log log) {
+  if (log) return log;
+  return [](const std::string& line) { std::fputs((line + '\n').c_str(), stderr); };
+}
+
+RunFolder::RunFolder(fs::path path, bool resume)
+    : path_(std::move(path)),
+      lock_(lock_folder(path_)),
+      checkpoints_(path_ / kCheckpoints),
+      finished_(holds(path_, kSummary)) {
+  if (resume) return;
+  for (const char* name : {kModel, kCheckpoints, kMetrics, kSummary, kConfig}) {
+    if (holds(path_, name)) {
+      fail("{} already holds a run: it has {}. Continue it with --resume, or choose another folder.",
+           path_.string(), name);
+    }
+  }
+}
+
+std::optional<Checkpoint> RunFolder::load_checkpoint(const Log& log) const {
+  std::optional<Checkpoint> checkpoint = checkpoints_.load(log);
+  std::error_code missing;
+  const bool logged_steps = fs::file_size(path_ / kMetrics, missing) > 0 && !missing;
+  if (!checkpoint && (logged_steps || holds(path_, kModel))) {
+    fail(
+        "cannot resume {}: its checkpoints are gone. Restore them, or train in another folder; --init starts "
+        "from "
+        "a run's final weights.",
+        path_.string());
+  }
+  return checkpoint;
+}
+
+void RunFolder::begin(std::int64_t step, const Settings& settings, const Log& log) {
+  if (holds(path_, kConfig)) log_changes(read_settings(path_ / kConfig), settings, log);
+  remove_partial_files(path_);
+  checkpoints_.set_aside_after(step);
+  write_settings(path_ / kConfig, settings);
+  File metrics = File::open_to_write(path_ / kMetrics);
+  metrics.truncate(length_through(read_file(path_ / kMetrics), step));
+  metrics_.emplace(std::move(metrics));
+}
+
+void RunFolder::record(const StepReport& report) {
+  Json line = {
+      {"step", report.step}, {"loss", report.loss}, {"epoch", report.epoch}, {"examples", report.examples}};
+  if (report.validation) add_validation(line, *report.validation);
+  // Unbuffered: a write costs microseconds, and whoever follows the file sees each step as it ends.
+  metrics_.value().write(bytes_of(line.dump() + '\n'));
+}
+
+void RunFolder::save_checkpoint(const Checkpoint& checkpoint) {
+  metrics_.value().sync();
+  checkpoints_.save(checkpoint);
+}
+
+void RunFolder::save_model(const Weights& weights) const { save_weights(path_ / kModel, weights); }
+
+void RunFolder::save_summary(const TrainingSummary& summary) {
+  Json object = {{"steps", summary.steps},
+                 {"examples", summary.examples},
+                 {"val_loss", nullptr},
+                 {"val_accuracy", nullptr}};
+  if (summary.validation) add_validation(object, *summary.validation);
+  // Devices in one process share memory, and none can be lost.
+  object["bytes_sent"] = 0;
+  object["recoveries"] = 0;
+  replace_file(path_ / kSummary, object.dump(2) + '\n');
+  finished_ = true;
+}
+
+void RunFolder::mark_unfinished() {
+  if (!std::exchange(finished_, false)) return;
+  std::error_code ignored;
+  fs::remove(path_ / kSummary, ignored);
+}
+
+}  // namespace detail
+
+Weights load_run(const std::filesystem::path& folder, const Log& log) {
+  if (std::error_code error; !std::filesystem::is_directory(folder, error)) {
+    detail::fail("cannot read the run {}: {}. Pass the folder that training wrote.", folder.string(),
+                 error ? error.message() : "it is not a folder");
+  }
+  const bool has_model = detail::holds(folder, detail::kModel);
+  if (!has_model || !detail::holds(folder, detail::kSummary)) {
+    const Log warn = detail::log_or_default(log);
+    if (auto checkpoint = detail::CheckpointStore(folder / detail::kCheckpoints).load(warn)) {
+      warn(fmt::format("{} is unfinished; using its checkpoint of step {}.", folder.string(),
+                       checkpoint->step));
+      return std::move(checkpoint->model);
+    }
+  }
+  if (!has_model) {
+    detail::fail("{} holds neither {} nor a checkpoint. Pass the folder that training wrote.",
+                 folder.string(), detail::kModel);
+  }
+  return load_weights(folder / detail::kModel);
+}
+
+}  // namespace shoal

@@ -1,0 +1,103 @@
+#include "train/settings.h"
+
+#include <algorithm>
+#include <cctype>
+#include <concepts>
+#include <sstream>
+
+#include <fmt/format.h>
+#include <toml++/toml.h>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "data/file.h"
+
+namespace shoal {
+namespace {
+
+namespace fs = std::filesystem;
+
+Setting to_setting(const toml::node& node, const fs::path& file, std::string_view key) {
+  if (const auto* value = node.as_boolean()) return value->get();
+  if (const auto* value = node.as_integer()) return value->get();
+  if (const auto* value = node.as_floating_point()) return value->get();
+  if (const auto* value = node.as_string()) return value->get();
+  if (!node.is_array()) {
+    detail::fail(
+        "{}:{}: \"{}\" is a table or a date. Write `key = value` lines of numbers, quoted text or lists, "
+        "with "
+        "no [section].",
+        file.string(), node.source().begin.line, key);
+  }
+  std::vector<std::int64_t> numbers;
+  std::vector<std::string> texts;
+  for (const toml::node& element : *node.as_array()) {
+    if (const auto* number = element.as_integer()) numbers.push_back(number->get());
+    texts.push_back(to_string(to_setting(element, file, key)));
+  }
+  return numbers.size() == texts.size() ? Setting(numbers) : Setting(texts);
+}
+
+/// The library prints 17 digits, which turns 0.1 into 0.10000000000000001.
+std::string to_toml(double value) {
+  const std::string text = fmt::format("{}", value);
+  return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
+}
+
+std::string to_toml(const std::string& text) {
+  std::ostringstream quoted;
+  quoted << toml::toml_formatter(toml::value(text), toml::format_flags::allow_unicode_strings);
+  return quoted.str();
+}
+
+std::string to_toml(std::integral auto value) { return fmt::format("{}", value); }
+
+template <class Element>
+std::string to_toml(const std::vector<Element>& list) {
+  return "[" + detail::join(list, [](const Element& element) { return to_toml(element); }) + "]";
+}
+
+std::string key_to_toml(const std::string& key) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '-' || letter == '_';
+  };
+  return !key.empty() && std::ranges::all_of(key, is_plain) ? key : to_toml(key);
+}
+
+}  // namespace
+
+std::string to_string(const Setting& setting) {
+  return std::visit(
+      []<class T>(const T& value) {
+        if constexpr (detail::kIs<T, std::vector>) {
+          return fmt::format("{}", fmt::join(value, ","));
+        } else {
+          return fmt::format("{}", value);
+        }
+      },
+      setting);
+}
+
+Settings read_settings(const fs::path& file) {
+  Settings settings;
+  try {
+    for (const auto& [key, node] : toml::parse(detail::read_file(file))) {
+      settings.emplace(key.str(), to_setting(node, file, key.str()));
+    }
+  } catch (const toml::parse_error& error) {
+    detail::fail("{}:{}: {}. Write TOML in UTF-8: one `key = value` per line, with text in quotes.",
+                 file.string(), error.source().begin.line, error.description());
+  }
+  return settings;
+}
+
+void detail::write_settings(const fs::path& file, const Settings& settings) {
+  std::string text;
+  for (const auto& [key, setting] : settings) {
+    text += fmt::format("{} = {}\n", key_to_toml(key),
+                        std::visit([](const auto& value) { return to_toml(value); }, setting));
+  }
+  replace_file(file, text);
+}
+
+}  // namespace shoal
