@@ -1,0 +1,65 @@
+#pragma once
+
+// The subcommands. Each prints its results, and throws if it fails.
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "shoal/cancellation.h"
+#include "shoal/device.h"
+#include "shoal/models.h"
+
+namespace shoal::cli {
+
+/// Where a command computes. None of it changes a result.
+struct Hardware {
+  /// A count, or names with commas between them. All devices when empty.
+  std::string devices;
+  int threads = 0;
+  double timeout_seconds = WaitLimit().timeout.count();
+
+  /// Sets the devices up, which can be done once.
+  [[nodiscard]] std::vector<Device> start() const;
+  [[nodiscard]] WaitLimit wait() const { return {std::chrono::duration<double>(timeout_seconds)}; }
+};
+
+void list_devices(const Hardware& hardware);
+
+struct TrainArguments {
+  std::string out, config;
+  bool resume = false;
+  /// Those of `for_each_setting` that the command line gives, by name.
+  std::map<std::string, std::string> settings;
+};
+/// Returns the signal that stopped it, or 0.
+int train(const TrainArguments& arguments, const Hardware& hardware);
+
+struct EvalArguments {
+  std::string run, data;
+  bool whole = false, json = false;
+};
+void eval(const EvalArguments& arguments, const Hardware& hardware);
+
+struct PredictArguments {
+  std::string run, data;
+};
+void predict(const PredictArguments& arguments, const Hardware& hardware);
+
+struct GenerateArguments {
+  std::string run, prompt;
+  std::int64_t length = 500;
+  models::SamplingOptions sampling;
+};
+void generate(const GenerateArguments& arguments, const Hardware& hardware);
+
+struct BenchArguments {
+  std::string workload;
+  double seconds = 2;
+  int shards = 0;
+  bool json = false;
+};
+void bench(const BenchArguments& arguments, const Hardware& hardware);
+
+}  // namespace shoal::cli

@@ -1,0 +1,28 @@
+#include <cctype>
+
+#include "commands.h"
+#include "output.h"
+#include "values.h"
+
+namespace shoal::cli {
+
+std::vector<Device> Hardware::start() const {
+  CpuOptions cpu{.threads = threads};
+  const bool counted =
+      !devices.empty() && (std::isdigit(static_cast<unsigned char>(devices[0])) != 0 || devices[0] == '-');
+  if (counted) parse({devices, "--devices", 1}, cpu.devices);
+  configure_cpu(cpu);
+  if (counted || devices.empty()) return shoal::devices();
+  std::vector<Device> named;
+  for (const std::string& name : split_list(devices)) named.push_back(find_device(name));
+  return named;
+}
+
+void list_devices(const Hardware& hardware) {
+  for (const Device& device : hardware.start()) {
+    print_result(fmt::format("{:<7} {:<11} {}\n", device.name(), count_of(device.threads(), "thread"),
+                             device.description()));
+  }
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,181 @@
+// The `shoal` command: its flags and its exit statuses.
+
+#include <algorithm>
+#include <csignal>
+#include <exception>
+#include <new>
+
+#include <CLI/CLI.hpp>
+
+#include "commands.h"
+#include "output.h"
+#include "train_settings.h"
+#include "values.h"
+
+namespace shoal::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadUsage = 2;
+/// Plus the signal's number, as shells report it.
+constexpr int kSignalled = 128;
+
+constexpr const char* kExample = R"(Example:
+  shoal train cnn --data /usr/share/datasets/fashion-mnist --out runs/cnn
+  shoal eval runs/cnn --data /usr/share/datasets/fashion-mnist
+
+`shoal COMMAND --help` lists a command's flags.)";
+
+CLI::Option* add_text(CLI::App& command, const std::string& name, const char* placeholder, const char* help,
+                      const std::function<void(const std::string&)>& take) {
+  return command.add_option_function<std::string>(name, take, help)->type_name(placeholder)->take_last();
+}
+
+template <class Value>
+CLI::Option* add(CLI::App& command, const std::string& name, const char* placeholder, Value& value,
+                 const char* help, int least = 0) {
+  return add_text(command, name, placeholder, help,
+                  [&value, name, least](const std::string& text) { parse({text, name, least}, value); });
+}
+
+class CommandLine {
+ public:
+  CommandLine() {
+    app_.set_version_flag("--version", "shoal " SHOAL_VERSION);
+    app_.get_formatter()->label("SUBCOMMAND", "COMMAND");
+    app_.require_subcommand(0, 1);
+    add_command("devices", "List the devices", [this] { list_devices(hardware_); });
+    add_train();
+    add_eval();
+    add_predict();
+    add_generate();
+    add_bench();
+    for (CLI::App* command : app_.get_subcommands({})) add_hardware(*command);
+    app_.footer(kExample);
+  }
+
+  int run(int count, const char* const* words) {
+    try {
+      app_.parse(count, words);
+    } catch (const CLI::Success& request) {
+      return app_.exit(request);
+    } catch (const CLI::ParseError& error) {
+      const auto chosen = app_.get_subcommands();
+      refuse("{}. See `shoal {}--help`.", error.what(),
+             chosen.empty() ? "" : chosen.front()->get_name() + " ");
+    }
+    if (app_.get_subcommands().empty()) {
+      print_log(app_.help());
+      return kBadUsage;
+    }
+    return signal_ == 0 ? 0 : kSignalled + signal_;
+  }
+
+ private:
+  CLI::App& add_command(const char* name, const char* help, std::function<void()> action) {
+    return *app_.add_subcommand(name, help)->group("Commands")->callback(std::move(action));
+  }
+
+  void add_hardware(CLI::App& command) {
+    const char* group = "Hardware";
+    add(command, "--devices", "N|NAMES", hardware_.devices,
+        "A count, or names such as cpu:0,cpu:1 (default: one per core)")
+        ->group(group);
+    add(command, "--threads", "N", hardware_.threads,
+        "Threads per device (default: an equal share of the cores)", 1)
+        ->group(group);
+    if (command.get_name() == "devices" || command.get_name() == "generate") return;
+    add(command, "--timeout", "SECONDS", hardware_.timeout_seconds,
+        "The longest wait for a device (default: 1800)", 1)
+        ->group(group);
+  }
+
+  void add_train() {
+    CLI::App& command =
+        add_command("train", "Train a built-in model", [this] { signal_ = train(train_, hardware_); });
+    add(command, "--out", "DIR", train_.out, "The run folder")->required();
+    command.add_flag("--resume", train_.resume, "Continue the run in --out with its settings, or start it");
+    add(command, "--config", "FILE", train_.config,
+        "Settings in TOML, such as a run's config.toml; flags win");
+    const TrainSettings any;
+    for_each_setting(any, [&](const SettingInfo& info, const auto& /*field*/) {
+      const std::string name = info.name;
+      add_text(command, name == "model" ? "MODEL" : "--" + name, info.placeholder, info.help,
+               [this, name](const std::string& text) { train_.settings[name] = text; })
+          ->group(info.group);
+    });
+  }
+
+  void add_eval() {
+    CLI::App& command =
+        add_command("eval", "Measure a run's loss and accuracy", [this] { eval(eval_, hardware_); });
+    add(command, "DIR", "", eval_.run, "The run folder")->required();
+    add(command, "--data", "PATH", eval_.data, "As for train; the part that validates is scored")->required();
+    command.add_flag("--whole", eval_.whole, "Score all of a text, not only its last tenth");
+    command.add_flag("--json", eval_.json, "Print one JSON object");
+  }
+
+  void add_predict() {
+    CLI::App& command =
+        add_command("predict", "Classify images, as CSV", [this] { predict(predict_, hardware_); });
+    add(command, "DIR", "", predict_.run, "The run folder")->required();
+    add(command, "--data", "FILE", predict_.data, "An IDX file of images, plain or gzip")->required();
+  }
+
+  void add_generate() {
+    CLI::App& command =
+        add_command("generate", "Continue a text", [this] { generate(generate_, hardware_); });
+    add(command, "DIR", "", generate_.run, "The run folder")->required();
+    add(command, "--prompt", "TEXT", generate_.prompt, "How the text starts");
+    add(command, "--length", "N", generate_.length, "Characters to add (default: 500)");
+    add(command, "--temperature", "T", generate_.sampling.temperature,
+        "Lower is tamer; 0 takes the likeliest (default: 1)");
+    add(command, "--top-k", "K", generate_.sampling.top_k, "Draw among the K likeliest characters only");
+    add(command, "--seed", "S", generate_.sampling.seed, "Another seed gives another text");
+  }
+
+  void add_bench() {
+    CLI::App& command = add_command("bench", "Time a training step", [this] { bench(bench_, hardware_); });
+    std::vector<std::string> workloads = models::preset_names();
+    workloads.insert(workloads.begin(), "linreg");
+    add(command, "WORKLOAD", "", bench_.workload, "linreg, or a model on random data")
+        ->required()
+        ->check(CLI::IsMember(workloads));
+    add(command, "--seconds", "S", bench_.seconds, "How long to measure (default: 2)");
+    add(command, "--shards", "V", bench_.shards, "As for train", 1);
+    command.add_flag("--json", bench_.json, "Print one JSON object");
+  }
+
+  CLI::App app_{"Shoal trains neural networks on many devices, with the same result on any number of them.",
+                "shoal"};
+  Hardware hardware_;
+  TrainArguments train_;
+  EvalArguments eval_;
+  PredictArguments predict_;
+  GenerateArguments generate_;
+  BenchArguments bench_;
+  int signal_ = 0;
+};
+
+int report(std::string_view message, int status) {
+  print_log(fmt::format("shoal: {}", message));
+  return status;
+}
+
+}  // namespace
+}  // namespace shoal::cli
+
+int main(int count, char** words) {
+  using namespace shoal::cli;
+  // A limit on file size then fails a write, as a full disk does, instead of killing the process.
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    return CommandLine().run(count, words);
+  } catch (const shoal::InvalidArgument& error) {
+    return report(error.what(), kBadUsage);
+  } catch (const std::bad_alloc&) {
+    return report("out of memory. Use a smaller --batch, model or data set.", kFailed);
+  } catch (const std::exception& error) {
+    return report(error.what(), kFailed);
+  }
+}

@@ -1,0 +1,115 @@
+#include "output.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <system_error>
+
+#include <fmt/core.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include "shoal/error.h"
+
+namespace shoal::cli {
+namespace {
+
+constexpr std::chrono::milliseconds kBarInterval{100};
+constexpr std::chrono::milliseconds kLineInterval{5000};
+constexpr int kWidestBar = 30;
+constexpr int kDefaultColumns = 80;
+
+bool write_to(std::FILE* stream, std::string_view text) {
+  return std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+}
+
+bool stderr_is_terminal() {
+  const char* kind = std::getenv("TERM");
+  return ::isatty(STDERR_FILENO) != 0 && (kind == nullptr || std::string_view(kind) != "dumb");
+}
+
+int terminal_columns() {
+  winsize size{};
+  return ::ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : kDefaultColumns;
+}
+
+std::string clock_time(double seconds) {
+  const std::int64_t whole = std::llround(seconds);
+  if (whole < 3600) return fmt::format("{}:{:02}", whole / 60, whole % 60);
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+}  // namespace
+
+void print_result(std::string_view text) {
+  if (write_to(stdout, text)) return;
+  throw IoError(fmt::format("cannot write the result: {}.", std::generic_category().message(errno)));
+}
+
+void print_log(std::string_view line) { write_to(stderr, fmt::format("{}\n", line)); }
+
+void print_figures(const Figures& figures, bool json) {
+  std::string text;
+  for (const auto& [name, value] : figures) {
+    text += json ? fmt::format("{}\"{}\": {}", text.empty() ? "" : ", ", name, value)
+                 : fmt::format("{}: {}\n", name, value);
+  }
+  print_result(json ? "{" + text + "}\n" : text);
+}
+
+std::string figure(double value) { return std::isfinite(value) ? fmt::format("{:.6g}", value) : "null"; }
+
+std::string count_of(std::int64_t count, std::string_view noun) {
+  std::string digits = std::to_string(count);
+  for (std::size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, 1, ',');
+  return fmt::format("{} {}{}", digits, noun, count == 1 ? "" : "s");
+}
+
+Progress::Progress() : terminal_(stderr_is_terminal()) {}
+
+void Progress::start(std::int64_t done, std::int64_t total) {
+  first_ = done;
+  total_ = total;
+  started_ = shown_ = Clock::now();
+}
+
+void Progress::update(std::int64_t step, double loss) {
+  loss_sum_ += loss;
+  ++loss_count_;
+  const Clock::time_point now = Clock::now();
+  const bool last = step == total_;
+  if (!last && step > first_ + 1 && now - shown_ < (terminal_ ? kBarInterval : kLineInterval)) return;
+  shown_ = now;
+
+  const double elapsed = std::chrono::duration<double>(now - started_).count();
+  const double per_step = elapsed / static_cast<double>(step - first_);
+  const std::string text = fmt::format(
+      "step {}/{}  loss {:.4f}  {:.1f} ms/step  {} {}", step, total_, loss_sum_ / loss_count_, per_step * 1e3,
+      clock_time(last ? elapsed : per_step * static_cast<double>(total_ - step)), last ? "in all" : "left");
+  loss_sum_ = loss_count_ = 0;
+  terminal_ ? draw(static_cast<double>(step) / static_cast<double>(total_), text) : print_log(text);
+  if (last) end_bar();
+}
+
+void Progress::draw(double fraction, const std::string& text) {
+  // A line that wraps cannot be drawn over.
+  const int columns = terminal_columns() - 1;
+  const int width = std::clamp(columns - static_cast<int>(text.size()) - 3, 0, kWidestBar);
+  const std::string filled(static_cast<std::size_t>(fraction * width), '=');
+  const std::string line = width > 0 ? fmt::format("[{:<{}}] {}", filled, width, text) : text;
+  write_to(stderr, fmt::format("\r{:.{}}\x1b[K", line, columns));
+  bar_visible_ = true;
+}
+
+void Progress::log(std::string_view line) {
+  if (std::exchange(bar_visible_, false)) write_to(stderr, "\r\x1b[K");
+  print_log(line);
+}
+
+void Progress::end_bar() {
+  if (std::exchange(bar_visible_, false)) write_to(stderr, "\n");
+}
+
+}  // namespace shoal::cli

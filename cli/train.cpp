@@ -1,0 +1,186 @@
+#include <csignal>
+#include <filesystem>
+#include <optional>
+#include <utility>
+
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include "built_in.h"
+#include "commands.h"
+#include "output.h"
+#include "shoal/random.h"
+#include "train_settings.h"
+
+namespace shoal::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Data {
+  data::Source<data::Examples> training, validation;
+  std::string description;
+};
+
+/// The model that --init names. A resumed run has taken its weights already, and needs that folder no more.
+std::optional<BuiltIn> load_origin(const TrainArguments& arguments, const std::string& init) {
+  if (init.empty()) return std::nullopt;
+  std::error_code missing;
+  const bool begun =
+      arguments.resume && !fs::is_empty(fs::path(arguments.out) / "checkpoints", missing) && !missing;
+  if (begun) {
+    try {
+      return BuiltIn::load(arguments.out, [](const std::string& /*line*/) {});
+    } catch (const InvalidArgument&) {
+      // The trainer says what is wrong with the checkpoints, if there are any.
+      return BuiltIn::load(init);
+    }
+  }
+  return BuiltIn::load(init);
+}
+
+TrainSettings resolve(const Choices& choices, const std::optional<BuiltIn>& origin) {
+  const std::string name = choices.text("model");
+  if (name.empty()) refuse("MODEL is missing. Choose from {}.", fmt::join(models::preset_names(), ", "));
+  const models::Preset preset = models::preset(name);
+  TrainSettings defaults;
+  defaults.spec = origin ? origin->spec : preset.spec;
+  defaults.recipe = preset.recipe;
+  if (origin) defaults.recipe.learning_rate = preset.fine_tuning_rate;
+  if (defaults.spec.kind != preset.spec.kind) {
+    refuse("--init {} holds a {} model, not a {} one. Train that kind, or name another run.",
+           choices.text("init"), defaults.spec.kind, preset.spec.kind);
+  }
+  TrainSettings settings = choices.over(defaults);
+  if (settings.data.empty()) {
+    refuse("--data is missing. Pass {}.",
+           settings.spec.reads_text() ? "a UTF-8 text file" : "a folder of IDX files");
+  }
+  return settings;
+}
+
+/// Also sets the sizes of `model` that follow from the data, unless it has them from --init.
+Data read_text(const TrainSettings& settings, BuiltIn& model) {
+  if (settings.classes != 0) refuse("--classes is for images: a text has one per character. Leave it out.");
+  const data::Text text(settings.data, model.vocabulary);
+  model.vocabulary = text.vocabulary();
+  model.spec.outputs = text.vocabulary().size();
+  return {text.training(model.spec.context), text.validation(model.spec.context),
+          fmt::format("{}, {} of them distinct; the last tenth validates", count_of(text.size(), "character"),
+                      model.spec.outputs)};
+}
+
+Data read_images(const TrainSettings& settings, BuiltIn& model) {
+  const std::int64_t classes = settings.classes != 0 ? settings.classes : model.spec.outputs;
+  const data::Images training = data::read_idx_folder(settings.data, data::Split::training, classes);
+  const data::Images validation =
+      data::read_idx_folder(settings.data, data::Split::validation, training.classes);
+  if (model.spec.input.empty()) model.spec.input = training.shape;
+  model.spec.outputs = training.classes;
+  model.check_fits(training, settings.data);
+  model.check_fits(validation, settings.data);
+  return {training.examples, validation.examples,
+          fmt::format("{} of {} in {} classes, and {} to validate", count_of(training.examples.size, "image"),
+                      fmt::join(training.shape, "x"), training.classes,
+                      count_of(validation.examples.size, "image"))};
+}
+
+/// The system grants memory that it does not have, and then kills the process without a word.
+void check_memory(const models::Spec& spec) {
+  constexpr double kGibibyte = 1 << 30;
+  // The first weights, the trainer's copy and one gradient are the least that any optimizer needs.
+  constexpr double kBytesPerParameter = 3 * sizeof(float);
+  const std::int64_t parameters = models::parameter_count(spec);
+  const double needed = static_cast<double>(parameters) * kBytesPerParameter;
+  const double present =
+      static_cast<double>(::sysconf(_SC_PHYS_PAGES)) * static_cast<double>(::sysconf(_SC_PAGESIZE));
+  if (present > 0 && needed > present) {
+    throw OutOfMemory(
+        fmt::format("out of memory: training {} needs at least {:.1f} GiB, and this machine has {:.1f} "
+                    "GiB. Choose smaller sizes.",
+                    count_of(parameters, "parameter"), needed / kGibibyte, present / kGibibyte));
+  }
+}
+
+void initialize(BuiltIn& model, const TrainSettings& settings, const std::optional<BuiltIn>& origin) {
+  check_memory(model.spec);
+  model.network = models::Network::init(random::key(settings.seed), model.spec);
+  if (!origin) return;
+  BuiltIn expected{origin->spec, origin->vocabulary};
+  expected.spec.dropout = model.spec.dropout;
+  // An lstm's weights do not depend on the length of its sequences.
+  if (model.spec.kind == "lstm") expected.spec.context = model.spec.context;
+  const Metadata sizes = model.metadata();
+  for (const auto& [key, value] : expected.metadata()) {
+    if (sizes.at(key) == value) continue;
+    refuse("--init {} has {} {}, but this run has {}. Leave the sizes out: they come with the weights.",
+           settings.init, key, value, sizes.at(key));
+  }
+  model.network = tree_unflatten(model.network, tree_leaves(origin->network));
+}
+
+std::string describe(const Evaluation& validation) {
+  return fmt::format("loss {:.4f}, accuracy {:.2f}%", validation.loss,
+                     100 * validation.metrics.at("accuracy"));
+}
+
+}  // namespace
+
+int train(const TrainArguments& arguments, const Hardware& hardware) {
+  if (arguments.out.empty()) refuse("--out is empty. Name a folder for the run.");
+  // Ctrl-C also ends a `tee` that reads the log, and the checkpoint must still be written.
+  std::signal(SIGPIPE, SIG_IGN);
+  const std::vector<Device> devices = hardware.start();
+  const Choices choices(arguments);
+  std::optional<BuiltIn> origin = load_origin(arguments, choices.text("init"));
+  const TrainSettings settings = resolve(choices, origin);
+  BuiltIn model{settings.spec, origin ? origin->vocabulary : std::nullopt};
+  const Data data = model.spec.reads_text() ? read_text(settings, model) : read_images(settings, model);
+  initialize(model, settings, origin);
+  origin.reset();
+
+  const StopSignals signals;
+  Progress progress;
+  NetworkTrainer trainer = make_trainer(model, settings.recipe, data.training,
+                                        {.shards = settings.shards,
+                                         .seed = settings.seed,
+                                         .devices = devices,
+                                         .out = arguments.out,
+                                         .resume = arguments.resume,
+                                         .checkpoint_every = settings.checkpoint_every,
+                                         .log_every = settings.log_every,
+                                         .eval_every = settings.eval_every,
+                                         .settings = to_settings(settings),
+                                         .log = [&](const std::string& line) { progress.log(line); },
+                                         .wait = {hardware.wait().timeout, signals.token()}});
+  model.network = {};
+  progress.log(fmt::format("Data: {}.", data.description));
+  progress.log(fmt::format("Model: {} with {}.", settings.model,
+                           count_of(models::parameter_count(model.spec), "parameter")));
+  progress.log(fmt::format("Training {} in batches of {}, cut into {}, on {} of {}.",
+                           count_of(trainer.total_steps(), "step"), settings.recipe.batch,
+                           count_of(trainer.shards(), "shard"), count_of(std::ssize(devices), "device"),
+                           count_of(devices.front().threads(), "thread")));
+  progress.start(trainer.steps_done(), trainer.total_steps());
+  trainer.on_step([&](const StepReport& report) {
+    if (report.validation)
+      progress.log(fmt::format("step {}: validation {}", report.step, describe(*report.validation)));
+    progress.update(report.step, report.loss);
+  });
+
+  try {
+    const TrainingSummary summary = trainer.fit(data.validation);
+    const Evaluation& validation = summary.validation.value();
+    progress.log(fmt::format("Saved {}. On held-out data: {}.", arguments.out, describe(validation)));
+    print_figures({{"steps", std::to_string(summary.steps)},
+                   {"val_loss", figure(validation.loss)},
+                   {"val_accuracy", figure(validation.metrics.at("accuracy"))}},
+                  /*json=*/false);
+    return 0;
+  } catch (const Cancelled& stop) {
+    progress.log(fmt::format("{} To go on, run the same command with --resume.", stop.what()));
+    return signals.received();
+  }
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,98 @@
+#include "train_settings.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <utility>
+
+namespace shoal::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_setting(const std::string& name) {
+  bool found = false;
+  const TrainSettings any;
+  for_each_setting(
+      any, [&](const SettingInfo& info, const auto& /*field*/) { found = found || name == info.name; });
+  return found;
+}
+
+Setting to_setting(std::uint64_t value) { return std::to_string(value); }
+Setting to_setting(const auto& value) { return value; }
+
+}  // namespace
+
+Choices::Choices(const TrainArguments& arguments) {
+  Layer flags;
+  for (const auto& [name, text] : arguments.settings)
+    flags[name] = {text, name == "model" ? "MODEL" : "--" + name};
+  add(std::move(flags));
+  if (!arguments.config.empty()) add(read(arguments.config));
+  const fs::path saved = fs::path(arguments.out) / "config.toml";
+  if (std::error_code ignored; arguments.resume && fs::exists(saved, ignored)) add(read(saved));
+}
+
+Choices::Layer Choices::read(const fs::path& file) {
+  Layer layer;
+  for (const auto& [key, value] : read_settings(file)) {
+    std::string name = key;
+    std::ranges::replace(name, '_', '-');
+    if (name == "out" || name == "resume" || name == "devices" || name == "threads" || name == "timeout") {
+      refuse("{}: {} does not belong to a run's settings. Remove it, and pass --{}.", file.string(), key,
+             name);
+    }
+    if (!is_setting(name)) {
+      refuse("{}: there is no setting \"{}\". Use the names of the flags in `shoal train --help`.",
+             file.string(), key);
+    }
+    std::string text = to_string(value);
+    if ((name == "data" || name == "init") && !text.empty()) text = (file.parent_path() / text).string();
+    layer[name] = {text, fmt::format("{}: {}", file.string(), key)};
+  }
+  return layer;
+}
+
+void Choices::add(Layer layer) {
+  if (layer.contains("steps") && layer.contains("epochs")) {
+    refuse("{} and {} both give the length of training. Keep one.", layer["steps"].origin,
+           layer["epochs"].origin);
+  }
+  if (chosen_.contains("steps")) layer.erase("epochs");
+  if (chosen_.contains("epochs")) layer.erase("steps");
+  if (chosen_.contains("model") && layer.contains("model") &&
+      models::preset(text("model")).spec != models::preset(layer["model"].text).spec) {
+    refuse("{} is {}, but this run's model is {}. Train that model, or start afresh in another folder.",
+           layer["model"].origin, layer["model"].text, text("model"));
+  }
+  chosen_.merge(layer);
+}
+
+std::string Choices::text(const std::string& name) const {
+  const auto found = chosen_.find(name);
+  return found == chosen_.end() ? "" : found->second.text;
+}
+
+TrainSettings Choices::over(TrainSettings defaults) const {
+  if (chosen_.contains("steps")) defaults.recipe.epochs = 0;
+  if (chosen_.contains("epochs")) defaults.recipe.steps = 0;
+  for_each_setting(defaults, [&](const SettingInfo& info, auto& field) {
+    const auto found = chosen_.find(info.name);
+    if (found != chosen_.end()) parse({found->second.text, found->second.origin, info.least}, field);
+  });
+  return defaults;
+}
+
+Settings to_settings(TrainSettings settings) {
+  for (std::string* path : {&settings.data, &settings.init}) {
+    if (!path->empty()) *path = fs::weakly_canonical(fs::absolute(*path)).string();
+  }
+  Settings entries;
+  for_each_setting(settings, [&](const SettingInfo& info, const auto& field) {
+    const Setting value = to_setting(field);
+    const std::string text = to_string(value);
+    if (!text.empty() && (text != "0" || info.least == 0)) entries[info.name] = value;
+  });
+  return entries;
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,108 @@
+#pragma once
+
+// What `shoal train` takes as flags and from config files, and writes to config.toml.
+
+#include <cstdint>
+#include <map>
+#include <string>
+
+#include "commands.h"
+#include "shoal/models.h"
+#include "shoal/run.h"
+#include "values.h"
+
+namespace shoal::cli {
+
+struct TrainSettings {
+  std::string model, data, init;
+  std::int64_t classes = 0;
+  models::Spec spec;
+  models::Recipe recipe;
+  int shards = 0;
+  std::uint64_t seed = 0;
+  std::int64_t checkpoint_every = 0, log_every = 1, eval_every = 0;
+};
+
+struct SettingInfo {
+  const char* name;
+  const char* placeholder;
+  const char* group;
+  const char* help;
+  /// The smallest number allowed. Where it is 1, a 0 in TrainSettings means that the setting is not used.
+  int least = 0;
+};
+
+/// Calls `visit(SettingInfo, field)` for each.
+template <class Settings, class Visitor>
+void for_each_setting(Settings& settings, const Visitor& visit) {
+  using Info = SettingInfo;
+  const char* group = "Options";
+  visit(Info{"model", "", group, "linear, mlp, cnn, gpt-tiny, gpt-small, gpt2, gpt-300m or lstm"},
+        settings.model);
+  visit(Info{"data", "PATH", group, "A folder of IDX images, or a UTF-8 text file"}, settings.data);
+  visit(Info{"init", "DIR", group, "Start from the weights and sizes of another run"}, settings.init);
+
+  auto& recipe = settings.recipe;
+  group = "Training (defaults come from MODEL)";
+  visit(Info{"steps", "N", group, "Train for N steps", 1}, recipe.steps);
+  visit(Info{"epochs", "E", group, "Train for E passes over the data", 1}, recipe.epochs);
+  visit(Info{"batch", "B", group, "Examples per step, over all devices", 1}, recipe.batch);
+  visit(Info{"shards", "V", group, "Parts per batch; the result depends on this, not on the devices", 1},
+        settings.shards);
+  visit(Info{"seed", "S", group, "Decides first weights, data order and dropout"}, settings.seed);
+  visit(Info{"lr", "R", group, "The peak learning rate"}, recipe.learning_rate);
+  visit(Info{"warmup-steps", "N", group, "Steps over which the rate rises"}, recipe.warmup_steps);
+  visit(Info{"final-lr-fraction", "F", group, "Where the cosine decay ends; 1 keeps the rate constant"},
+        recipe.final_fraction);
+  visit(Info{"optimizer", "NAME", group, "sgd, momentum, nesterov, adagrad, rmsprop, adam or adamw"},
+        recipe.optimizer);
+  visit(Info{"beta1", "R", group, "Adam's first decay rate, or the momentum"}, recipe.beta1);
+  visit(Info{"beta2", "R", group, "Adam's second decay rate"}, recipe.beta2);
+  visit(Info{"weight-decay", "R", group, "For adamw"}, recipe.weight_decay);
+  visit(Info{"decay-matrices-only", "BOOL", group, "Spare biases and norms"}, recipe.decay_matrices_only);
+  visit(Info{"clip", "NORM", group, "The limit on the gradient norm; 0 for none"}, recipe.clip_norm);
+
+  auto& spec = settings.spec;
+  group = "Sizes (defaults come from MODEL)";
+  visit(Info{"hidden", "N,N", group, "mlp, cnn: widths of the hidden dense layers", 1}, spec.hidden);
+  visit(Info{"layers", "N", group, "cnn: stages. gpt: blocks. lstm: layers", 1}, spec.layers);
+  visit(Info{"heads", "N", group, "gpt: attention heads", 1}, spec.heads);
+  visit(Info{"width", "N", group, "cnn: first channels. gpt, lstm: features per character", 1}, spec.width);
+  visit(Info{"context", "N", group, "gpt, lstm: characters per sequence", 1}, spec.context);
+  visit(Info{"dropout", "P", group, "The share of activations to drop"}, spec.dropout);
+  visit(Info{"classes", "N", group, "Images: the number of classes, if the labels do not show it", 1},
+        settings.classes);
+
+  group = "Records";
+  visit(Info{"checkpoint-every", "N", group, "Steps between checkpoints (default: a minute)"},
+        settings.checkpoint_every);
+  visit(Info{"log-every", "N", group, "Steps between lines of metrics.jsonl (default: 1)", 1},
+        settings.log_every);
+  visit(Info{"eval-every", "N", group, "Steps between validations (default: only at the end)"},
+        settings.eval_every);
+}
+
+/// The user's choices: the command line over --config, and both over the run that is resumed.
+class Choices {
+ public:
+  explicit Choices(const TrainArguments& arguments);
+
+  /// Empty if it was not chosen.
+  [[nodiscard]] std::string text(const std::string& name) const;
+  /// `defaults` with the choices in place.
+  [[nodiscard]] TrainSettings over(TrainSettings defaults) const;
+
+ private:
+  using Layer = std::map<std::string, Written>;
+
+  static Layer read(const std::filesystem::path& file);
+  /// Fills in what is not chosen yet.
+  void add(Layer layer);
+
+  Layer chosen_;
+};
+
+/// For config.toml, with absolute paths.
+Settings to_settings(TrainSettings settings);
+
+}  // namespace shoal::cli

@@ -1,0 +1,61 @@
+#include "values.h"
+
+#include <charconv>
+#include <cmath>
+#include <type_traits>
+
+namespace shoal::cli {
+namespace {
+
+std::string_view trim(std::string_view text) {
+  while (text.starts_with(' ')) text.remove_prefix(1);
+  while (text.ends_with(' ')) text.remove_suffix(1);
+  return text;
+}
+
+template <class Number>
+void parse_number(const Written& written, Number& value) {
+  const std::string_view text = trim(written.text);
+  const auto [rest, error] = std::from_chars(text.begin(), text.end(), value);
+  if (error == std::errc::result_out_of_range) refuse("{}: {} is out of range.", written.origin, text);
+  const auto number = static_cast<double>(value);
+  if (error != std::errc() || rest != text.end() || !std::isfinite(number) || number < written.least) {
+    refuse("{}: \"{}\" will not do. Use a {}number of at least {}.", written.origin, text,
+           std::is_integral_v<Number> ? "whole " : "", written.least);
+  }
+}
+
+}  // namespace
+
+void parse(const Written& written, std::string& value) { value = written.text; }
+
+void parse(const Written& written, bool& value) {
+  if (written.text != "true" && written.text != "false") {
+    refuse("{}: \"{}\" will not do. Use true or false.", written.origin, written.text);
+  }
+  value = written.text == "true";
+}
+
+void parse(const Written& written, int& value) { parse_number(written, value); }
+void parse(const Written& written, std::int64_t& value) { parse_number(written, value); }
+void parse(const Written& written, std::uint64_t& value) { parse_number(written, value); }
+void parse(const Written& written, double& value) { parse_number(written, value); }
+
+void parse(const Written& written, std::vector<std::int64_t>& values) {
+  values.clear();
+  for (const std::string& part : split_list(written.text)) {
+    parse({part, written.origin, written.least}, values.emplace_back());
+  }
+}
+
+std::vector<std::string> split_list(std::string_view text) {
+  std::vector<std::string> parts;
+  while (!text.empty()) {
+    const std::size_t comma = text.find(',');
+    parts.emplace_back(trim(text.substr(0, comma)));
+    text.remove_prefix(comma == std::string_view::npos ? text.size() : comma + 1);
+  }
+  return parts;
+}
+
+}  // namespace shoal::cli

@@ -1,0 +1,42 @@
+#pragma once
+
+// Reading the values of flags, settings and metadata from text.
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include <fmt/core.h>
+
+#include "shoal/error.h"
+
+namespace shoal::cli {
+
+/// Ends the command as bad usage or input.
+template <class... Arguments>
+[[noreturn]] void refuse(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
+  throw InvalidArgument(fmt::format(format, std::forward<Arguments>(arguments)...));
+}
+
+/// A value as it was written, and where, such as "--batch".
+struct Written {
+  std::string text;
+  std::string origin;
+  /// The smallest number allowed.
+  int least = 0;
+};
+
+void parse(const Written& written, std::string& value);
+void parse(const Written& written, bool& value);
+void parse(const Written& written, int& value);
+void parse(const Written& written, std::int64_t& value);
+void parse(const Written& written, std::uint64_t& value);
+void parse(const Written& written, double& value);
+void parse(const Written& written, std::vector<std::int64_t>& values);
+
+/// The parts between commas. An empty text has none.
+std::vector<std::string> split_list(std::string_view text);
+
+}  // namespace shoal::cli
