@@ -1,0 +1,70 @@
+# Shortcuts over CMake. Each target installs what it needs first; `make help` lists them.
+
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+CMAKE_ARGS ?=
+CTEST_ARGS ?=
+DEMO_DATA ?= /usr/share/datasets/fashion-mnist
+DEMO_ARGS ?=
+BENCH_ARGS ?=
+BENCH_PYTHON ?= .cache/venv/bench/bin/python
+
+BUILD := build/release
+SHOAL := $(BUILD)/bin/shoal
+LINT_BIN := .cache/venv/lint/bin
+COMPILE = cmake --build $(BUILD) --parallel $(JOBS)
+CTEST = ctest --output-on-failure --no-tests=error $(CTEST_ARGS)
+sources = $(shell find $(wildcard bench cli examples include python scripts src tests) -type f $(1) | sort)
+CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' \))
+PYTHON_FILES = $(call sources,-name '*.py')
+
+.PHONY: all demo test lint format sanitize bench clean help configure lint-tools
+# The targets share build folders and the package manager. Their own work is parallel.
+.NOTPARALLEL:
+
+all: configure ## Build build/release/bin/shoal
+	$(COMPILE) --target bin/shoal
+
+demo: all ## Train the cnn on Fashion-MNIST over all cores, and print its test accuracy
+	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
+	@scripts/demo.sh $(SHOAL) "$(DEMO_DATA)" $(DEMO_ARGS)
+
+test: configure ## Build and run all tests
+	@scripts/setup.sh test
+	$(COMPILE)
+	$(CTEST) --test-dir $(BUILD) --parallel $(JOBS)
+
+lint: configure lint-tools ## Check the format, and run ruff, mypy, shellcheck and clang-tidy
+	@clang-format-19 --dry-run --Werror $(CPP_FILES)
+	$(LINT_BIN)/ruff format --check $(PYTHON_FILES)
+	$(LINT_BIN)/ruff check $(PYTHON_FILES)
+	$(LINT_BIN)/mypy $(filter-out tests/%,$(PYTHON_FILES))
+	shellcheck .ci/run $(call sources,-name '*.sh')
+	$(LINT_BIN)/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
+
+format: lint-tools ## Format all C++ and Python in place
+	@clang-format-19 -i $(CPP_FILES)
+	$(LINT_BIN)/ruff format $(PYTHON_FILES)
+
+sanitize: ## Run the tests labelled `sanitize` under ASan with UBSan, then under TSan
+	@scripts/setup.sh build
+	scripts/sanitize.sh asan $(JOBS) $(CTEST)
+	scripts/sanitize.sh tsan $(JOBS) $(CTEST)
+
+bench: all ## Time Shoal against JAX and PyTorch, and against the machine's FMA peak
+	@test "$(origin BENCH_PYTHON)" != file || { scripts/setup.sh bench && scripts/venv.sh bench bench/requirements.txt; }
+	$(COMPILE) --target fma_peak
+	$(BENCH_PYTHON) bench/compare.py --bin $(BUILD)/bin $(BENCH_ARGS)
+
+clean: ## Remove the builds. Runs and the Python environments in .cache/ stay
+	rm -rf build
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+configure:
+	@scripts/setup.sh build
+	@cmake --preset release --log-level=WARNING $(CMAKE_ARGS) >/dev/null
+
+lint-tools:
+	@scripts/setup.sh lint
+	@scripts/venv.sh lint scripts/lint-requirements.txt

@@ -1,0 +1,127 @@
+"""Times Shoal and its peers on the same cores, and prints a Markdown table for each workload.
+
+Contestants take turns, each in a new process, so that a slow spell of the machine falls on all of them.
+A figure is the median over the rounds.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from workloads import WORKLOADS
+
+HERE = Path(__file__).resolve().parent
+PEERS = ["jax-jit", "jax-pmap", "torch-eager", "torch-compile", "torch-ddp"]
+FIGURES = ["step_ms", "first_step_s", "peak_rss_mib"]
+TIMEOUT_SECONDS = 1200
+# The peers free and allocate in every step. These keep glibc from returning that memory to the kernel.
+PEER_ENVIRONMENT = {
+    "MALLOC_MMAP_THRESHOLD_": str(4 * 10**9),
+    "MALLOC_TRIM_THRESHOLD_": str(4 * 10**9),
+    "MALLOC_TOP_PAD_": str(256 * 2**20),
+}
+
+Figures = dict[str, float]
+
+
+def run_json(command: list[str], environment: dict[str, str]) -> Any:
+    """The JSON object that ends the command's output."""
+    output = subprocess.run(
+        command,
+        env=os.environ | environment,
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+        timeout=TIMEOUT_SECONDS,
+    ).stdout
+    return json.loads(output[output.rfind("\n{") + 1 :])
+
+
+def run_once(contestant: str, workload: str, options: argparse.Namespace) -> Any:
+    arguments = [workload, "--devices", str(options.devices)]
+    if contestant == "shoal":
+        return run_json([str(options.bin / "shoal"), "bench", *arguments, "--json"], {})
+    framework, mode = contestant.split("-")
+    return run_json([sys.executable, str(HERE / f"peer_{framework}.py"), mode, *arguments], PEER_ENVIRONMENT)
+
+
+def race(workload: str, options: argparse.Namespace) -> dict[str, Figures]:
+    """The figures of the contestants that finished every round."""
+    runs: dict[str, list[Figures]] = {contestant: [] for contestant in ["shoal", *options.peers]}
+    for number in range(1, options.rounds + 1):
+        for contestant in list(runs):
+            label = f"{workload}, round {number} of {options.rounds}, {contestant}"
+            try:
+                runs[contestant].append(run_once(contestant, workload, options))
+                print(f"{label}: {runs[contestant][-1]['step_ms']:.4g} ms", file=sys.stderr)
+            except (subprocess.SubprocessError, json.JSONDecodeError) as error:
+                print(f"{label} failed: {error}", file=sys.stderr)
+                del runs[contestant]
+    return {
+        contestant: {name: statistics.median(run[name] for run in results) for name in FIGURES}
+        for contestant, results in runs.items()
+    }
+
+
+def print_table(workload: str, results: dict[str, Figures], peak_gflops: float) -> None:
+    print(f"\n| {workload} | Step, ms | Against Shoal | Share of peak | First step, s | Peak memory, MiB |")
+    print("|---|--:|--:|--:|--:|--:|")
+    flops = WORKLOADS[workload].flops()
+    for contestant, figures in sorted(results.items(), key=lambda item: item[1]["step_ms"]):
+        step_ms, first_step_s, peak_rss_mib = (figures[name] for name in FIGURES)
+        ratio = f"{step_ms / results['shoal']['step_ms']:.2f}x" if "shoal" in results else ""
+        share = f"{flops / (step_ms * 1e6) / peak_gflops:.0%}" if flops else ""
+        print(
+            f"| {contestant} | {step_ms:.4g} | {ratio} | {share} | {first_step_s:.2f} | {peak_rss_mib:.0f} |"
+        )
+    sys.stdout.flush()
+
+
+def processor_name() -> str:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next(
+        (line.partition(": ")[2] for line in lines if line.startswith("model name")), os.uname().machine
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--bin", type=Path, default=Path("build/release/bin"), help="holds shoal and fma_peak"
+    )
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--devices", type=int, default=2, help="cores for each contestant (default: 2)")
+    parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant (default: 3)")
+    options = parser.parse_args()
+
+    cores = sorted(os.sched_getaffinity(0))
+    if not 1 <= options.devices <= len(cores):
+        parser.error(f"--devices is {options.devices}. Choose from 1 to {len(cores)}, the cores available")
+    if options.rounds < 1:
+        parser.error(f"--rounds is {options.rounds}. Make it at least 1")
+    os.sched_setaffinity(0, cores[: options.devices])
+
+    peak = run_json([str(options.bin / "fma_peak"), str(options.devices)], {})
+    print(
+        f"{processor_name()}, {options.devices} cores: {peak['gflops']} GFLOP/s with {peak['instructions']}"
+    )
+    frameworks = sorted({peer.split("-")[0] for peer in options.peers})
+    print(", ".join(f"{name} {version(name)}" for name in frameworks))
+
+    complete = True
+    for workload in options.workloads:
+        results = race(workload, options)
+        print_table(workload, results, peak["gflops"])
+        complete &= results.keys() == {"shoal", *options.peers}
+    return 0 if complete else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,75 @@
+"""The work that every contestant does in one step: f32, with the batch already in memory."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+CLASSES = 10
+IMAGE_SIDE = 28
+VOCABULARY = 65
+SGD_RATE = 0.005
+ADAMW_RATE = 1e-3
+WEIGHT_DECAY = 0.01
+
+
+def training_flops(multiply_adds: list[int]) -> int:
+    """Each layer does its product three times, but the first needs no gradient for its input."""
+    return 2 * (3 * sum(multiply_adds) - multiply_adds[0])
+
+
+@dataclass(frozen=True)
+class Linreg:
+    """One weight and one bias under SGD, so a step is all overhead. The other workloads use AdamW."""
+
+    batch: int = 128
+
+    def flops(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class Mlp:
+    batch: int = 128
+    widths: tuple[int, ...] = (IMAGE_SIDE**2, 512, 256, CLASSES)
+
+    def flops(self) -> int:
+        return self.batch * training_flops([inputs * outputs for inputs, outputs in pairwise(self.widths)])
+
+
+@dataclass(frozen=True)
+class Cnn:
+    """Stages of 3x3 convolution, ReLU and 2x2 max-pooling, then dense layers."""
+
+    batch: int = 128
+    channels: tuple[int, ...] = (1, 32, 64)
+    widths: tuple[int, ...] = (7 * 7 * 64, 128, CLASSES)
+
+    def flops(self) -> int:
+        stages = [(IMAGE_SIDE >> i) ** 2 * 9 * a * b for i, (a, b) in enumerate(pairwise(self.channels))]
+        return self.batch * training_flops(stages + [a * b for a, b in pairwise(self.widths)])
+
+
+@dataclass(frozen=True)
+class Gpt:
+    """GPT-2 with its output layer tied to the token embedding."""
+
+    batch: int
+    layers: int
+    heads: int
+    width: int
+    context: int
+
+    def flops(self) -> int:
+        # Attention has two products over the context, and the causal mask leaves half of each.
+        block = 12 * self.width**2 + self.context * self.width
+        return 6 * self.batch * self.context * (self.layers * block + VOCABULARY * self.width)
+
+
+Workload = Linreg | Mlp | Cnn | Gpt
+
+WORKLOADS: dict[str, Workload] = {
+    "linreg": Linreg(),
+    "mlp": Mlp(),
+    "cnn": Cnn(),
+    "gpt-tiny": Gpt(batch=12, layers=4, heads=4, width=128, context=64),
+    "gpt-small": Gpt(batch=8, layers=6, heads=6, width=384, context=256),
+}
