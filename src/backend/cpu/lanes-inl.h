@@ -136,6 +136,11 @@ HWY_INLINE float fold_array(const float* x, std::int64_t count) {
   return fold<Combine>(count, [x](std::int64_t i, auto lanes) HWY_ATTR { return lanes.load(x + i); });
 }
 
+HWY_INLINE float dot(const float* a, const float* b, std::int64_t count) {
+  return fold<Sum>(count, [=](std::int64_t i, auto lanes)
+                              HWY_ATTR { return hn::Mul(lanes.load(a + i), lanes.load(b + i)); });
+}
+
 /// Combines `rows` rows of `width` elements, `stride` apart, into `out`. It reads memory in order, four rows
 /// for each pass over `out`.
 template <class Combine>

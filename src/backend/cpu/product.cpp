@@ -220,11 +220,9 @@ void multiply_by_dots(const Product& product) {
     const float* const b = product.b.data + column * product.b.column_stride;
     for (std::int64_t row = 0; row < product.rows; ++row) {
       const float* const a = product.a.data + product.a.rows[row];
-      const float dot = fold<Sum>(product.depth, [=](std::int64_t i, auto lanes) HWY_ATTR {
-        return hn::Mul(lanes.load(a + i), lanes.load(b + i));
-      });
+      const float sum = dot(a, b, product.depth);
       float& c = product.c.data[product.c.rows[row] + column];
-      c = product.accumulate ? c + dot : dot;
+      c = product.accumulate ? c + sum : sum;
     }
   }
 }

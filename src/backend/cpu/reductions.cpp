@@ -18,6 +18,7 @@
 #include "backend/cpu/axis_view.h"
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/ranges.h"
+#include "backend/cpu/row_sums.h"
 #include "base/numeric.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -90,10 +91,11 @@ void reduce_block(const T* x, std::int64_t count, std::int64_t stride, std::int6
 
 void sum_squares(const float* x, std::int64_t count, std::int64_t /*stride*/, std::int64_t /*width*/,
                  float* out) {
-  *out = fold<Sum>(count, [x](std::int64_t i, auto lanes) HWY_ATTR {
-    const Floats value = lanes.load(x + i);
-    return hn::Mul(value, value);
-  });
+  *out = dot(x, x, count);
+}
+
+void sum_block(const float* x, std::int64_t count, std::int64_t stride, std::int64_t width, float* out) {
+  reduce_block<Sum>(x, count, stride, width, out);
 }
 
 /// One level of the tree: [outer, extent, inner] to [outer, blocks, inner].
@@ -182,7 +184,7 @@ KernelPtr bind_reduction(const KernelSpec& spec) {
 
 KernelPtr bind_sum_of_squares(const KernelSpec& spec) {
   return std::make_unique<Reduction<float>>(AxisView{.extent = spec.inputs[0].size()}, sum_squares,
-                                            reduce_block<Sum, float>);
+                                            sum_block);
 }
 
 }  // namespace
@@ -195,6 +197,7 @@ namespace {
 
 HWY_EXPORT(bind_reduction);
 HWY_EXPORT(bind_sum_of_squares);
+HWY_EXPORT(sum_block);
 
 bool over_adjacent_axes(const Attributes& attributes, const Types& inputs) {
   const Shape& axes = attributes.integers("axes");
@@ -208,5 +211,13 @@ const Registration kMinimum({"reduce_min", SHOAL_BIND_BEST(bind_reduction), over
 const Registration kSumOfSquares({"sum_of_squares", SHOAL_BIND_BEST(bind_sum_of_squares), only_f32});
 
 }  // namespace
+
+void sum_rows(const Team& team, const float* x, std::int64_t rows, std::int64_t stride, std::int64_t width,
+              float* out) {
+  Ranges::of_tasks(width, rows).run(team, [&](Range columns) {
+    HWY_DYNAMIC_DISPATCH(sum_block)(x + columns.begin, rows, stride, columns.size(), out + columns.begin);
+  });
+}
+
 }  // namespace shoal::detail::cpu
 #endif

@@ -1,0 +1,297 @@
+// Convolution and its two gradients, as products that read windows in place through tables of offsets.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "backend/cpu/patches.h"
+#include "backend/cpu/product.h"
+#include "backend/cpu/ranges.h"
+#include "backend/cpu/registry.h"
+#include "backend/cpu/row_sums.h"
+#include "backend/cpu/window.h"
+
+namespace shoal::detail::cpu {
+namespace {
+
+using Offsets = std::vector<std::int64_t>;
+
+struct Geometry {
+  Window window;
+  std::int64_t images;
+  std::int64_t inputs;
+  std::int64_t outputs;
+  /// Whether every channel is a group. Those are computed as one group with a channel in each lane.
+  bool depthwise;
+  std::int64_t groups;
+  /// The channels of a group that one element of the forward result sums over.
+  std::int64_t input_depth;
+
+  /// From the shapes of the forward op.
+  Geometry(const Attributes& attributes, const Shape& x, const Shape& weights, const Shape& y)
+      : window(Window::of(attributes, x, y, weights)),
+        images(x[0]),
+        inputs(x[3]),
+        outputs(y[3]),
+        depthwise(weights[2] == 1 && inputs == outputs && inputs > 1),
+        groups(depthwise ? 1 : attributes.integer("groups")),
+        input_depth(weights[2]) {}
+
+  [[nodiscard]] std::int64_t group_inputs() const { return inputs / groups; }
+  [[nodiscard]] std::int64_t group_outputs() const { return outputs / groups; }
+  [[nodiscard]] std::int64_t tap_size() const { return input_depth * outputs; }
+};
+
+/// Step i of a walk meets the weights of tap `index` with the source at i * stride + shift.
+struct Tap {
+  std::int64_t index;
+  std::int64_t shift;
+};
+
+/// How one axis of a result is computed. With n phases, step i of phase p yields position i * n + p.
+struct AxisPlan {
+  Walk walk;
+  std::int64_t result_extent;
+  std::vector<std::vector<Tap>> phases;
+
+  [[nodiscard]] std::int64_t period() const { return std::ssize(phases); }
+  [[nodiscard]] std::int64_t steps_of(std::int64_t phase) const {
+    return ceil_div(result_extent - phase, period());
+  }
+};
+
+AxisPlan plan_forward(const WindowAxis& axis) {
+  std::vector<Tap> taps(axis.taps);
+  for (std::int64_t tap = 0; tap < axis.taps; ++tap) taps[tap] = {tap, axis.source(0, tap)};
+  const Walk walk{.extent = axis.input,
+                  .steps = axis.output,
+                  .stride = axis.stride,
+                  .first = axis.source(0, 0),
+                  .last = axis.source(0, std::max<std::int64_t>(axis.taps - 1, 0))};
+  return {walk, axis.output, {taps}};
+}
+
+/// With a stride, an input position meets only some of the taps. Positions that meet the same ones form a
+/// phase, so no work is spent on zeros between the elements of the gradient.
+AxisPlan plan_backward(const WindowAxis& axis) {
+  AxisPlan plan{.walk = {.extent = axis.output,
+                         .steps = ceil_div(axis.input, axis.stride),
+                         .stride = 1,
+                         .first = 0,
+                         .last = 0},
+                .result_extent = axis.input,
+                .phases = std::vector<std::vector<Tap>>(std::min(axis.stride, axis.input))};
+  for (std::int64_t phase = 0; phase < plan.period(); ++phase) {
+    for (std::int64_t tap = 0; tap < axis.taps; ++tap) {
+      const std::int64_t distance = phase - axis.source(0, tap);
+      if (distance % axis.stride != 0) continue;
+      const std::int64_t shift = distance / axis.stride;
+      plan.phases[phase].push_back({tap, shift});
+      plan.walk.first = std::min(plan.walk.first, shift);
+      plan.walk.last = std::max(plan.walk.last, shift);
+    }
+  }
+  return plan;
+}
+
+/// What tells the forward op from the input gradient, which is a convolution of the output's gradient with
+/// the weights' two channel axes swapped.
+struct Direction {
+  AxisPlan y;
+  AxisPlan x;
+  std::int64_t source_channels;
+  std::int64_t result_channels;
+  /// The source channels that one element of the result sums over.
+  std::int64_t depth;
+  std::int64_t weight_stride_by_source;
+  std::int64_t weight_stride_by_result;
+};
+
+Direction forward(const Geometry& geometry) {
+  return {.y = plan_forward(geometry.window.y),
+          .x = plan_forward(geometry.window.x),
+          .source_channels = geometry.inputs,
+          .result_channels = geometry.outputs,
+          .depth = geometry.input_depth,
+          .weight_stride_by_source = geometry.outputs,
+          .weight_stride_by_result = 1};
+}
+
+Direction backward(const Geometry& geometry) {
+  return {.y = plan_backward(geometry.window.y),
+          .x = plan_backward(geometry.window.x),
+          .source_channels = geometry.outputs,
+          .result_channels = geometry.inputs,
+          .depth = geometry.depthwise ? 1 : geometry.group_outputs(),
+          .weight_stride_by_source = 1,
+          .weight_stride_by_result = geometry.depthwise ? 1 : geometry.outputs};
+}
+
+/// The tables of one vertical and one horizontal phase.
+struct Phase {
+  std::int64_t rows;
+  std::int64_t columns;
+  /// For each step of a patch, where its window lies in the staged patch and where its result goes.
+  Offsets windows;
+  Offsets results;
+  /// For each term of a sum, where it lies in the window and where its weights lie.
+  Offsets terms;
+  Offsets weights;
+
+  Phase(const Geometry& geometry, const Direction& direction, const Patches& patches, std::int64_t y_phase,
+        std::int64_t x_phase)
+      : rows(direction.y.steps_of(y_phase)), columns(direction.x.steps_of(x_phase)) {
+    patches.for_each_step(rows, columns, [&](std::int64_t image, std::int64_t y, std::int64_t x) {
+      const std::int64_t row = image * direction.y.result_extent + y * direction.y.period() + y_phase;
+      const std::int64_t pixel = row * direction.x.result_extent + x * direction.x.period() + x_phase;
+      windows.push_back(patches.window_offset(image, y, x));
+      results.push_back(pixel * direction.result_channels);
+    });
+    for (const Tap& y : direction.y.phases[y_phase]) {
+      for (const Tap& x : direction.x.phases[x_phase]) {
+        const std::int64_t tap = y.index * geometry.window.x.taps + x.index;
+        for (std::int64_t channel = 0; channel < direction.depth; ++channel) {
+          terms.push_back(patches.tap_offset(y.shift, x.shift) + channel);
+          weights.push_back(tap * geometry.tap_size() + channel * direction.weight_stride_by_source);
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] std::int64_t steps_in(const Patches::Patch& patch) const {
+    return patch.images.size() * (std::min(patch.band.end, rows) - patch.band.begin) * columns;
+  }
+};
+
+/// Where a patch's part of the result starts.
+std::int64_t start_of(const Patches::Patch& patch, const Direction& direction) {
+  const std::int64_t row =
+      patch.images.begin * direction.y.result_extent + patch.band.begin * direction.y.period();
+  return row * direction.x.result_extent * direction.result_channels;
+}
+
+/// result[steps, channels] = windows[steps, terms] x weights[terms, channels], patch by patch.
+class Convolution final : public Kernel {
+ public:
+  Convolution(const Geometry& geometry, Direction (*direction_of)(const Geometry&))
+      : geometry_(geometry),
+        direction_(direction_of(geometry)),
+        patches_(geometry.images, direction_.y.walk, direction_.x.walk, direction_.source_channels) {
+    for (std::int64_t y = 0; y < direction_.y.period(); ++y) {
+      for (std::int64_t x = 0; x < direction_.x.period(); ++x)
+        phases_.emplace_back(geometry, direction_, patches_, y, x);
+    }
+  }
+
+  void run(const KernelCall& call) const override {
+    call.context.team.parallel_for(patches_.count(),
+                                   [&](std::int64_t index) { convolve(call, patches_[index]); });
+  }
+
+ private:
+  void convolve(const KernelCall& call, const Patches::Patch& patch) const {
+    const float* const staged = patches_.stage(call.input<float>(0), patch);
+    float* const result = call.output<float>(0) + start_of(patch, direction_);
+    const std::int64_t sources = direction_.source_channels / geometry_.groups;
+    const std::int64_t results = direction_.result_channels / geometry_.groups;
+    for (const Phase& phase : phases_) {
+      for (std::int64_t group = 0; group < geometry_.groups; ++group) {
+        multiply({.rows = phase.steps_in(patch),
+                  .columns = results,
+                  .depth = std::ssize(phase.terms),
+                  .a = {staged + group * sources, Axis(phase.windows.data()), Axis(phase.terms.data())},
+                  .b = {call.input<float>(1) + group * geometry_.group_outputs(), Axis(phase.weights.data()),
+                        direction_.weight_stride_by_result},
+                  .c = {result + group * results, Axis(phase.results.data())},
+                  .per_column = geometry_.depthwise});
+      }
+    }
+  }
+
+  Geometry geometry_;
+  Direction direction_;
+  Patches patches_;
+  std::vector<Phase> phases_;
+};
+
+/// weights[terms, channels] = the sum over patches of windows[steps, terms]^T x gradient[steps, channels].
+///
+/// Few weights are shared out by patches, each share with a partial sum of its own, and many by terms.
+class WeightGradient final : public Kernel {
+ public:
+  explicit WeightGradient(const KernelSpec& spec)
+      : geometry_(spec.attributes, spec.inputs[0].shape, spec.outputs[0].shape, spec.inputs[1].shape),
+        direction_(forward(geometry_)),
+        patches_(geometry_.images, direction_.y.walk, direction_.x.walk, geometry_.inputs),
+        phase_(geometry_, direction_, patches_, 0, 0),
+        size_(spec.outputs[0].size()),
+        shares_(patches_.count(), ceil_div(patches_.count(), std::clamp<std::int64_t>(
+                                                                 kPartialElements / size_, 1, kMostShares))),
+        terms_(std::ssize(phase_.terms), kTermsOfTask) {}
+
+  [[nodiscard]] std::size_t scratch_bytes() const override {
+    return shares_.count() == 1 ? 0 : shares_.count() * size_ * sizeof(float);
+  }
+
+  void run(const KernelCall& call) const override {
+    const Team& team = call.context.team;
+    float* const sums = shares_.count() == 1 ? call.output<float>(0) : reinterpret_cast<float*>(call.scratch);
+    team.parallel_for(shares_.count() * terms_.count(), [&](std::int64_t task) {
+      const std::int64_t share = task / terms_.count();
+      sum_share(call, shares_[share], terms_[task % terms_.count()], sums + share * size_);
+    });
+    if (shares_.count() != 1) sum_rows(team, sums, shares_.count(), size_, size_, call.output<float>(0));
+  }
+
+ private:
+  static constexpr std::int64_t kPartialElements = std::int64_t{256} * 1024;
+  static constexpr std::int64_t kMostShares = 8;
+  static constexpr std::int64_t kTermsOfTask = 384;
+
+  void sum_share(const KernelCall& call, Range share, Range terms, float* sums) const {
+    const std::int64_t outputs = geometry_.outputs;
+    for (std::int64_t index = share.begin; index < share.end; ++index) {
+      const Patches::Patch patch = patches_[index];
+      const float* const staged = patches_.stage(call.input<float>(0), patch);
+      const float* const gradient = call.input<float>(1) + start_of(patch, direction_);
+      for (std::int64_t group = 0; group < geometry_.groups; ++group) {
+        const std::int64_t column = group * geometry_.group_outputs();
+        multiply({.rows = terms.size(),
+                  .columns = geometry_.group_outputs(),
+                  .depth = phase_.steps_in(patch),
+                  .a = {staged + group * geometry_.group_inputs(), Axis(phase_.terms.data() + terms.begin),
+                        Axis(phase_.windows.data())},
+                  .b = {gradient + column, outputs},
+                  .c = {sums + terms.begin * outputs + column, outputs},
+                  .accumulate = index > share.begin,
+                  .per_column = geometry_.depthwise});
+      }
+    }
+  }
+
+  Geometry geometry_;
+  Direction direction_;
+  Patches patches_;
+  Phase phase_;
+  std::int64_t size_;
+  Ranges shares_;
+  Ranges terms_;
+};
+
+KernelPtr bind_forward(const KernelSpec& spec) {
+  const Geometry geometry(spec.attributes, spec.inputs[0].shape, spec.inputs[1].shape, spec.outputs[0].shape);
+  return std::make_unique<Convolution>(geometry, forward);
+}
+
+KernelPtr bind_input_gradient(const KernelSpec& spec) {
+  const Geometry geometry(spec.attributes, spec.outputs[0].shape, spec.inputs[1].shape, spec.inputs[0].shape);
+  return std::make_unique<Convolution>(geometry, backward);
+}
+
+const Registration kForward({"conv", bind_forward, only_f32});
+const Registration kInputGradient({"conv_input_grad", bind_input_gradient, only_f32});
+const Registration kWeightGradient({"conv_weight_grad", bind_kernel<WeightGradient>, only_f32});
+
+}  // namespace
+}  // namespace shoal::detail::cpu

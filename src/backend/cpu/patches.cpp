@@ -1,0 +1,57 @@
+#include "backend/cpu/patches.h"
+
+#include <algorithm>
+
+#include "backend/cpu/registry.h"
+
+namespace shoal::detail::cpu {
+namespace {
+
+// Each patch packs the weights anew, which a few hundred steps repay.
+constexpr std::int64_t kStepsOfSeveralImages = 384;
+constexpr std::int64_t kStepsOfBand = 1024;
+
+}  // namespace
+
+Patches::Patches(std::int64_t images, const Walk& y, const Walk& x, std::int64_t channels)
+    : y_(y),
+      x_(x),
+      channels_(channels),
+      bands_(y.steps, kStepsOfBand / std::max<std::int64_t>(x.steps, 1)),
+      images_(images, kStepsOfSeveralImages / std::max<std::int64_t>(y.steps * x.steps, 1)),
+      height_(y.span(bands_.longest())),
+      row_size_(x.span(x.steps) * channels) {}
+
+const float* Patches::stage(const float* source, const Patch& patch) const {
+  auto* const staged =
+      reinterpret_cast<float*>(thread_scratch(images_.longest() * height_ * row_size_ * sizeof(float)));
+  // The part of a staged row that comes from the image.
+  const std::int64_t begin = std::clamp<std::int64_t>(-x_.first * channels_, 0, row_size_);
+  const std::int64_t end = std::clamp((x_.extent - x_.first) * channels_, begin, row_size_);
+  for (std::int64_t image = patch.images.begin; image < patch.images.end; ++image) {
+    for (std::int64_t row = 0; row < y_.span(patch.band.size()); ++row) {
+      float* const to = staged + ((image - patch.images.begin) * height_ + row) * row_size_;
+      const std::int64_t y = patch.band.begin * y_.stride + y_.first + row;
+      if (y < 0 || y >= y_.extent || begin == end) {
+        std::fill_n(to, row_size_, 0.0F);
+        continue;
+      }
+      std::fill_n(to, begin, 0.0F);
+      std::copy_n(source + (((image * y_.extent + y) * x_.extent + x_.first) * channels_ + begin),
+                  end - begin, to + begin);
+      std::fill(to + end, to + row_size_, 0.0F);
+    }
+  }
+  return staged;
+}
+
+void Patches::for_each_step(std::int64_t rows, std::int64_t columns,
+                            FunctionRef<void(std::int64_t, std::int64_t, std::int64_t)> visit) const {
+  for (std::int64_t image = 0; image < images_.longest(); ++image) {
+    for (std::int64_t y = 0; y < std::min(rows, bands_.longest()); ++y) {
+      for (std::int64_t x = 0; x < columns; ++x) visit(image, y, x);
+    }
+  }
+}
+
+}  // namespace shoal::detail::cpu

@@ -1,0 +1,197 @@
+// Maximum and sum pooling with their gradients. Vectors run along the channels.
+
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+
+#include "backend/cpu/dispatch.h"
+#include "backend/cpu/ranges.h"
+#include "backend/cpu/window.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/pooling.cpp"
+#include <hwy/foreach_target.h>
+
+#include "backend/cpu/lanes-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+/// The pixels under one window, without those in the padding.
+struct Cell {
+  std::int64_t start;
+  std::int64_t rows;
+  std::int64_t columns;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+
+  /// Calls visit(offset) for each pixel, in reading order.
+  template <class Visit>
+  HWY_INLINE void for_each_pixel(const Visit& visit) const {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      for (std::int64_t column = 0; column < columns; ++column)
+        visit(start + row * row_stride + column * column_stride);
+    }
+  }
+};
+
+class Pooling : public Kernel {
+ protected:
+  /// From the shapes of the forward op.
+  Pooling(const Attributes& attributes, const Shape& x, const Shape& y)
+      : window_(Window::of(attributes, x, y, attributes.integers("window"))),
+        images_(x[0]),
+        channels_(x[3]),
+        image_size_(x[1] * x[2] * x[3]) {}
+
+  /// Whether every input lies under exactly one window.
+  [[nodiscard]] bool is_partition() const {
+    const auto divides = [](const WindowAxis& axis) {
+      return axis.stride == axis.taps && axis.padding_before == 0 && axis.output * axis.taps >= axis.input;
+    };
+    return divides(window_.y) && divides(window_.x);
+  }
+
+  /// Calls body(cell, output offset, lanes) for each vector of each output pixel. One task takes whole
+  /// images, since their windows may overlap; it first fills its part of `to_clear` with zeros, if given.
+  template <class Body>
+  void for_each_window(const KernelCall& call, float* to_clear, const Body& body) const {
+    Ranges::of_tasks(images_, image_size_).run(call.context.team, [&](Range images) HWY_ATTR {
+      for (std::int64_t image = images.begin; image < images.end; ++image) {
+        if (to_clear != nullptr) std::fill_n(to_clear + image * image_size_, image_size_, 0.0F);
+        walk_image(image, body);
+      }
+    });
+  }
+
+ private:
+  static Range covered(const WindowAxis& axis, std::int64_t position) {
+    return {std::max<std::int64_t>(axis.source(position, 0), 0),
+            std::min(axis.source(position, axis.taps), axis.input)};
+  }
+
+  // Everything is copied to locals, which the compiler need not reload after each store.
+  template <class Body>
+  HWY_NOINLINE void walk_image(std::int64_t image, const Body body) const {
+    const Window window = window_;
+    const std::int64_t channels = channels_;
+    const std::int64_t row_stride = window.x.input * channels;
+    std::int64_t output = image * window.y.output * window.x.output * channels;
+    for (std::int64_t y = 0; y < window.y.output; ++y) {
+      const Range rows = covered(window.y, y);
+      for (std::int64_t x = 0; x < window.x.output; ++x, output += channels) {
+        const Range columns = covered(window.x, x);
+        const std::int64_t corner =
+            (image * window.y.input + rows.begin) * row_stride + columns.begin * channels;
+        for_each_vector(channels, [&](std::int64_t channel, auto lanes) HWY_ATTR {
+          body(Cell{corner + channel, rows.size(), columns.size(), row_stride, channels}, output + channel,
+               lanes);
+        });
+      }
+    }
+  }
+
+  Window window_;
+  std::int64_t images_;
+  std::int64_t channels_;
+  std::int64_t image_size_;
+};
+
+template <class Combine>
+class Pool final : public Pooling {
+ public:
+  explicit Pool(const KernelSpec& spec)
+      : Pooling(spec.attributes, spec.inputs[0].shape, spec.outputs[0].shape) {}
+
+  void run(const KernelCall& call) const override {
+    const auto* const x = call.input<float>(0);
+    auto* const y = call.output<float>(0);
+    for_each_window(call, nullptr, [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
+      Floats result = splat(Combine::kIdentity);
+      cell.for_each_pixel([&](std::int64_t input)
+                              HWY_ATTR { result = Combine()(result, lanes.load(x + input)); });
+      lanes.store(result, y + output);
+    });
+  }
+};
+
+class MaxPoolGradient final : public Pooling {
+ public:
+  explicit MaxPoolGradient(const KernelSpec& spec)
+      : Pooling(spec.attributes, spec.inputs[0].shape, spec.inputs[1].shape) {}
+
+  [[nodiscard]] bool can_overwrite(std::size_t input, std::size_t /*output*/) const override {
+    return input == 0 && is_partition();
+  }
+
+  void run(const KernelCall& call) const override {
+    if (is_partition()) {
+      route<false>(call);
+    } else {
+      route<true>(call);
+    }
+  }
+
+ private:
+  template <bool kAccumulate>
+  void route(const KernelCall& call) const {
+    const auto* const x = call.input<float>(0);
+    const auto* const y = call.input<float>(1);
+    const auto* const dy = call.input<float>(2);
+    auto* const dx = call.output<float>(0);
+    for_each_window(call, kAccumulate ? dx : nullptr,
+                    [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
+                      const Floats maximum = lanes.load(y + output);
+                      Floats unclaimed = lanes.load(dy + output);
+                      cell.for_each_pixel([&](std::int64_t input) HWY_ATTR {
+                        const Floats value = lanes.load(x + input);
+                        const auto is_maximum = hn::Or(hn::Eq(value, maximum), hn::IsNaN(value));
+                        const Floats share = hn::IfThenElseZero(is_maximum, unclaimed);
+                        unclaimed = hn::IfThenZeroElse(is_maximum, unclaimed);
+                        lanes.store(kAccumulate ? hn::Add(lanes.load(dx + input), share) : share, dx + input);
+                      });
+                    });
+  }
+};
+
+class SumPoolGradient final : public Pooling {
+ public:
+  explicit SumPoolGradient(const KernelSpec& spec)
+      : Pooling(spec.attributes, spec.outputs[0].shape, spec.inputs[0].shape) {}
+
+  void run(const KernelCall& call) const override {
+    const auto* const dy = call.input<float>(0);
+    auto* const dx = call.output<float>(0);
+    for_each_window(call, dx, [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
+      const Floats share = lanes.load(dy + output);
+      cell.for_each_pixel([&](std::int64_t input)
+                              HWY_ATTR { lanes.store(hn::Add(lanes.load(dx + input), share), dx + input); });
+    });
+  }
+};
+
+KernelPtr bind_pooling(const KernelSpec& spec) {
+  if (spec.op == "max_pool") return bind_kernel<Pool<Maximum>>(spec);
+  if (spec.op == "sum_pool") return bind_kernel<Pool<Sum>>(spec);
+  return spec.op == "max_pool_grad" ? bind_kernel<MaxPoolGradient>(spec) : bind_kernel<SumPoolGradient>(spec);
+}
+
+}  // namespace
+}  // namespace shoal::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shoal::detail::cpu {
+namespace {
+
+HWY_EXPORT(bind_pooling);
+
+const Registration kMaxPool({"max_pool", SHOAL_BIND_BEST(bind_pooling), only_f32});
+const Registration kMaxPoolGradient({"max_pool_grad", SHOAL_BIND_BEST(bind_pooling), only_f32});
+const Registration kSumPool({"sum_pool", SHOAL_BIND_BEST(bind_pooling), only_f32});
+const Registration kSumPoolGradient({"sum_pool_grad", SHOAL_BIND_BEST(bind_pooling), only_f32});
+
+}  // namespace
+}  // namespace shoal::detail::cpu
+#endif
