@@ -35,7 +35,7 @@ def digest(path: Path) -> str:
 
 def included_files(database: Path, jobs: int) -> dict[Path, set[Path]]:
     """For each source, the files that compiling it reads, itself included."""
-    rules = output_of(["clang-scan-deps-19", f"--compilation-database={database}", f"-j={jobs}"])
+    rules = output_of(["clang-scan-deps-19", f"--compilation-database={database}", "-j", str(jobs)])
     included: dict[Path, set[Path]] = {}
     for rule in rules.replace("\\\n", " ").splitlines():
         files = [Path(name) for name in shlex.split(rule.partition(": ")[2])]
