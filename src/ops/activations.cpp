@@ -1,0 +1,48 @@
+#include "base/gelu.h"
+#include "ops/elementwise.h"
+
+namespace shoal {
+namespace detail {
+namespace {
+
+const Op& kSigmoid = define_elementwise(
+    "sigmoid", {[](const Backward& b) { return b.g() * b.y() * (1 - b.y()); }},
+    [](const Attributes& /*attributes*/, const Arrays& x) { return 1 / (1 + exp(-x[0])); });
+
+// It reads the output, so that the input need not be kept.
+const Op& kReluGrad = define_elementwise("relu_grad", {}, [](const Attributes& /*attributes*/, const Arrays& x) {
+  return where(x[0] > 0, x[1], 0);
+});
+
+const Op& kRelu = define_elementwise(
+    "relu", {[](const Backward& b) { return call(kReluGrad, {}, {b.y(), b.g()}); }},
+    [](const Attributes& /*attributes*/, const Arrays& x) { return maximum(x[0], 0); });
+
+Array gelu_gate(const Array& x) { return sigmoid(x * (kGeluLinear + kGeluCubic * square(x))); }
+
+const Op& kGeluGrad = define_elementwise("gelu_grad", {}, [](const Attributes& /*attributes*/, const Arrays& inputs) {
+  const Array& x = inputs[0];
+  const Array gate = gelu_gate(x);
+  return inputs[1] * (gate + x * gate * (1 - gate) * (kGeluLinear + 3 * kGeluCubic * square(x)));
+});
+
+const Op& kGelu = define_elementwise(
+    "gelu", {[](const Backward& b) { return call(kGeluGrad, {}, {b.x(), b.g()}); }},
+    [](const Attributes& /*attributes*/, const Arrays& x) { return x[0] * gelu_gate(x[0]); });
+
+const Op& kSoftplus = define_elementwise(
+    "softplus", {[](const Backward& b) { return b.g() * sigmoid(b.x()); }},
+    [](const Attributes& /*attributes*/, const Arrays& x) { return relu(x[0]) + log1p(exp(-abs(x[0]))); });
+
+}  // namespace
+}  // namespace detail
+
+using namespace detail;
+
+Array sigmoid(const Array& x) { return call(kSigmoid, {}, promote_to_float({x})); }
+Array relu(const Array& x) { return call(kRelu, {}, promote_to_number({x})); }
+Array gelu(const Array& x) { return call(kGelu, {}, promote_to_float({x})); }
+Array silu(const Array& x) { return x * sigmoid(x); }
+Array softplus(const Array& x) { return call(kSoftplus, {}, promote_to_float({x})); }
+
+}  // namespace shoal

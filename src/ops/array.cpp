@@ -1,0 +1,90 @@
+#include "shoal/array.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.h"
+#include "ops/rules.h"
+#include "ops/trace.h"
+
+namespace shoal {
+
+using detail::fail;
+
+Array Array::weak_float(double value) { return detail::make_literal(value, DType::f32, true); }
+
+Array Array::weak_integer(std::int64_t value) {
+  return detail::make_literal(value, std::in_range<std::int32_t>(value) ? DType::i32 : DType::i64, true);
+}
+
+Array Array::boolean(bool value) { return detail::make_literal(std::int64_t{value}, DType::boolean, false); }
+
+Array Array::build(DType dtype, Shape shape, const std::function<void(std::span<std::byte>)>& fill) {
+  detail::Type type{dtype, std::move(shape)};
+  detail::DeviceImpl& device = detail::default_device();
+  detail::Buffer data = device.allocate(type.bytes());
+  const std::span bytes(data.get(), type.bytes());
+  fill(bytes);
+  if (dtype == DType::boolean) {
+    for (std::byte& byte : bytes) byte = static_cast<std::byte>(byte != std::byte{0});
+  }
+  detail::count_bytes_to_device(bytes.size());
+  return detail::make_array(std::move(type), detail::Stored{std::move(data), &device});
+}
+
+Array Array::from_bytes(DType dtype, Shape shape, std::span<const std::byte> bytes) {
+  const detail::Type type{dtype, shape};
+  if (bytes.size() != type.bytes()) {
+    fail("Array: {} has {} elements ({} bytes), but {} ({} bytes) were given. Give one value per element.",
+         to_string(type), type.size(), type.bytes(), bytes.size() / size_of(dtype), bytes.size());
+  }
+  return build(dtype, std::move(shape), [&](std::span<std::byte> data) { std::ranges::copy(bytes, data.begin()); });
+}
+
+detail::ArrayImpl& Array::impl() const {
+  if (!impl_) fail("an undefined Array was used. Assign it a value first, or test it with defined().");
+  return *impl_;
+}
+
+DType Array::dtype() const { return impl().type.dtype; }
+const Shape& Array::shape() const { return impl().type.shape; }
+std::int64_t Array::shape(int axis) const { return shape()[detail::resolve_axis("shape", axis, ndim())]; }
+bool Array::weakly_typed() const { return impl().type.weak; }
+
+std::vector<Device> Array::devices() const {
+  const auto* sharded = detail::held_as<detail::Sharded>(*this);
+  if (sharded == nullptr) return {Device(*detail::contents(*this).device)};
+  std::vector<Device> devices;
+  devices.reserve(sharded->shards.size());
+  for (const detail::Stored& shard : sharded->shards) devices.emplace_back(*shard.device);
+  return devices;
+}
+
+Array Array::operator[](std::int64_t index) const {
+  if (ndim() == 0) fail("cannot index the scalar {}. Read it with item().", to_string(impl().type));
+  const std::int64_t rows = shape().front();
+  if (index < -rows || index >= rows) {
+    fail("index {} is out of range for {}, which has {} rows.", index, to_string(impl().type), rows);
+  }
+  const std::int64_t row = index < 0 ? index + rows : index;
+  if (const auto* sharded = detail::held_as<detail::Sharded>(*this); sharded != nullptr && sharded->axis == 0) {
+    return detail::make_array(detail::row_type(impl().type), sharded->shards[row]);
+  }
+  return squeeze(slice_in_dim(*this, row, row + 1), 0);
+}
+
+void Array::read(DType dtype, std::span<std::byte> destination) const {
+  if (destination.size() != static_cast<std::size_t>(size()) * size_of(dtype)) {
+    fail("cannot read {} into room for {} elements: it has {}. Use to_vector() for more than one element.",
+         to_string(impl().type), destination.size() / size_of(dtype), size());
+  }
+  // A gather counts its own bytes.
+  if (detail::held_as<detail::Stored>(*this) != nullptr) detail::count_bytes_to_host(nbytes());
+  // A tracer has to be refused while its trace can still be seen, or it would pass for a leaked one.
+  if (detail::held_as<detail::Traced>(*this) != nullptr) detail::contents(*this);
+  const detail::PauseTracing paused;
+  const detail::Stored stored = detail::contents(dtype == this->dtype() ? *this : astype(*this, dtype));
+  std::copy_n(stored.data.get(), destination.size(), destination.begin());
+}
+
+}  // namespace shoal

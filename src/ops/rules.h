@@ -1,0 +1,77 @@
+#pragma once
+
+// Small tools that the rules of many ops share.
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "base/fail.h"
+#include "ops/op.h"
+#include "shoal/manipulation.h"
+#include "shoal/math.h"
+
+namespace shoal::detail {
+
+template <class T>
+std::vector<T> joined(std::vector<T> first, const std::vector<T>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+/// `count` items from `first` on; all the rest by default.
+template <class T>
+std::vector<T> part(const std::vector<T>& items, std::size_t first, std::size_t count = SIZE_MAX) {
+  const auto begin = items.begin() + static_cast<std::ptrdiff_t>(first);
+  return {begin, count == SIZE_MAX ? items.end() : begin + static_cast<std::ptrdiff_t>(count)};
+}
+
+/// The items whose flag is set.
+template <class T>
+std::vector<T> selected(const std::vector<T>& items, const Mask& mask) {
+  std::vector<T> chosen;
+  for (std::size_t i = 0; i < items.size(); ++i) {
+    if (mask[i]) chosen.push_back(items[i]);
+  }
+  return chosen;
+}
+
+/// Undoes `selected`, with `Array()` where the flag is not set.
+Arrays scattered(const Arrays& chosen, const Mask& mask);
+
+/// `axis` in [0, rank), where a negative one counts from the end.
+int resolve_axis(std::string_view caller, int axis, int rank);
+/// Resolved, distinct and sorted.
+Shape resolve_axes(std::string_view caller, const Axes& axes, int rank);
+Axes as_axes(const Shape& axes);
+/// The same axes after one was put in front.
+Shape shifted(Shape axes);
+
+Shape broadcast_shapes(std::string_view caller, const Shape& a, const Shape& b);
+/// Sums over the axes along which `shape` was broadcast.
+Array unbroadcast(const Array& x, const Shape& shape);
+
+/// Throws unless all have one dtype.
+void check_one_dtype(std::string_view caller, const Types& types);
+
+Type with_shape(Type type, Shape shape);
+/// Without the first axis.
+Type row_type(const Type& type);
+/// With a new first axis.
+Type stacked_type(const Type& type, std::int64_t rows);
+
+Array zeros_of(const Type& type);
+/// `x`, or zeros if it is undefined.
+Array or_zeros(const Array& x, const Type& type);
+Array repeat_in_front(const Array& x, std::int64_t count);
+
+Batched all_mapped(Arrays values);
+/// The batching rule of ops that take any leading axes on all inputs.
+Batched batch_leading_axes(const Batching& call);
+/// Merges the mapped axis into the first axis of the first `count` inputs, and splits it off the outputs.
+Batched batch_into_first_axis(const Batching& call, std::size_t count);
+/// The batching rule of ops whose only shape-dependent attribute is "axis".
+Batched batch_with_axis(const Batching& call);
+
+}  // namespace shoal::detail

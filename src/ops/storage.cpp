@@ -1,0 +1,97 @@
+#include "ops/storage.h"
+
+#include <array>
+#include <cstring>
+#include <memory>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/numeric.h"
+#include "ops/trace.h"
+
+namespace shoal::detail {
+namespace {
+
+template <class T>
+T literal_as(const Literal& literal) {
+  return std::visit([](auto value) { return saturating_cast<T>(value); }, literal);
+}
+
+Literal converted(const Literal& literal, DType dtype) {
+  if (dtype == DType::boolean) return std::int64_t{literal_as<double>(literal) != 0};
+  if (dtype == DType::bf16) return bf16_to_float(float_to_bf16(literal_as<float>(literal)));
+  if (dtype == DType::f16) return f16_to_float(float_to_f16(literal_as<float>(literal)));
+  return visit_dtype(dtype, [&]<class T>(T /*tag*/) -> Literal {
+    return std::conditional_t<std::is_integral_v<T>, std::int64_t, double>{literal_as<T>(literal)};
+  });
+}
+
+Stored encode(const Literal& literal, DType dtype) {
+  const auto word = std::make_shared<std::uint64_t>();
+  const auto write = [&](auto value) { std::memcpy(word.get(), &value, sizeof(value)); };
+  if (is_half(dtype)) {
+    write((dtype == DType::bf16 ? float_to_bf16 : float_to_f16)(literal_as<float>(literal)));
+  } else {
+    visit_dtype(dtype, [&]<class T>(T /*tag*/) { write(literal_as<T>(literal)); });
+  }
+  return {Buffer(word, reinterpret_cast<std::byte*>(word.get())), &default_device()};
+}
+
+Stored gather(const Sharded& sharded, const Type& type) {
+  Stored whole{default_device().allocate(type.bytes()), &default_device()};
+  if (type.size() == 0) return whole;
+  const auto rows = static_cast<std::size_t>(element_count({type.shape.begin(), type.shape.begin() + sharded.axis}));
+  const std::size_t run = type.bytes() / rows / sharded.shards.size();
+  std::byte* next = whole.data.get();
+  for (std::size_t row = 0; row < rows; ++row) {
+    for (const Stored& shard : sharded.shards) {
+      std::memcpy(next, shard.data.get() + row * run, run);
+      next += run;
+    }
+  }
+  count_bytes_to_host(type.bytes());
+  return whole;
+}
+
+}  // namespace
+
+Array make_array(Type type, ArrayImpl::Storage storage) {
+  return Array(std::make_shared<ArrayImpl>(ArrayImpl{std::move(type), std::move(storage)}));
+}
+
+Array make_literal(Literal value, DType dtype, bool weak) {
+  const bool keeps_digits = weak && is_floating(dtype);
+  return make_array({dtype, {}, weak}, keeps_digits ? literal_as<double>(value) : converted(value, dtype));
+}
+
+Types types_of(const Arrays& arrays) {
+  Types types;
+  types.reserve(arrays.size());
+  for (const Array& x : arrays) types.push_back(type_of(x));
+  return types;
+}
+
+Stored contents(const Array& x) {
+  if (const auto* stored = held_as<Stored>(x)) return *stored;
+  if (const auto* literal = held_as<Literal>(x)) return encode(*literal, x.dtype());
+  if (const auto* sharded = held_as<Sharded>(x)) return gather(*sharded, type_of(x));
+  if (held_as<Traced>(x) != nullptr) {
+    check_not_leaked(x);
+    fail("cannot read {}: it is a tracer, which has no values while a function is being transformed. Return "
+         "it from the function and read it outside, or branch on it with cond or where.",
+         to_string(type_of(x)));
+  }
+  fail("the array {} was donated to a compiled function, which took its memory. Use that function's result, "
+       "or leave the argument out of donate_argnums.",
+       to_string(type_of(x)));
+}
+
+Stored advanced(const Stored& stored, std::size_t offset) {
+  return {Buffer(stored.data, stored.data.get() + offset), stored.device};
+}
+
+void donate(const Array& x) {
+  if (held_as<Literal>(x) == nullptr) x.impl().storage = Donated{};
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,69 @@
+#pragma once
+
+// What an Array is made of.
+
+#include <cstdint>
+#include <variant>
+#include <vector>
+
+#include "graph/graph.h"
+#include "runtime/backend.h"
+#include "shoal/array.h"
+
+namespace shoal::detail {
+
+/// A scalar that is known while tracing. A weak one keeps all its digits until it meets a dtype.
+using Literal = std::variant<std::int64_t, double>;
+
+/// Dense elements on one device.
+struct Stored {
+  Buffer data;
+  DeviceImpl* device = nullptr;
+};
+
+/// One dense part for each index of `axis`; the parts lack that axis.
+struct Sharded {
+  int axis = 0;
+  std::vector<Stored> shards;
+};
+
+/// A value of the graph that a trace is recording.
+struct Traced {
+  std::uint64_t trace = 0;
+  ValueId value = 0;
+};
+
+struct Donated {};
+
+class ArrayImpl {
+ public:
+  using Storage = std::variant<Literal, Stored, Sharded, Traced, Donated>;
+
+  Type type;
+  Storage storage;
+};
+
+Array make_array(Type type, ArrayImpl::Storage storage);
+
+/// `value` converted to `dtype`, by the rules of `astype`.
+Array make_literal(Literal value, DType dtype, bool weak);
+
+inline const Type& type_of(const Array& x) { return x.impl().type; }
+Types types_of(const Arrays& arrays);
+
+/// Null unless that is how `x` is held.
+template <class Kind>
+const Kind* held_as(const Array& x) {
+  return std::get_if<Kind>(&x.impl().storage);
+}
+
+/// The elements of `x` in one piece, gathered if it is sharded. Throws for a tracer or a donated array.
+Stored contents(const Array& x);
+
+/// The same memory from `offset` bytes on.
+Stored advanced(const Stored& stored, std::size_t offset);
+
+/// Makes `x` and its copies let go of their memory.
+void donate(const Array& x);
+
+}  // namespace shoal::detail
