@@ -1,0 +1,36 @@
+#pragma once
+
+// The axes that collectives can name, and the ops that work along one of them.
+
+#include <string>
+#include <string_view>
+
+#include "ops/op.h"
+
+namespace shoal::detail {
+
+/// Lets this thread's collectives name `axis` while it lives. An inner binding hides an outer one.
+class AxisBinding {
+ public:
+  explicit AxisBinding(MapAxis axis);
+  AxisBinding(const AxisBinding&) = delete;
+  AxisBinding& operator=(const AxisBinding&) = delete;
+  ~AxisBinding();
+};
+
+/// Throws if no enclosing vmap or pmap has that name.
+MapAxis bound_axis(std::string_view caller, const std::string& name);
+
+// A collective has these attributes. The mesh axis is added when its pmap is compiled.
+inline constexpr std::string_view kAxisName = "axis_name";
+inline constexpr std::string_view kAxisSize = "axis_size";
+inline constexpr std::string_view kMeshAxis = "mesh_axis";
+
+Attributes attributes_of(const MapAxis& axis);
+
+/// Whether these are the attributes of a collective along `name` that has no mesh axis yet.
+bool is_along(const Attributes& attributes, const std::string& name);
+/// Whether the node is such a collective, or holds one in a nested graph.
+bool uses_axis(const Node& node, const std::string& name);
+
+}  // namespace shoal::detail
