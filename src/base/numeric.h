@@ -3,6 +3,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <limits>
 #include <type_traits>
 
@@ -76,6 +77,29 @@ decltype(auto) visit_dtype(DType dtype, Function&& function) {
     default:
       fail<Error>("internal error: {} has no C++ type", name_of(dtype));
   }
+}
+
+/// Calls `function(T{})` with the unsigned type of the dtype's size, for code that only moves elements.
+template <class Function>
+decltype(auto) visit_size(DType dtype, Function&& function) {
+  switch (size_of(dtype)) {
+    case 1:
+      return function(std::uint8_t{});
+    case 2:
+      return function(std::uint16_t{});
+    case 4:
+      return function(std::uint32_t{});
+    default:
+      return function(std::uint64_t{});
+  }
+}
+
+/// Writes `number` as one element of `dtype`.
+template <class Number>
+void encode_number(Number number, DType dtype, void* element) {
+  const auto write = [&](auto value) { std::memcpy(element, &value, sizeof(value)); };
+  if (is_half(dtype)) return write((dtype == DType::bf16 ? float_to_bf16 : float_to_f16)(static_cast<float>(number)));
+  visit_dtype(dtype, [&]<class T>(T /*tag*/) { write(saturating_cast<T>(number)); });
 }
 
 }  // namespace shoal::detail

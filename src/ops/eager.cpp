@@ -33,7 +33,7 @@ Arrays run_kernel(DeviceImpl& device, const KernelSpec& spec, const std::vector<
     outputs.push_back(make_array(type, std::move(stored)));
   }
   if (has_effects || std::ranges::any_of(types, [](const Type& type) { return type.size() > 0; })) {
-    const KernelPtr kernel = bind(device.backend(), spec);
+    const KernelPtr kernel = bind_op(device.backend(), spec);
     const Buffer scratch = device.allocate(kernel->scratch_bytes());
     const FlushDenormals flush;
     kernel->run({reads, writes, scratch.get(), {team_of(devices()), WaitLimit{}}});
@@ -99,7 +99,7 @@ Arrays substitute(const Backend& backend, const Op& op, const Attributes& attrib
   return convert(op.decompose(attributes, inputs), op.infer(attributes, types));
 }
 
-KernelPtr bind(const Backend& backend, const KernelSpec& spec) {
+KernelPtr bind_op(const Backend& backend, const KernelSpec& spec) {
   if (spec.op != kFusedOp) {
     if (const Op& op = find_op(spec.op); op.kernel) return op.kernel(spec, backend);
   }

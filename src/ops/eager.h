@@ -15,6 +15,6 @@ bool can_run(const Backend& backend, const Op& op, const Attributes& attributes,
 Arrays substitute(const Backend& backend, const Op& op, const Attributes& attributes, const Arrays& inputs);
 
 /// The op's own kernel if it has one, or else the back end's.
-KernelPtr bind(const Backend& backend, const KernelSpec& spec);
+KernelPtr bind_op(const Backend& backend, const KernelSpec& spec);
 
 }  // namespace shoal::detail

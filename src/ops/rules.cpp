@@ -7,8 +7,13 @@
 
 namespace shoal::detail {
 
-Arrays scattered(const Arrays& chosen, const Mask& mask) {
-  Arrays all(mask.size());
+Mask flags_of(const Mask& by_value, const ValueIds& values) {
+  Mask flags;
+  for (const ValueId value : values) flags.push_back(by_value[value]);
+  return flags;
+}
+
+Arrays replaced(Arrays all, const Mask& mask, const Arrays& chosen) {
   auto next = chosen.begin();
   for (std::size_t i = 0; i < mask.size(); ++i) {
     if (mask[i]) all[i] = *next++;
@@ -77,6 +82,12 @@ Type with_shape(Type type, Shape shape) {
 }
 
 Type row_type(const Type& type) { return with_shape(type, part(type.shape, 1)); }
+
+Types row_types(const Arrays& arrays) {
+  Types types;
+  for (const Array& x : arrays) types.push_back(row_type(type_of(x)));
+  return types;
+}
 
 Type stacked_type(const Type& type, std::int64_t rows) { return with_shape(type, joined({rows}, type.shape)); }
 

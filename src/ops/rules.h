@@ -37,8 +37,13 @@ std::vector<T> selected(const std::vector<T>& items, const Mask& mask) {
   return chosen;
 }
 
+/// The flags of `values`, from those of all values of a graph.
+Mask flags_of(const Mask& by_value, const ValueIds& values);
+
+/// `all` with the flagged ones replaced by `chosen`, in order.
+Arrays replaced(Arrays all, const Mask& mask, const Arrays& chosen);
 /// Undoes `selected`, with `Array()` where the flag is not set.
-Arrays scattered(const Arrays& chosen, const Mask& mask);
+inline Arrays scattered(const Arrays& chosen, const Mask& mask) { return replaced(Arrays(mask.size()), mask, chosen); }
 
 /// `axis` in [0, rank), where a negative one counts from the end.
 int resolve_axis(std::string_view caller, int axis, int rank);
@@ -58,6 +63,7 @@ void check_one_dtype(std::string_view caller, const Types& types);
 Type with_shape(Type type, Shape shape);
 /// Without the first axis.
 Type row_type(const Type& type);
+Types row_types(const Arrays& arrays);
 /// With a new first axis.
 Type stacked_type(const Type& type, std::int64_t rows);
 

@@ -1,6 +1,5 @@
 #include "ops/storage.h"
 
-#include <array>
 #include <cstring>
 #include <memory>
 #include <utility>
@@ -28,12 +27,7 @@ Literal converted(const Literal& literal, DType dtype) {
 
 Stored encode(const Literal& literal, DType dtype) {
   const auto word = std::make_shared<std::uint64_t>();
-  const auto write = [&](auto value) { std::memcpy(word.get(), &value, sizeof(value)); };
-  if (is_half(dtype)) {
-    write((dtype == DType::bf16 ? float_to_bf16 : float_to_f16)(literal_as<float>(literal)));
-  } else {
-    visit_dtype(dtype, [&]<class T>(T /*tag*/) { write(literal_as<T>(literal)); });
-  }
+  std::visit([&](auto number) { encode_number(number, dtype, word.get()); }, literal);
   return {Buffer(word, reinterpret_cast<std::byte*>(word.get())), &default_device()};
 }
 

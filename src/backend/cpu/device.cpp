@@ -1,0 +1,93 @@
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <deque>
+#include <fstream>
+
+#include "backend/cpu/allocator.h"
+#include "backend/cpu/instruction.h"
+#include "backend/cpu/registry.h"
+#include "base/fail.h"
+#include "base/worker.h"
+#include "comm/thread_transport.h"
+
+namespace shoal::detail::cpu {
+namespace {
+
+constexpr int kMostThreads = 4096;
+
+class CpuBackend final : public Backend {
+ public:
+  [[nodiscard]] bool has_kernel(std::string_view op, const Attributes& attributes, const Types& inputs) const override {
+    const KernelEntry* entry = find_kernel(op);
+    if (entry == nullptr) return find_instruction(op, attributes, inputs) != nullptr;
+    return entry->supports == nullptr || entry->supports(attributes, inputs);
+  }
+
+  [[nodiscard]] bool reads_strided(std::string_view op, std::size_t input, const Layout& layout) const override {
+    const KernelEntry* entry = find_kernel(op);
+    return entry->reads_strided != nullptr && entry->reads_strided(input, layout);
+  }
+
+  [[nodiscard]] KernelPtr bind(const KernelSpec& spec) const override { return find_kernel(spec.op)->bind(spec); }
+
+  [[nodiscard]] std::unique_ptr<CommunicatorGroup> connect(const Shape& mesh) const override { return connect_threads(mesh); }
+};
+
+std::string processor_name() {
+  std::ifstream info("/proc/cpuinfo");
+  for (std::string line; std::getline(info, line);) {
+    if (const std::size_t colon = line.find(": "); line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+  }
+  return "CPU";
+}
+
+class CpuDevice final : public DeviceImpl {
+ public:
+  CpuDevice(int index, int threads) : name_(fmt::format("cpu:{}", index)), allocator_(name_) {
+    for (int thread = 0; thread < threads; ++thread) handles_.push_back(&workers_.emplace_back(name_));
+  }
+
+  [[nodiscard]] const std::string& name() const override { return name_; }
+  [[nodiscard]] std::string description() const override { return fmt::format("{}, {}", processor_name(), instruction_set()); }
+  [[nodiscard]] const Backend& backend() const override { return backend_; }
+  Buffer allocate(std::size_t bytes) override { return allocator_.allocate(bytes); }
+  [[nodiscard]] const std::vector<Worker*>& workers() const override { return handles_; }
+
+ private:
+  std::string name_;
+  CpuBackend backend_;
+  CachingAllocator allocator_;
+  std::deque<Worker> workers_;
+  std::vector<Worker*> handles_;
+};
+
+/// `configured` if it is set, then the environment variable, then `otherwise`.
+int count_of(int configured, const char* variable, int otherwise) {
+  const char* set = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+  if (configured > 0 || set == nullptr || *set == '\0') return configured > 0 ? configured : otherwise;
+  const std::string_view text(set);
+  int count = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  if (error != std::errc() || end != text.data() + text.size() || count < 1) {
+    fail("{} is \"{}\". Set it to a whole number of 1 or more, or unset it.", variable, text);
+  }
+  return count;
+}
+
+std::vector<std::unique_ptr<DeviceImpl>> make_devices(const CpuOptions& options) {
+  const int count = count_of(options.devices, "SHOAL_CPU_DEVICES", usable_cores());
+  const int threads = count_of(options.threads, "SHOAL_CPU_THREADS", std::max(usable_cores() / count, 1));
+  if (std::int64_t{count} * threads > kMostThreads) {
+    fail("{} CPU devices of {} threads were asked for. Keep to {} threads in all.", count, threads, kMostThreads);
+  }
+  std::vector<std::unique_ptr<DeviceImpl>> made;
+  made.reserve(count);
+  for (int index = 0; index < count; ++index) made.push_back(std::make_unique<CpuDevice>(index, threads));
+  return made;
+}
+
+const PlatformRegistration kPlatform(make_devices);
+
+}  // namespace
+}  // namespace shoal::detail::cpu

@@ -1,0 +1,30 @@
+#pragma once
+
+// The elementwise ops, each as a loop over one tile.
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "graph/attributes.h"
+#include "graph/type.h"
+
+namespace shoal::detail::cpu {
+
+inline constexpr std::size_t kMostOperands = 6;
+
+/// The operands are dense and may be unaligned; the result may be one of them. An element's result does not
+/// depend on its position. `parameter` is the op's number attribute, if it has one.
+using Instruction = void (*)(const std::byte* const* operands, std::byte* result, std::int64_t count, double parameter);
+
+/// Null if the op is not elementwise, or has no loop for these dtypes.
+Instruction find_instruction(std::string_view op, const Attributes& attributes, const Types& inputs);
+
+/// The ops of the hot path, in the widest vectors of this processor. Null for the others.
+Instruction find_vector_instruction(std::string_view op, DType dtype);
+/// "AVX2" and so on.
+std::string_view instruction_set();
+
+Instruction copy_instruction(DType dtype);
+
+}  // namespace shoal::detail::cpu

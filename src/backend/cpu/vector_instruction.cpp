@@ -1,0 +1,150 @@
+#include <array>
+#include <cstring>
+#include <utility>
+
+#include "backend/cpu/instruction.h"
+#include "backend/cpu/simd.h"
+#include "base/gelu.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/vector_instruction.cpp"
+#include <hwy/foreach_target.h>  // IWYU pragma: keep
+#include <hwy/highway.h>
+
+#include "backend/cpu/vector_math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace shoal::detail::cpu::HWY_NAMESPACE {
+namespace {
+
+constexpr hn::ScalableTag<float> d;
+using V = hn::Vec<decltype(d)>;
+
+HWY_INLINE V all(double value) { return hn::Set(d, static_cast<float>(value)); }
+
+/// What an instruction makes of its parameter, once for the whole tile.
+struct Parameter {
+  V value;
+  V complement;
+};
+
+template <auto kFunction, std::size_t... kIndices>
+HWY_INLINE void map(const std::byte* const* operands, float* result, std::int64_t count, const Parameter& parameter,
+                    std::index_sequence<kIndices...> /*indices*/) {
+  const std::array inputs{reinterpret_cast<const float*>(operands[kIndices])...};
+  const auto lanes = static_cast<std::int64_t>(hn::Lanes(d));
+  std::int64_t i = 0;
+  for (; i + lanes <= count; i += lanes) hn::StoreU(kFunction(parameter, hn::LoadU(d, inputs[kIndices] + i)...), d, result + i);
+  if (i == count) return;
+  // The last elements take the same path as the others, through whole vectors on the stack.
+  std::array<std::array<float, hn::MaxLanes(d)>, sizeof...(kIndices)> rest{};
+  (std::memcpy(rest[kIndices].data(), inputs[kIndices] + i, (count - i) * sizeof(float)), ...);
+  hn::StoreU(kFunction(parameter, hn::LoadU(d, rest[kIndices].data())...), d, rest[0].data());
+  std::memcpy(result + i, rest[0].data(), (count - i) * sizeof(float));
+}
+
+template <auto kFunction, std::size_t kOperands>
+void loop(const std::byte* const* operands, std::byte* result, std::int64_t count, double parameter) {
+  map<kFunction>(operands, reinterpret_cast<float*>(result), count, {all(parameter), all(1 - parameter)}, std::make_index_sequence<kOperands>{});
+}
+
+using P = const Parameter&;
+
+HWY_INLINE V add(P /*unused*/, V a, V b) { return hn::Add(a, b); }
+HWY_INLINE V subtract(P /*unused*/, V a, V b) { return hn::Sub(a, b); }
+HWY_INLINE V multiply(P /*unused*/, V a, V b) { return hn::Mul(a, b); }
+HWY_INLINE V divide(P /*unused*/, V a, V b) { return hn::Div(a, b); }
+HWY_INLINE V maximum(P /*unused*/, V a, V b) { return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b); }
+HWY_INLINE V minimum(P /*unused*/, V a, V b) { return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b); }
+HWY_INLINE V root(P /*unused*/, V x) { return hn::Sqrt(x); }
+HWY_INLINE V inverse_root(P /*unused*/, V x) { return hn::Div(all(1), hn::Sqrt(x)); }
+HWY_INLINE V exponential(P /*unused*/, V x) { return exp(d, x); }
+HWY_INLINE V logarithm(P /*unused*/, V x) { return log(d, x); }
+HWY_INLINE V hyperbolic_tangent(P /*unused*/, V x) { return tanh(d, x); }
+HWY_INLINE V logistic(P /*unused*/, V x) { return sigmoid(d, x); }
+HWY_INLINE V relu(P /*unused*/, V x) { return hn::IfThenZeroElse(hn::Le(x, hn::Zero(d)), x); }
+HWY_INLINE V relu_grad(P /*unused*/, V y, V g) { return hn::IfThenElseZero(hn::Gt(y, hn::Zero(d)), g); }
+
+HWY_INLINE V gelu_gate(V x) { return sigmoid(d, hn::Mul(x, hn::MulAdd(hn::Mul(x, x), all(kGeluCubic), all(kGeluLinear)))); }
+HWY_INLINE V gelu(P /*unused*/, V x) { return hn::Mul(x, gelu_gate(x)); }
+HWY_INLINE V gelu_grad(P /*unused*/, V x, V g) {
+  const V gate = gelu_gate(x);
+  const V slope = hn::MulAdd(hn::Mul(x, x), all(3 * kGeluCubic), all(kGeluLinear));
+  return hn::Mul(g, hn::MulAdd(hn::Mul(x, slope), hn::NegMulAdd(gate, gate, gate), gate));
+}
+
+HWY_INLINE V moving_average(P decay, V average, V x) { return hn::MulAdd(decay.value, average, hn::Mul(decay.complement, x)); }
+HWY_INLINE V moving_square(P decay, V average, V x) { return moving_average(decay, average, hn::Mul(x, x)); }
+HWY_INLINE V adam_step(P epsilon, V mean, V square, V weight, V step_size, V square_scale, V decay) {
+  const V spread = hn::Add(hn::Sqrt(hn::Mul(square, square_scale)), epsilon.value);
+  return hn::MulAdd(decay, weight, hn::Div(hn::Mul(step_size, mean), spread));
+}
+
+/// The coefficients are those of Giles, "Approximating the erfinv function", which JAX uses too.
+HWY_INLINE V inverse_erf(P /*unused*/, V x) {
+  const V w = hn::Neg(log(d, hn::Sub(all(1), hn::Mul(x, x))));
+  const V centre = polynomial(d, hn::Sub(w, all(2.5)), 1.50140941F, 0.246640727F, -0.00417768164F, -0.00125372503F, 0.00021858087F,
+                              -4.39150654e-06F, -3.5233877e-06F, 3.43273939e-07F, 2.81022636e-08F);
+  const V tail = polynomial(d, hn::Sub(hn::Sqrt(w), all(3)), 2.83297682F, 1.00167406F, 0.00943887047F, -0.0076224613F, 0.00573950773F,
+                            -0.00367342844F, 0.00134934322F, 0.000100950558F, -0.000200214257F);
+  return hn::Mul(x, hn::IfThenElse(hn::Eq(hn::Abs(x), all(1)), w, hn::IfThenElse(hn::Lt(w, all(5)), centre, tail)));
+}
+
+/// On u32, which travels in the same lanes.
+HWY_INLINE V shift_right(P /*unused*/, V x, V count) {
+  const hn::RebindToUnsigned<decltype(d)> words;
+  const auto steps = hn::BitCast(words, count);
+  const auto within = hn::And(steps, hn::Set(words, 31U));
+  return hn::BitCast(d, hn::IfThenElseZero(hn::Eq(steps, within), hn::Shr(hn::BitCast(words, x), within)));
+}
+
+}  // namespace
+
+Instruction vector_instruction(std::string_view op, DType dtype) {
+  if (dtype == DType::u32 && op == "right_shift") return loop<shift_right, 2>;
+  if (dtype != DType::f32) return nullptr;
+  static constexpr auto kInstructions = std::to_array<std::pair<std::string_view, Instruction>>({
+      {"add", loop<add, 2>},
+      {"subtract", loop<subtract, 2>},
+      {"multiply", loop<multiply, 2>},
+      {"divide", loop<divide, 2>},
+      {"maximum", loop<maximum, 2>},
+      {"minimum", loop<minimum, 2>},
+      {"sqrt", loop<root, 1>},
+      {"rsqrt", loop<inverse_root, 1>},
+      {"exp", loop<exponential, 1>},
+      {"log", loop<logarithm, 1>},
+      {"tanh", loop<hyperbolic_tangent, 1>},
+      {"sigmoid", loop<logistic, 1>},
+      {"erf_inv", loop<inverse_erf, 1>},
+      {"relu", loop<relu, 1>},
+      {"relu_grad", loop<relu_grad, 2>},
+      {"gelu", loop<gelu, 1>},
+      {"gelu_grad", loop<gelu_grad, 2>},
+      {"moving_average", loop<moving_average, 2>},
+      {"moving_square", loop<moving_square, 2>},
+      {"adam_step", loop<adam_step, 6>},
+  });
+  for (const auto& [name, instruction] : kInstructions) {
+    if (name == op) return instruction;
+  }
+  return nullptr;
+}
+
+const char* target_name() { return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET); }
+
+}  // namespace shoal::detail::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace shoal::detail::cpu {
+
+HWY_EXPORT(vector_instruction);
+HWY_EXPORT(target_name);
+
+Instruction find_vector_instruction(std::string_view op, DType dtype) { return HWY_DYNAMIC_DISPATCH(vector_instruction)(op, dtype); }
+
+std::string_view instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
+
+}  // namespace shoal::detail::cpu
+#endif

@@ -1,0 +1,164 @@
+#include "compile/memory_plan.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+
+#include "base/numeric.h"
+
+namespace shoal::detail {
+namespace {
+
+/// Hands out offsets by best fit, and grows only when no gap will do.
+class Arena {
+ public:
+  explicit Arena(std::size_t reserved) : end_(reserved) {}
+
+  std::size_t take(std::size_t bytes) {
+    bytes = round_up(bytes, kAlignment);
+    if (bytes == 0) return 0;
+    auto best = gaps_.end();
+    for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
+      if (gap->second >= bytes && (best == gaps_.end() || gap->second < best->second)) best = gap;
+    }
+    if (best == gaps_.end()) {
+      give_back(end_, bytes - gap_at_end());
+      best = std::prev(gaps_.end());
+      end_ = best->first + best->second;
+    }
+    const auto [offset, size] = *best;
+    gaps_.erase(best);
+    if (size > bytes) gaps_[offset + bytes] = size - bytes;
+    return offset;
+  }
+
+  void give_back(std::size_t offset, std::size_t bytes) {
+    bytes = round_up(bytes, kAlignment);
+    if (bytes == 0) return;
+    if (const auto after = gaps_.find(offset + bytes); after != gaps_.end()) {
+      bytes += after->second;
+      gaps_.erase(after);
+    }
+    const auto next = gaps_.lower_bound(offset);
+    if (next != gaps_.begin() && std::prev(next)->first + std::prev(next)->second == offset) {
+      std::prev(next)->second += bytes;
+    } else {
+      gaps_[offset] = bytes;
+    }
+  }
+
+  [[nodiscard]] std::size_t size() const { return end_; }
+
+ private:
+  [[nodiscard]] std::size_t gap_at_end() const {
+    return !gaps_.empty() && gaps_.rbegin()->first + gaps_.rbegin()->second == end_ ? gaps_.rbegin()->second : 0;
+  }
+
+  /// From offset to size.
+  std::map<std::size_t, std::size_t> gaps_;
+  std::size_t end_;
+};
+
+class Planner {
+ public:
+  Planner(const Schedule& schedule, const std::vector<bool>& donated, Program& program)
+      : tasks_(schedule.tasks), blocks_(schedule.blocks), program_(program), arena_(pointer_table_bytes(program.steps)),
+        last_read_(blocks_.size()), holds_memory_(donated) {
+    holds_memory_.resize(blocks_.size());
+    for (std::size_t step = 0; step < tasks_.size(); ++step) {
+      for (const BlockId block : tasks_[step].reads) last_read_[block] = step;
+    }
+  }
+
+  void run() {
+    program_.donors.resize(program_.outputs.size());
+    for (std::size_t step = 0; step < tasks_.size(); ++step) plan_step(step);
+    donate_spent_inputs();
+    program_.arena_bytes = arena_.size();
+  }
+
+ private:
+  void plan_step(std::size_t index) {
+    const Task& task = tasks_[index];
+    Step& step = program_.steps[index];
+    for (std::size_t input = 0; input < task.reads.size(); ++input) {
+      const Layout& layout = step.spec.inputs[input];
+      step.inputs[input] = blocks_[task.reads[input]].address;
+      if (layout.size() > 0) step.inputs[input].offset += layout.offset * size_of(layout.dtype);
+    }
+    for (std::size_t output = 0; output < task.writes.size(); ++output) {
+      place(index, output);
+      step.outputs[output] = blocks_[task.writes[output]].address;
+    }
+    step.scratch_offset = arena_.take(step.kernel->scratch_bytes());
+    arena_.give_back(step.scratch_offset, step.kernel->scratch_bytes());
+    for (const auto* touched : {&task.reads, &task.writes}) {
+      for (const BlockId block : *touched) {
+        if (!holds_memory_[block] || blocks_[block].address.space != Address::Space::arena || last_read_[block] > index) continue;
+        arena_.give_back(blocks_[block].address.offset, blocks_[block].bytes);
+        holds_memory_[block] = false;
+      }
+    }
+  }
+
+  void place(std::size_t step, std::size_t output) {
+    const BlockId id = tasks_[step].writes[output];
+    Address& address = blocks_[id].address;
+    const bool in_arena = address.space == Address::Space::arena;
+    const std::optional<BlockId> source = overwritable(step, output, in_arena ? Address::Space::arena : Address::Space::input);
+    if (source) holds_memory_[*source] = false;
+    if (in_arena) {
+      address.offset = source ? blocks_[*source].address.offset : arena_.take(blocks_[id].bytes);
+      holds_memory_[id] = true;
+    } else {
+      program_.donors[address.index] = source;
+    }
+  }
+
+  /// A block of `space` that this step reads for the last time, and may write the output over.
+  [[nodiscard]] std::optional<BlockId> overwritable(std::size_t index, std::size_t output, Address::Space space) const {
+    const Task& task = tasks_[index];
+    const Step& step = program_.steps[index];
+    const std::size_t bytes = blocks_[task.writes[output]].bytes;
+    for (const BlockId block : task.reads) {
+      bool possible = holds_memory_[block] && blocks_[block].address.space == space && blocks_[block].bytes == bytes && last_read_[block] == index;
+      for (std::size_t input = 0; possible && input < task.reads.size(); ++input) {
+        if (task.reads[input] != block) continue;
+        const Layout& layout = step.spec.inputs[input];
+        possible = layout.is_dense() && layout.size() * size_of(layout.dtype) == bytes && step.kernel->can_overwrite(input, output);
+      }
+      if (possible) return block;
+    }
+    return std::nullopt;
+  }
+
+  /// Gives the outputs that still have no donor the inputs that were last read before they are written.
+  void donate_spent_inputs() {
+    for (std::size_t step = 0; step < tasks_.size(); ++step) {
+      for (const BlockId id : tasks_[step].writes) {
+        if (blocks_[id].address.space != Address::Space::output) continue;
+        std::optional<std::size_t>& donor = program_.donors[blocks_[id].address.index];
+        for (BlockId input = 0; !donor && input < program_.inputs.size(); ++input) {
+          if (!holds_memory_[input] || blocks_[input].bytes != blocks_[id].bytes || last_read_[input] >= step) continue;
+          donor = input;
+          holds_memory_[input] = false;
+        }
+      }
+    }
+  }
+
+  const std::vector<Task>& tasks_;
+  std::vector<Block> blocks_;
+  Program& program_;
+  Arena arena_;
+  /// By block. An empty one compares below every step.
+  std::vector<std::optional<std::size_t>> last_read_;
+  /// By block: whether it has memory to pass on, in the arena or by donation.
+  std::vector<bool> holds_memory_;
+};
+
+}  // namespace
+
+void plan_memory(const Schedule& schedule, const std::vector<bool>& donated, Program& program) { Planner(schedule, donated, program).run(); }
+
+}  // namespace shoal::detail

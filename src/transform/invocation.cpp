@@ -1,0 +1,74 @@
+#include "transform/invocation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/fail.h"
+
+namespace shoal::detail {
+namespace {
+
+bool is_sole_owner(const Buffer& buffer) {
+  if (buffer.use_count() != 1) return false;
+  // Changing the count synchronises with the owners that let go, as merely reading it does not.
+  const Buffer copy = buffer;  // NOLINT(performance-unnecessary-copy-initialization)
+  return true;
+}
+
+}  // namespace
+
+Invocation::Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device)
+    : program_(&program), inputs_(std::move(inputs)), arena_(device.allocate(program.arena_bytes)) {
+  outputs_.reserve(program.outputs.size());
+  pointers_.reserve(inputs_.size() + program.outputs.size());
+  for (const Stored& input : inputs_) pointers_.push_back(input.data.get());
+  for (std::size_t output = 0; output < program.outputs.size(); ++output) {
+    const auto donor = program.donors[output];
+    const bool takes_over = donor && inputs_[*donor].device == &device && is_sole_owner(inputs_[*donor].data);
+    outputs_.push_back(takes_over ? inputs_[*donor] : Stored{device.allocate(program.outputs[output].bytes()), &device});
+    pointers_.push_back(outputs_.back().data.get());
+  }
+}
+
+void Invocation::run(const RunContext& context) const {
+  const std::span<const std::byte* const> reads(pointers_.data(), inputs_.size());
+  program_->run(reads, std::span(pointers_).subspan(inputs_.size()), arena_.get(), context);
+}
+
+Arrays Invocation::results() const {
+  Arrays arrays;
+  arrays.reserve(outputs_.size());
+  for (const Stored& output : outputs_) arrays.push_back(make_array(program_->outputs[arrays.size()], output));
+  return arrays;
+}
+
+Arrays run_program(const Program& program, const Arrays& inputs, const Mask& donated, DeviceImpl& device, const RunContext& context) {
+  std::vector<Stored> stored;
+  stored.reserve(inputs.size());
+  for (const Array& x : inputs) stored.push_back(contents(x));
+  donate_all(inputs, donated);
+  const Invocation invocation(program, std::move(stored), device);
+  invocation.run(context);
+  return invocation.results();
+}
+
+Mask donated_leaves(std::string_view caller, const FlatArguments& arguments, const std::vector<int>& argnums) {
+  for (const int argnum : argnums) {
+    if (argnum < 0 || argnum >= std::ssize(arguments.counts)) {
+      fail("{}: donate_argnums lists argument {}, but there are {} arguments. Count them from 0.", caller, argnum, arguments.counts.size());
+    }
+  }
+  Mask donated;
+  for (int argument = 0; argument < std::ssize(arguments.counts); ++argument) {
+    donated.resize(donated.size() + arguments.counts[argument], std::ranges::count(argnums, argument) > 0);
+  }
+  return donated;
+}
+
+void donate_all(const Arrays& leaves, const Mask& donated) {
+  for (std::size_t i = 0; i < donated.size(); ++i) {
+    if (donated[i]) donate(leaves[i]);
+  }
+}
+
+}  // namespace shoal::detail

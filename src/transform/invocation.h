@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <string_view>
+#include <vector>
+
+#include "ops/op.h"
+#include "runtime/program.h"
+#include "shoal/detail/flat.h"
+
+namespace shoal::detail {
+
+/// The memory of one run of a program on one device.
+class Invocation {
+ public:
+  /// An output takes over its donor only if nothing else shares that memory.
+  Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device);
+
+  void run(const RunContext& context) const;
+
+  [[nodiscard]] const Stored& output(std::size_t index) const { return outputs_[index]; }
+  [[nodiscard]] Arrays results() const;
+
+ private:
+  const Program* program_;
+  std::vector<Stored> inputs_, outputs_;
+  /// Those of the inputs, then those of the outputs.
+  std::vector<std::byte*> pointers_;
+  Buffer arena_;
+};
+
+/// Runs `program` on whole arrays. The flagged ones are donated; `donated` may be empty.
+Arrays run_program(const Program& program, const Arrays& inputs, const Mask& donated, DeviceImpl& device, const RunContext& context);
+
+/// The leaves of the listed arguments.
+Mask donated_leaves(std::string_view caller, const FlatArguments& arguments, const std::vector<int>& argnums);
+void donate_all(const Arrays& leaves, const Mask& donated);
+
+}  // namespace shoal::detail

@@ -1,0 +1,55 @@
+#include "shoal/jit.h"
+
+#include "compile/compile.h"
+#include "transform/invocation.h"
+#include "transform/signature_cache.h"
+#include "transform/tree_trace.h"
+
+namespace shoal::detail {
+
+struct Jit::State {
+  struct Compiled {
+    Program program;
+    std::any skeleton;
+    Mask donated;
+    DeviceImpl* device;
+    Team team;
+  };
+
+  // Devices are looked up here, so that a function can be wrapped before they are configured.
+  const Compiled& compiled(const FlatArguments& arguments, const TreeFunction& function) {
+    return cache.get(arguments, [&] {
+      const PauseTracing paused;
+      const std::vector<Device> chosen = distinct_devices("jit", options.devices);
+      DeviceImpl& device = chosen.front().impl();
+      const Mask donated = donated_leaves("jit", arguments, options.donate_argnums);
+      std::any skeleton;
+      const Closure closure = trace(types_of(arguments.leaves), keeping_skeleton(function, skeleton));
+      return Compiled{compile(*closure.graph, device.backend(), donated), std::move(skeleton), donated, &device, team_of(chosen)};
+    });
+  }
+
+  JitOptions options;
+  SignatureCache<Compiled> cache;
+};
+
+Jit::Jit(JitOptions options) : state_(std::make_shared<State>()) { state_->options = std::move(options); }
+
+FlatResult Jit::operator()(const FlatArguments& arguments, const TreeFunction& function) const {
+  if (is_tracing()) return function(arguments.leaves);
+  const State::Compiled& compiled = state_->compiled(arguments, function);
+  return {run_program(compiled.program, arguments.leaves, compiled.donated, *compiled.device, {compiled.team, state_->options.wait}), compiled.skeleton};
+}
+
+std::vector<std::string> Jit::compile_reasons() const { return state_->cache.reasons(); }
+
+std::string Jit::program_text(const FlatArguments& arguments, const TreeFunction& function) const {
+  return to_string(state_->compiled(arguments, function).program);
+}
+
+std::string graph_text(const Arrays& arguments, const TreeFunction& function) {
+  std::any skeleton;
+  return to_string(*trace(types_of(arguments), keeping_skeleton(function, skeleton)).graph);
+}
+
+}  // namespace shoal::detail

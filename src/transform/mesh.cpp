@@ -1,0 +1,99 @@
+#include "transform/mesh.h"
+
+#include <atomic>
+#include <exception>
+#include <string>
+
+#include "compile/compile.h"
+#include "ops/collective_ops.h"
+#include "ops/rules.h"
+#include "ops/trace.h"
+#include "transform/batching.h"
+#include "transform/pmap_op.h"
+
+namespace shoal::detail {
+namespace {
+
+/// Ties collectives to the axes of a mesh, and dissolves inner pmaps into further axes.
+class MeshBinder {
+ public:
+  /// With an empty mesh, no axis is ever added.
+  explicit MeshBinder(Shape& mesh) : mesh_(mesh) {}
+
+  /// `names` are those of the mesh axes that enclose `graph`.
+  GraphPtr bind(const Graph& graph, const std::vector<std::string>& names) {
+    return rewrite(graph, [&](const Node& node, const Arrays& inputs) { return bind_node(node, inputs, names); });
+  }
+
+ private:
+  Arrays bind_node(const Node& node, const Arrays& inputs, const std::vector<std::string>& names) {
+    if (node.op == kPmapOp) return dissolve(PmapForm(node.attributes), inputs, names);
+    Attributes attributes = node.attributes;
+    for (const auto& [name, value] : node.attributes) {
+      if (const auto* nested = std::get_if<GraphPtr>(&value)) attributes = attributes.with(name, bind(**nested, names));
+    }
+    for (std::int64_t axis = std::ssize(names) - 1; axis >= 0; --axis) {
+      if (is_along(attributes, names[axis])) attributes = attributes.with(kMeshAxis, axis);
+    }
+    return apply_op(find_op(node.op), attributes, inputs);
+  }
+
+  Arrays dissolve(const PmapForm& form, Arrays inputs, const std::vector<std::string>& names) {
+    const std::size_t depth = names.size();
+    if (depth > 0 && depth == mesh_.size()) mesh_.push_back(form.axis.size);
+    if (depth == 0 || mesh_[depth] != form.axis.size) {
+      // This level of the mesh has another extent, so the instances share a device.
+      const Mask mapped = joined(Mask(form.mapped, true), Mask(inputs.size() - form.mapped));
+      const Closure vectorised = trace(types_of(inputs), [&](const Arrays& operands) { return spread_all(batch(*form.body, {operands, mapped}, form.axis), form.axis); });
+      return replay(*bind(*vectorised.graph, names), inputs);
+    }
+    const Attributes axis = attributes_of(form.axis).with(kMeshAxis, static_cast<std::int64_t>(depth));
+    for (std::size_t i = 0; i < form.mapped; ++i) inputs[i] = take(inputs[i], own_index(axis));
+    Arrays outputs = replay(*bind(*form.body, joined(names, {form.axis.name})), inputs);
+    for (Array& y : outputs) y = gather_rows(axis, y);
+    return outputs;
+  }
+
+  Shape& mesh_;
+};
+
+}  // namespace
+
+MeshProgram::MeshProgram(const Graph& body, const MapAxis& axis, const std::vector<Device>& available, const Mask& donated) : mesh_{axis.size} {
+  const GraphPtr bound = MeshBinder(mesh_).bind(body, {axis.name});
+  const auto needed = static_cast<std::size_t>(element_count(mesh_));
+  if (needed > available.size()) {
+    fail("pmap: nested maps of sizes {} need {} devices, but there are {}. Use vmap for one level, or set SHOAL_CPU_DEVICES={}.",
+         to_string(mesh_), needed, available.size(), needed);
+  }
+  devices_ = part(available, 0, needed);
+  program_ = compile(*bound, device(0).backend(), donated);
+  for (const Device& member : devices_) {
+    if (!teams_.empty()) workers_.push_back(member.impl().workers().front());
+    teams_.push_back(team_of({member}));
+  }
+}
+
+void MeshProgram::launch(const WaitLimit& wait, FunctionRef<void(int, const RunContext&)> run) const {
+  const std::unique_ptr<CommunicatorGroup> group = device(0).backend().connect(mesh_);
+  std::atomic<bool> failed = false;
+  std::exception_ptr cause;
+  run_together(workers_, wait, [&](int rank) {
+    Communicator& communicator = group->member(rank);
+    try {
+      run(rank, {teams_[rank], wait, &communicator});
+    } catch (...) {
+      // Recorded before leaving, which makes the ranks that wait for this one throw as well.
+      if (!failed.exchange(true)) cause = std::current_exception();
+    }
+    communicator.leave();
+  });
+  if (cause) std::rethrow_exception(cause);
+}
+
+GraphPtr without_pmaps(const Graph& graph) {
+  Shape none;
+  return MeshBinder(none).bind(graph, {});
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/function_ref.h"
+#include "ops/op.h"
+
+namespace shoal::detail {
+
+struct Steps {
+  std::int64_t length = 0;
+  bool reverse = false;
+};
+
+/// `body` maps the carry, then one row of each of `xs`, to the carry, then the outputs. Gives the last carry,
+/// then the stacked outputs.
+Arrays scan_arrays(const Steps& steps, Arrays carry, const Arrays& xs, FunctionRef<Arrays(const Arrays&)> body);
+
+/// The attributes of the scan op. Its inputs, and its body's, are the carry, the xs and the captures.
+struct ScanForm {
+  explicit ScanForm(const Attributes& attributes);
+
+  Steps steps;
+  std::size_t carried;
+  std::size_t scanned;
+  GraphPtr body;
+};
+
+KernelPtr bind_scan(const KernelSpec& spec, const Backend& backend);
+
+}  // namespace shoal::detail
