@@ -35,17 +35,21 @@ int cores_in_affinity_mask() {
 
 }  // namespace
 
-std::optional<int> cgroup_core_limit(const std::filesystem::path& membership, const std::filesystem::path& mount) {
+std::optional<int> cgroup_core_limit(const std::filesystem::path& membership,
+                                     const std::filesystem::path& mount) {
   std::optional<int> limit;
   std::ifstream lines(membership);
   std::string hierarchy;
   std::string controllers;
   std::string group;
-  while (std::getline(lines, hierarchy, ':') && std::getline(lines, controllers, ':') && std::getline(lines, group)) {
+  while (std::getline(lines, hierarchy, ':') && std::getline(lines, controllers, ':') &&
+         std::getline(lines, group)) {
     if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
     // Every ancestor's quota binds too.
-    for (std::filesystem::path path = std::filesystem::path(group).relative_path();; path = path.parent_path()) {
-      if (const auto quota = own_quota(mount / controllers / path)) limit = std::min(*quota, limit.value_or(*quota));
+    for (std::filesystem::path path = std::filesystem::path(group).relative_path();;
+         path = path.parent_path()) {
+      if (const auto quota = own_quota(mount / controllers / path))
+        limit = std::min(*quota, limit.value_or(*quota));
       if (path.empty()) break;
     }
   }
@@ -57,7 +61,8 @@ std::optional<int> cgroup_core_limit(const std::filesystem::path& membership, co
 int usable_cores() {
   static const int cores = [] {
     const int allowed = detail::cores_in_affinity_mask();
-    return std::min(allowed, detail::cgroup_core_limit("/proc/self/cgroup", "/sys/fs/cgroup").value_or(allowed));
+    return std::min(allowed,
+                    detail::cgroup_core_limit("/proc/self/cgroup", "/sys/fs/cgroup").value_or(allowed));
   }();
   return cores;
 }

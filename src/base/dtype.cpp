@@ -11,8 +11,15 @@ struct DTypeInfo {
   std::size_t size;
 };
 
-constexpr std::array<DTypeInfo, 9> kDTypes{
-    {{"bool", 1}, {"u8", 1}, {"u32", 4}, {"i32", 4}, {"i64", 8}, {"bf16", 2}, {"f16", 2}, {"f32", 4}, {"f64", 8}}};
+constexpr std::array<DTypeInfo, 9> kDTypes{{{"bool", 1},
+                                            {"u8", 1},
+                                            {"u32", 4},
+                                            {"i32", 4},
+                                            {"i64", 8},
+                                            {"bf16", 2},
+                                            {"f16", 2},
+                                            {"f32", 4},
+                                            {"f64", 8}}};
 
 }  // namespace
 

@@ -48,7 +48,8 @@ To saturating_cast(From value) {
 
 /// The type in which arithmetic on T wraps around instead of overflowing.
 template <class T>
-using Wrapping = typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
+using Wrapping =
+    typename std::conditional_t<std::is_integral_v<T>, std::make_unsigned<T>, std::type_identity<T>>::type;
 
 /// The fixed order of every sum over shards or devices, ((0+1)+(2+3))+...: of `count` terms, two or more,
 /// this many form the left operand.
@@ -98,7 +99,8 @@ decltype(auto) visit_size(DType dtype, Function&& function) {
 template <class Number>
 void encode_number(Number number, DType dtype, void* element) {
   const auto write = [&](auto value) { std::memcpy(element, &value, sizeof(value)); };
-  if (is_half(dtype)) return write((dtype == DType::bf16 ? float_to_bf16 : float_to_f16)(static_cast<float>(number)));
+  if (is_half(dtype))
+    return write((dtype == DType::bf16 ? float_to_bf16 : float_to_f16)(static_cast<float>(number)));
   visit_dtype(dtype, [&]<class T>(T /*tag*/) { write(saturating_cast<T>(number)); });
 }
 

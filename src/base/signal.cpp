@@ -70,8 +70,8 @@ void Signal::wait(FunctionRef<bool()> ready, const WaitLimit& limit, FunctionRef
   while (!woken_.wait_for(lock, kCancellationPoll, ready)) {
     if (limit.cancellation.cancelled()) fail<Cancelled>("cancelled while waiting for {}.", waiting_for());
     if (Clock::now() - start >= limit.timeout) {
-      fail<DeadlineExceeded>("waited {:g} s for {}. If it is only slow, raise the time-out.", limit.timeout.count(),
-                             waiting_for());
+      fail<DeadlineExceeded>("waited {:g} s for {}. If it is only slow, raise the time-out.",
+                             limit.timeout.count(), waiting_for());
     }
   }
 }

@@ -10,8 +10,8 @@
 
 namespace shoal::detail {
 
-/// Lets threads wait for a condition on sequentially consistent atomics. A waiter spins first, since a wake-up
-/// costs more than most waits last, and then sleeps, since there may be more threads than cores.
+/// Lets threads wait for a condition on sequentially consistent atomics. A waiter spins first, since a
+/// wake-up costs more than most waits last, and then sleeps, since there may be more threads than cores.
 class Signal {
  public:
   /// Call it after every change that may make a waiter's condition true.

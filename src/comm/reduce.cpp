@@ -14,7 +14,8 @@ constexpr std::int64_t kBlock = 512;
 template <class T>
 class BlockReduction {
  public:
-  BlockReduction(Collective::Kind kind, FunctionRef<const std::byte*(int)> source, std::int64_t begin, std::int64_t count)
+  BlockReduction(Collective::Kind kind, FunctionRef<const std::byte*(int)> source, std::int64_t begin,
+                 std::int64_t count)
       : kind_(kind), source_(source), begin_(begin), count_(count) {}
 
   /// Where the reduction over members [first, first + members) is: in `space`, or still in its only source.
@@ -30,8 +31,9 @@ class BlockReduction {
     } else if (kind_ == Collective::Kind::all_min) {
       std::transform(left, left + count_, right, space, [](T a, T b) { return a < b || a != a ? a : b; });
     } else {
-      std::transform(left, left + count_, right, space,
-                     [](T a, T b) { return static_cast<T>(static_cast<Wrapping<T>>(a) + static_cast<Wrapping<T>>(b)); });
+      std::transform(left, left + count_, right, space, [](T a, T b) {
+        return static_cast<T>(static_cast<Wrapping<T>>(a) + static_cast<Wrapping<T>>(b));
+      });
     }
     return space;
   }
@@ -45,8 +47,8 @@ class BlockReduction {
 
 }  // namespace
 
-void reduce_pairwise(Collective::Kind kind, DType dtype, int members, FunctionRef<const std::byte*(int)> source,
-                     std::int64_t count, std::byte* result) {
+void reduce_pairwise(Collective::Kind kind, DType dtype, int members,
+                     FunctionRef<const std::byte*(int)> source, std::int64_t count, std::byte* result) {
   visit_dtype(dtype, [&]<class T>(T /*tag*/) {
     for (std::int64_t begin = 0; begin < count; begin += kBlock) {
       const std::int64_t length = std::min(kBlock, count - begin);

@@ -47,10 +47,12 @@ void all_reduce(const Circle& circle, const Collective& collective) {
     if (count <= 0) continue;
     const std::size_t offset = slice * circle.self * size_of(type.dtype);
     std::byte* own = circle[circle.self].outputs[operand] + offset;
-    reduce_pairwise(collective.kind, type.dtype, circle.size,
-                    [&](int member) { return circle[member].inputs[operand] + offset; }, count, own);
+    reduce_pairwise(
+        collective.kind, type.dtype, circle.size,
+        [&](int member) { return circle[member].inputs[operand] + offset; }, count, own);
     for (int member = 0; member < circle.size; ++member) {
-      if (member != circle.self) std::memcpy(circle[member].outputs[operand] + offset, own, count * size_of(type.dtype));
+      if (member != circle.self)
+        std::memcpy(circle[member].outputs[operand] + offset, own, count * size_of(type.dtype));
     }
   }
 }
@@ -69,13 +71,15 @@ void exchange(const Circle& circle, const Collective& collective) {
       all_reduce(circle, collective);
       break;
     case Kind::all_gather:
-      for (int member = 0; member < circle.size; ++member) std::memcpy(result + member * bytes, whole(member), bytes);
+      for (int member = 0; member < circle.size; ++member)
+        std::memcpy(result + member * bytes, whole(member), bytes);
       break;
     case Kind::sum_scatter:
       reduce_pairwise(collective.kind, type.dtype, circle.size, own_row, type.size() / circle.size, result);
       break;
     case Kind::all_to_all:
-      for (int member = 0; member < circle.size; ++member) std::memcpy(result + member * row_bytes, own_row(member), row_bytes);
+      for (int member = 0; member < circle.size; ++member)
+        std::memcpy(result + member * row_bytes, own_row(member), row_bytes);
       break;
     case Kind::permute:
       if (const auto source = static_cast<int>(collective.sources[circle.self]); source >= 0) {
@@ -92,14 +96,18 @@ void check_fingerprints(const Circle& circle) {
   for (int member = 1; member < circle.size; ++member) {
     const std::string& other = circle[member].collective->fingerprint;
     if (other == first) continue;
-    fail("ranks disagree: rank {} is in {}, but rank {} is in {}. Every rank has to make the same collectives in the "
-         "same order.", circle.rank(0), first, circle.rank(member), other);
+    fail(
+        "ranks disagree: rank {} is in {}, but rank {} is in {}. Every rank has to make the same collectives "
+        "in the "
+        "same order.",
+        circle.rank(0), first, circle.rank(member), other);
   }
 }
 
 /// What the ranks of a launch share.
 struct Room {
-  explicit Room(const Shape& shape) : mesh(shape), ranks(static_cast<int>(element_count(shape))), seats(shape.size() * ranks) {}
+  explicit Room(const Shape& shape)
+      : mesh(shape), ranks(static_cast<int>(element_count(shape))), seats(shape.size() * ranks) {}
 
   Shape mesh;
   int ranks;
@@ -117,8 +125,8 @@ class ThreadCommunicator final : public Communicator {
 
   [[nodiscard]] int coordinate(int mesh_axis) const override { return circle_along(mesh_axis).self; }
 
-  void run(const Collective& collective, std::span<const std::byte* const> inputs, std::span<std::byte* const> outputs,
-           const WaitLimit& limit) override {
+  void run(const Collective& collective, std::span<const std::byte* const> inputs,
+           std::span<std::byte* const> outputs, const WaitLimit& limit) override {
     const Circle circle = circle_along(collective.mesh_axis);
     Seat& own = circle[circle.self];
     own.collective = &collective;
@@ -131,14 +139,16 @@ class ThreadCommunicator final : public Communicator {
   }
 
   void leave() override {
-    for (std::size_t axis = 0; axis < room_->mesh.size(); ++axis) room_->seats[axis * room_->ranks + rank_].left = true;
+    for (std::size_t axis = 0; axis < room_->mesh.size(); ++axis)
+      room_->seats[axis * room_->ranks + rank_].left = true;
     room_->changed.notify();
   }
 
  private:
   [[nodiscard]] Circle circle_along(int mesh_axis) const {
     int stride = 1;
-    for (std::size_t axis = mesh_axis + 1; axis < room_->mesh.size(); ++axis) stride *= static_cast<int>(room_->mesh[axis]);
+    for (std::size_t axis = mesh_axis + 1; axis < room_->mesh.size(); ++axis)
+      stride *= static_cast<int>(room_->mesh[axis]);
     const auto size = static_cast<int>(room_->mesh[mesh_axis]);
     const int self = rank_ / stride % size;
     const int first_rank = rank_ - self * stride;
@@ -168,8 +178,9 @@ class ThreadCommunicator final : public Communicator {
     room_->changed.wait(complete_or_hopeless, limit,
                         [&] { return fmt::format("rank {} to join {}", circle.rank(missing), fingerprint); });
     if (missing < circle.size) {
-      fail<Error>("rank {} finished while rank {} waited for it in {}. Every rank has to make the same collectives.",
-                  circle.rank(missing), rank_, fingerprint);
+      fail<Error>(
+          "rank {} finished while rank {} waited for it in {}. Every rank has to make the same collectives.",
+          circle.rank(missing), rank_, fingerprint);
     }
   }
 
@@ -192,6 +203,8 @@ class ThreadGroup final : public CommunicatorGroup {
 
 }  // namespace
 
-std::unique_ptr<CommunicatorGroup> connect_threads(const Shape& mesh) { return std::make_unique<ThreadGroup>(mesh); }
+std::unique_ptr<CommunicatorGroup> connect_threads(const Shape& mesh) {
+  return std::make_unique<ThreadGroup>(mesh);
+}
 
 }  // namespace shoal::detail

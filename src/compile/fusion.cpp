@@ -23,7 +23,8 @@ Task Loop::task(const std::vector<bool>& kept) const {
   const auto value_of = [&](const Operand& operand) {
     if (const auto own = results.find(operand.block); own != results.end()) return own->second;
     for (std::size_t i = 0; i < task.reads.size(); ++i) {
-      if (task.reads[i] == operand.block && task.spec.inputs[i].collapsed() == operand.layout.collapsed()) return body->inputs()[i];
+      if (task.reads[i] == operand.block && task.spec.inputs[i].collapsed() == operand.layout.collapsed())
+        return body->inputs()[i];
     }
     task.reads.push_back(operand.block);
     task.spec.inputs.push_back(operand.layout);

@@ -51,7 +51,8 @@ class Arena {
 
  private:
   [[nodiscard]] std::size_t gap_at_end() const {
-    return !gaps_.empty() && gaps_.rbegin()->first + gaps_.rbegin()->second == end_ ? gaps_.rbegin()->second : 0;
+    return !gaps_.empty() && gaps_.rbegin()->first + gaps_.rbegin()->second == end_ ? gaps_.rbegin()->second
+                                                                                    : 0;
   }
 
   /// From offset to size.
@@ -62,8 +63,12 @@ class Arena {
 class Planner {
  public:
   Planner(const Schedule& schedule, const std::vector<bool>& donated, Program& program)
-      : tasks_(schedule.tasks), blocks_(schedule.blocks), program_(program), arena_(pointer_table_bytes(program.steps)),
-        last_read_(blocks_.size()), holds_memory_(donated) {
+      : tasks_(schedule.tasks),
+        blocks_(schedule.blocks),
+        program_(program),
+        arena_(pointer_table_bytes(program.steps)),
+        last_read_(blocks_.size()),
+        holds_memory_(donated) {
     holds_memory_.resize(blocks_.size());
     for (std::size_t step = 0; step < tasks_.size(); ++step) {
       for (const BlockId block : tasks_[step].reads) last_read_[block] = step;
@@ -94,7 +99,9 @@ class Planner {
     arena_.give_back(step.scratch_offset, step.kernel->scratch_bytes());
     for (const auto* touched : {&task.reads, &task.writes}) {
       for (const BlockId block : *touched) {
-        if (!holds_memory_[block] || blocks_[block].address.space != Address::Space::arena || last_read_[block] > index) continue;
+        if (!holds_memory_[block] || blocks_[block].address.space != Address::Space::arena ||
+            last_read_[block] > index)
+          continue;
         arena_.give_back(blocks_[block].address.offset, blocks_[block].bytes);
         holds_memory_[block] = false;
       }
@@ -105,7 +112,8 @@ class Planner {
     const BlockId id = tasks_[step].writes[output];
     Address& address = blocks_[id].address;
     const bool in_arena = address.space == Address::Space::arena;
-    const std::optional<BlockId> source = overwritable(step, output, in_arena ? Address::Space::arena : Address::Space::input);
+    const std::optional<BlockId> source =
+        overwritable(step, output, in_arena ? Address::Space::arena : Address::Space::input);
     if (source) holds_memory_[*source] = false;
     if (in_arena) {
       address.offset = source ? blocks_[*source].address.offset : arena_.take(blocks_[id].bytes);
@@ -116,16 +124,19 @@ class Planner {
   }
 
   /// A block of `space` that this step reads for the last time, and may write the output over.
-  [[nodiscard]] std::optional<BlockId> overwritable(std::size_t index, std::size_t output, Address::Space space) const {
+  [[nodiscard]] std::optional<BlockId> overwritable(std::size_t index, std::size_t output,
+                                                    Address::Space space) const {
     const Task& task = tasks_[index];
     const Step& step = program_.steps[index];
     const std::size_t bytes = blocks_[task.writes[output]].bytes;
     for (const BlockId block : task.reads) {
-      bool possible = holds_memory_[block] && blocks_[block].address.space == space && blocks_[block].bytes == bytes && last_read_[block] == index;
+      bool possible = holds_memory_[block] && blocks_[block].address.space == space &&
+                      blocks_[block].bytes == bytes && last_read_[block] == index;
       for (std::size_t input = 0; possible && input < task.reads.size(); ++input) {
         if (task.reads[input] != block) continue;
         const Layout& layout = step.spec.inputs[input];
-        possible = layout.is_dense() && layout.size() * size_of(layout.dtype) == bytes && step.kernel->can_overwrite(input, output);
+        possible = layout.is_dense() && layout.size() * size_of(layout.dtype) == bytes &&
+                   step.kernel->can_overwrite(input, output);
       }
       if (possible) return block;
     }
@@ -139,7 +150,8 @@ class Planner {
         if (blocks_[id].address.space != Address::Space::output) continue;
         std::optional<std::size_t>& donor = program_.donors[blocks_[id].address.index];
         for (BlockId input = 0; !donor && input < program_.inputs.size(); ++input) {
-          if (!holds_memory_[input] || blocks_[input].bytes != blocks_[id].bytes || last_read_[input] >= step) continue;
+          if (!holds_memory_[input] || blocks_[input].bytes != blocks_[id].bytes || last_read_[input] >= step)
+            continue;
           donor = input;
           holds_memory_[input] = false;
         }
@@ -159,6 +171,8 @@ class Planner {
 
 }  // namespace
 
-void plan_memory(const Schedule& schedule, const std::vector<bool>& donated, Program& program) { Planner(schedule, donated, program).run(); }
+void plan_memory(const Schedule& schedule, const std::vector<bool>& donated, Program& program) {
+  Planner(schedule, donated, program).run();
+}
 
 }  // namespace shoal::detail

@@ -16,7 +16,8 @@ namespace {
 /// Open loops therefore never depend on each other, and merging them makes no cycle.
 class Scheduler {
  public:
-  Scheduler(const Graph& graph, const Backend& backend) : graph_(graph), backend_(backend), values_(graph.value_count()), copies_(graph.value_count()) {}
+  Scheduler(const Graph& graph, const Backend& backend)
+      : graph_(graph), backend_(backend), values_(graph.value_count()), copies_(graph.value_count()) {}
 
   Schedule run() {
     for (std::size_t index = 0; index < graph_.inputs().size(); ++index) {
@@ -40,14 +41,17 @@ class Scheduler {
   void add(const Node& node) {
     const Op& op = find_op(node.op);
     if (node.op == kConstantOp) {
-      values_[node.outputs[0]] = new_block(graph_.type(node.outputs[0]), {Address::Space::constant, schedule_.constants.size()});
+      values_[node.outputs[0]] =
+          new_block(graph_.type(node.outputs[0]), {Address::Space::constant, schedule_.constants.size()});
       schedule_.constants.push_back(contents(constant_of(node)).data);
     } else if (op.view) {
-      for (std::size_t output = 0; output < node.outputs.size(); ++output) values_[node.outputs[output]] = view(op, node, output);
+      for (std::size_t output = 0; output < node.outputs.size(); ++output)
+        values_[node.outputs[output]] = view(op, node, output);
     } else if (op.elementwise) {
       const Type& type = graph_.type(node.outputs[0]);
       std::vector<Operand> inputs;
-      for (const ValueId input : node.inputs) inputs.push_back({values_[input].block, values_[input].layout.broadcast(type.shape)});
+      for (const ValueId input : node.inputs)
+        inputs.push_back({values_[input].block, values_[input].layout.broadcast(type.shape)});
       values_[node.outputs[0]] = add_to_loop(&node, std::move(inputs), type);
     } else {
       add_kernel(op, node);
@@ -56,9 +60,12 @@ class Scheduler {
 
   Operand view(const Op& op, const Node& node, std::size_t output) {
     const Operand& source = values_[node.inputs[0]];
-    if (auto layout = op.view(node.attributes, source.layout, output)) return {source.block, std::move(*layout)};
+    if (auto layout = op.view(node.attributes, source.layout, output))
+      return {source.block, std::move(*layout)};
     const Operand copy = dense(node.inputs[0]);
-    return {copy.block, op.view(node.attributes, copy.layout, output).value()};  // NOLINT(bugprone-unchecked-optional-access)
+    return {
+        copy.block,
+        op.view(node.attributes, copy.layout, output).value()};  // NOLINT(bugprone-unchecked-optional-access)
   }
 
   Operand dense(ValueId value) {
@@ -71,12 +78,14 @@ class Scheduler {
   void add_kernel(const Op& op, const Node& node) {
     const Types outputs = graph_.types(node.outputs);
     for (const ValueId output : node.outputs) values_[output] = new_block(graph_.type(output));
-    if (std::ranges::all_of(outputs, [](const Type& type) { return type.size() == 0; }) && !has_effects(node)) return;
+    if (std::ranges::all_of(outputs, [](const Type& type) { return type.size() == 0; }) && !has_effects(node))
+      return;
 
     Task task{{node.op, node.attributes, {}, outputs}, node.annotation.scope};
     for (const ValueId input : node.inputs) {
       const Layout& layout = values_[input].layout;
-      const bool as_it_lies = layout.is_dense() || (!op.kernel && backend_.reads_strided(node.op, task.reads.size(), layout));
+      const bool as_it_lies =
+          layout.is_dense() || (!op.kernel && backend_.reads_strided(node.op, task.reads.size(), layout));
       const Operand operand = as_it_lies ? values_[input] : dense(input);
       task.reads.push_back(operand.block);
       task.spec.inputs.push_back(operand.layout);
@@ -128,7 +137,8 @@ class Scheduler {
     const Type& type = graph_.type(graph_.outputs()[index]);
     Operand operand = values_[graph_.outputs()[index]];
     const Block block = schedule_.blocks[operand.block];
-    if (block.address.space != Address::Space::arena || block.bytes != type.bytes() || !operand.layout.is_dense()) {
+    if (block.address.space != Address::Space::arena || block.bytes != type.bytes() ||
+        !operand.layout.is_dense()) {
       operand = add_to_loop(nullptr, {operand}, type);
     }
     schedule_.blocks[operand.block].address = {Address::Space::output, index};

@@ -15,8 +15,11 @@ Arrays apply_runnable(const Backend& backend, const Node& node, const Arrays& in
   const Op& op = find_op(node.op);
   const Types types = types_of(inputs);
   if (can_run(backend, op, node.attributes, types)) return apply_op(op, node.attributes, inputs);
-  const Closure parts = trace(types, [&](const Arrays& operands) { return substitute(backend, op, node.attributes, operands); });
-  return replay(*parts.graph, inputs, [&](const Node& part, const Arrays& operands) { return apply_runnable(backend, part, operands); });
+  const Closure parts = trace(
+      types, [&](const Arrays& operands) { return substitute(backend, op, node.attributes, operands); });
+  return replay(*parts.graph, inputs, [&](const Node& part, const Arrays& operands) {
+    return apply_runnable(backend, part, operands);
+  });
 }
 
 /// The nodes that an output or an effect depends on.
@@ -25,7 +28,9 @@ std::vector<const Node*> needed_nodes(const Graph& graph) {
   for (const ValueId value : graph.outputs()) needed[value] = true;
   std::vector<const Node*> nodes;
   for (const Node& node : graph.nodes() | std::views::reverse) {
-    if (std::ranges::none_of(node.outputs, [&](ValueId value) -> bool { return needed[value]; }) && !has_effects(node)) continue;
+    if (std::ranges::none_of(node.outputs, [&](ValueId value) -> bool { return needed[value]; }) &&
+        !has_effects(node))
+      continue;
     for (const ValueId value : node.inputs) needed[value] = true;
     nodes.push_back(&node);
   }
@@ -42,7 +47,9 @@ struct ComputationHash {
 };
 
 struct SameComputation {
-  bool operator()(const Node& a, const Node& b) const { return a.op == b.op && a.inputs == b.inputs && a.attributes == b.attributes; }
+  bool operator()(const Node& a, const Node& b) const {
+    return a.op == b.op && a.inputs == b.inputs && a.attributes == b.attributes;
+  }
 };
 
 Graph without_waste(const Graph& graph) {
@@ -59,8 +66,10 @@ Graph without_waste(const Graph& graph) {
     Node node = *original;
     node.inputs = rename(node.inputs);
     const auto [entry, is_new] = computed.try_emplace(node);
-    if (is_new || has_effects(node)) entry->second = result.add_node(std::move(node), graph.types(original->outputs));
-    for (std::size_t i = 0; i < original->outputs.size(); ++i) renamed[original->outputs[i]] = entry->second[i];
+    if (is_new || has_effects(node))
+      entry->second = result.add_node(std::move(node), graph.types(original->outputs));
+    for (std::size_t i = 0; i < original->outputs.size(); ++i)
+      renamed[original->outputs[i]] = entry->second[i];
   }
   result.set_outputs(rename(graph.outputs()));
   return result;
@@ -69,7 +78,8 @@ Graph without_waste(const Graph& graph) {
 }  // namespace
 
 Graph simplify(const Graph& graph, const Backend& backend) {
-  return without_waste(*rewrite(graph, [&](const Node& node, const Arrays& inputs) { return apply_runnable(backend, node, inputs); }));
+  return without_waste(*rewrite(
+      graph, [&](const Node& node, const Arrays& inputs) { return apply_runnable(backend, node, inputs); }));
 }
 
 }  // namespace shoal::detail

@@ -12,7 +12,8 @@ namespace {
 template <class T>
 const T& get(const Attributes& attributes, std::string_view name) {
   const T* value = std::get_if<T>(attributes.find(name));
-  if (value == nullptr) fail("the graph is malformed: attribute \"{}\" is missing or has the wrong type.", name);
+  if (value == nullptr)
+    fail("the graph is malformed: attribute \"{}\" is missing or has the wrong type.", name);
   return *value;
 }
 
@@ -63,7 +64,9 @@ Attributes Attributes::with(std::string_view name, Attribute value) const {
   return copy;
 }
 
-bool operator==(const Attributes& a, const Attributes& b) { return std::ranges::equal(a.entries_, b.entries_, identical); }
+bool operator==(const Attributes& a, const Attributes& b) {
+  return std::ranges::equal(a.entries_, b.entries_, identical);
+}
 
 std::size_t Attributes::hash() const {
   std::size_t hash = 0;

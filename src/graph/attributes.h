@@ -29,7 +29,9 @@ struct Blob {
 /// Attributes are plain data, never closures, so that graphs can be compared, printed and sent.
 using Attribute = std::variant<bool, std::int64_t, double, DType, std::string, Shape, Blob, GraphPtr>;
 
-constexpr std::size_t combine_hash(std::size_t hash, std::size_t next) { return (hash ^ next) * 0x9E3779B97F4A7C15U + 1; }
+constexpr std::size_t combine_hash(std::size_t hash, std::size_t next) {
+  return (hash ^ next) * 0x9E3779B97F4A7C15U + 1;
+}
 
 /// The static parameters of a node. A getter throws if the name is missing or holds another type.
 class Attributes {

@@ -52,8 +52,8 @@ void verify(const Graph& graph, const TypeRule& rule) {
     const Types expected = rule(node, graph.types(node.inputs));
     const Types declared = graph.types(node.outputs);
     if (!std::ranges::equal(expected, declared, &Type::matches)) {
-      fail("the graph is malformed: {} gives ({}), but is declared to give ({}).", node.op, to_string(expected),
-           to_string(declared));
+      fail("the graph is malformed: {} gives ({}), but is declared to give ({}).", node.op,
+           to_string(expected), to_string(declared));
     }
     for (const ValueId output : node.outputs) defined[output] = true;
   }

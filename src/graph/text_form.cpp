@@ -23,7 +23,8 @@ std::string uses(const ValueIds& values) {
 }
 
 std::string definitions(const Graph& graph, const ValueIds& values) {
-  return join(values, [&](ValueId value) { return fmt::format("%{}: {}", value, to_string(graph.type(value))); });
+  return join(values,
+              [&](ValueId value) { return fmt::format("%{}: {}", value, to_string(graph.type(value))); });
 }
 
 std::string node_text(const Graph& graph, const Node& node) {
@@ -33,7 +34,8 @@ std::string node_text(const Graph& graph, const Node& node) {
   if (!node.annotation.scope.empty()) text += fmt::format("  # {}", node.annotation.scope);
   text += '\n';
   for (const auto& [name, value] : node.attributes) {
-    if (std::holds_alternative<GraphPtr>(value)) text += indent(name + ": " + std::visit(AttributeText{}, value));
+    if (std::holds_alternative<GraphPtr>(value))
+      text += indent(name + ": " + std::visit(AttributeText{}, value));
   }
   return text;
 }

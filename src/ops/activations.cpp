@@ -10,21 +10,22 @@ const Op& kSigmoid = define_elementwise(
     [](const Attributes& /*attributes*/, const Arrays& x) { return 1 / (1 + exp(-x[0])); });
 
 // It reads the output, so that the input need not be kept.
-const Op& kReluGrad = define_elementwise("relu_grad", {}, [](const Attributes& /*attributes*/, const Arrays& x) {
-  return where(x[0] > 0, x[1], 0);
-});
+const Op& kReluGrad = define_elementwise(
+    "relu_grad", {},
+    [](const Attributes& /*attributes*/, const Arrays& x) { return where(x[0] > 0, x[1], 0); });
 
-const Op& kRelu = define_elementwise(
-    "relu", {[](const Backward& b) { return call(kReluGrad, {}, {b.y(), b.g()}); }},
-    [](const Attributes& /*attributes*/, const Arrays& x) { return maximum(x[0], 0); });
+const Op& kRelu =
+    define_elementwise("relu", {[](const Backward& b) { return call(kReluGrad, {}, {b.y(), b.g()}); }},
+                       [](const Attributes& /*attributes*/, const Arrays& x) { return maximum(x[0], 0); });
 
 Array gelu_gate(const Array& x) { return sigmoid(x * (kGeluLinear + kGeluCubic * square(x))); }
 
-const Op& kGeluGrad = define_elementwise("gelu_grad", {}, [](const Attributes& /*attributes*/, const Arrays& inputs) {
-  const Array& x = inputs[0];
-  const Array gate = gelu_gate(x);
-  return inputs[1] * (gate + x * gate * (1 - gate) * (kGeluLinear + 3 * kGeluCubic * square(x)));
-});
+const Op& kGeluGrad =
+    define_elementwise("gelu_grad", {}, [](const Attributes& /*attributes*/, const Arrays& inputs) {
+      const Array& x = inputs[0];
+      const Array gate = gelu_gate(x);
+      return inputs[1] * (gate + x * gate * (1 - gate) * (kGeluLinear + 3 * kGeluCubic * square(x)));
+    });
 
 const Op& kGelu = define_elementwise(
     "gelu", {[](const Backward& b) { return call(kGeluGrad, {}, {b.x(), b.g()}); }},

@@ -25,26 +25,31 @@ const Op& kSubtract = define_elementwise("subtract", {same, negated});
 const Op& kNegate = define_elementwise("negate", {negated});
 const Op& kMultiply = define_elementwise("multiply", {[](const Backward& b) { return b.g() * b.x(1); },
                                                       [](const Backward& b) { return b.g() * b.x(0); }});
-const Op& kDivide = define_elementwise("divide", {[](const Backward& b) { return b.g() / b.x(1); },
-                                                  [](const Backward& b) { return -(b.g() / b.x(1)) * b.y(); }});
-const Op& kRemainder = define_elementwise("remainder", {same, [](const Backward& b) { return -b.g() * floor_divide(b.x(0), b.x(1)); }});
+const Op& kDivide =
+    define_elementwise("divide", {[](const Backward& b) { return b.g() / b.x(1); },
+                                  [](const Backward& b) { return -(b.g() / b.x(1)) * b.y(); }});
+const Op& kRemainder = define_elementwise(
+    "remainder", {same, [](const Backward& b) { return -b.g() * floor_divide(b.x(0), b.x(1)); }});
 const Op& kFloorDivide = define_elementwise("floor_divide", {});
 const Op& kPow = define_elementwise("pow", {by_base, by_exponent});
 const Op& kMaximum = define_elementwise("maximum", {chosen_share<0>, chosen_share<1>});
 const Op& kMinimum = define_elementwise("minimum", {chosen_share<0>, chosen_share<1>});
-const Op& kAbs = define_elementwise("abs", {[](const Backward& b) { return where(b.x() >= 0, b.g(), -b.g()); }});
+const Op& kAbs =
+    define_elementwise("abs", {[](const Backward& b) { return where(b.x() >= 0, b.g(), -b.g()); }});
 const Op& kSign = define_elementwise("sign", {});
 const Op& kFloor = define_elementwise("floor", {});
 const Op& kCeil = define_elementwise("ceil", {});
 const Op& kRound = define_elementwise("round", {});
-const Op& kSquare = define_elementwise("square", {[](const Backward& b) { return b.g() * (b.x() + b.x()); }},
-                                       [](const Attributes& /*attributes*/, const Arrays& x) { return x[0] * x[0]; });
+const Op& kSquare =
+    define_elementwise("square", {[](const Backward& b) { return b.g() * (b.x() + b.x()); }},
+                       [](const Attributes& /*attributes*/, const Arrays& x) { return x[0] * x[0]; });
 
 const Op& kStopGradient = define_op({
     .name = "stop_gradient",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return inputs; },
     .batch = batch_leading_axes,
-    .view = [](const Attributes& /*attributes*/, const Layout& input, std::size_t /*output*/) { return input; },
+    .view = [](const Attributes& /*attributes*/, const Layout& input,
+               std::size_t /*output*/) { return input; },
     .blocks_gradient = true,
 });
 
@@ -58,11 +63,14 @@ Array call_on_numbers(const Op& op, const Arrays& operands) {
 
 Array call_on_floats(const Op& op, const Array& x) { return is_floating(x.dtype()) ? call(op, {}, {x}) : x; }
 
-bool both_boolean(const Array& a, const Array& b) { return a.dtype() == DType::boolean && b.dtype() == DType::boolean; }
+bool both_boolean(const Array& a, const Array& b) {
+  return a.dtype() == DType::boolean && b.dtype() == DType::boolean;
+}
 
 bool is_literal(const Array& x, std::int64_t value) {
   const auto* literal = held_as<Literal>(x);
-  return literal != nullptr && (*literal == Literal(value) || *literal == Literal(static_cast<double>(value)));
+  return literal != nullptr &&
+         (*literal == Literal(value) || *literal == Literal(static_cast<double>(value)));
 }
 
 }  // namespace
@@ -70,13 +78,17 @@ bool is_literal(const Array& x, std::int64_t value) {
 
 using namespace detail;
 
-Array operator+(const Array& a, const Array& b) { return both_boolean(a, b) ? a | b : call(kAdd, {}, promote({a, b})); }
+Array operator+(const Array& a, const Array& b) {
+  return both_boolean(a, b) ? a | b : call(kAdd, {}, promote({a, b}));
+}
 Array operator-(const Array& a, const Array& b) { return call_on_numbers(kSubtract, {a, b}); }
 Array operator*(const Array& a, const Array& b) { return call(kMultiply, {}, promote({a, b})); }
 Array operator/(const Array& a, const Array& b) { return call(kDivide, {}, promote_to_float({a, b})); }
 Array operator%(const Array& a, const Array& b) { return call(kRemainder, {}, promote_to_number({a, b})); }
 Array operator-(const Array& x) { return call_on_numbers(kNegate, {x}); }
-Array floor_divide(const Array& a, const Array& b) { return call(kFloorDivide, {}, promote_to_number({a, b})); }
+Array floor_divide(const Array& a, const Array& b) {
+  return call(kFloorDivide, {}, promote_to_number({a, b}));
+}
 
 Array pow(const Array& base, const Array& exponent) {
   const Arrays operands = promote_to_number({base, exponent});

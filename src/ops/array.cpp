@@ -38,7 +38,8 @@ Array Array::from_bytes(DType dtype, Shape shape, std::span<const std::byte> byt
     fail("Array: {} has {} elements ({} bytes), but {} ({} bytes) were given. Give one value per element.",
          to_string(type), type.size(), type.bytes(), bytes.size() / size_of(dtype), bytes.size());
   }
-  return build(dtype, std::move(shape), [&](std::span<std::byte> data) { std::ranges::copy(bytes, data.begin()); });
+  return build(dtype, std::move(shape),
+               [&](std::span<std::byte> data) { std::ranges::copy(bytes, data.begin()); });
 }
 
 detail::ArrayImpl& Array::impl() const {
@@ -67,7 +68,8 @@ Array Array::operator[](std::int64_t index) const {
     fail("index {} is out of range for {}, which has {} rows.", index, to_string(impl().type), rows);
   }
   const std::int64_t row = index < 0 ? index + rows : index;
-  if (const auto* sharded = detail::held_as<detail::Sharded>(*this); sharded != nullptr && sharded->axis == 0) {
+  if (const auto* sharded = detail::held_as<detail::Sharded>(*this);
+      sharded != nullptr && sharded->axis == 0) {
     return detail::make_array(detail::row_type(impl().type), sharded->shards[row]);
   }
   return squeeze(slice_in_dim(*this, row, row + 1), 0);

@@ -13,18 +13,23 @@ namespace {
 Array swap_heads(const Array& x) { return swapaxes(x, 1, 2); }
 Array flipped(const Array& x) { return swapaxes(x, 2, 3); }
 
-/// [batch, heads, queries, keys]. Hidden keys get a finite score, so that a row with none to see stays finite.
+/// [batch, heads, queries, keys]. Hidden keys get a finite score, so that a row with none to see stays
+/// finite.
 Array scores(const Attributes& attributes, const Array& query, const Array& key, Array visible = {}) {
   const Array products = matmul(swap_heads(query), flipped(swap_heads(key)));
-  const Array all = astype(products, promote_types(products.dtype(), DType::f32)) * attributes.number("scale");
+  const Array all =
+      astype(products, promote_types(products.dtype(), DType::f32)) * attributes.number("scale");
   if (attributes.flag("causal")) {
-    const Array earlier = arange(key.shape(1)) <= expand_dims(arange(query.shape(1)) + (key.shape(1) - query.shape(1)), 1);
+    const Array earlier =
+        arange(key.shape(1)) <= expand_dims(arange(query.shape(1)) + (key.shape(1) - query.shape(1)), 1);
     visible = visible.defined() ? visible & earlier : earlier;
   }
   return visible.defined() ? where(visible, all, std::numeric_limits<float>::lowest() / 2) : all;
 }
 
-Array weighted_values(const Array& scores, const Array& value) { return swap_heads(matmul(astype(softmax(scores), value.dtype()), swap_heads(value))); }
+Array weighted_values(const Array& scores, const Array& value) {
+  return swap_heads(matmul(astype(softmax(scores), value.dtype()), swap_heads(value)));
+}
 
 Batched batch_sequences(const Batching& call) { return batch_into_first_axis(call, call.inputs.size()); }
 
@@ -34,38 +39,55 @@ const Op& kAttentionGrad = define_op({
     .name = "attention_grad",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return part(inputs, 0, 3); },
     .batch = batch_sequences,
-    .decompose = [](const Attributes& attributes, const Arrays& inputs) {
-      const Array g = swap_heads(inputs[5]);
-      const Array weights = softmax(scores(attributes, inputs[0], inputs[1]));
-      const Array by_weights = matmul(g, flipped(swap_heads(inputs[2])));
-      const Array by_scores = weights * (by_weights - sum(weights * by_weights, -1, true)) * attributes.number("scale");
-      return convert({swap_heads(matmul(by_scores, swap_heads(inputs[1]))), swap_heads(matmul(flipped(by_scores), swap_heads(inputs[0]))),
-                      swap_heads(matmul(flipped(weights), g))}, types_of(inputs));
-    },
+    .decompose =
+        [](const Attributes& attributes, const Arrays& inputs) {
+          const Array g = swap_heads(inputs[5]);
+          const Array weights = softmax(scores(attributes, inputs[0], inputs[1]));
+          const Array by_weights = matmul(g, flipped(swap_heads(inputs[2])));
+          const Array by_scores =
+              weights * (by_weights - sum(weights * by_weights, -1, true)) * attributes.number("scale");
+          return convert({swap_heads(matmul(by_scores, swap_heads(inputs[1]))),
+                          swap_heads(matmul(flipped(by_scores), swap_heads(inputs[0]))),
+                          swap_heads(matmul(flipped(weights), g))},
+                         types_of(inputs));
+        },
 });
 
 // Also gives the log-sum of each row of scores, from which the backward kernel rebuilds the weights.
 const Op& kAttention = define_op({
     .name = "attention",
-    .infer = [](const Attributes& /*attributes*/, const Types& inputs) {
-      const Shape& shape = inputs.at(0).shape;
-      return Types{with_shape(common_type(inputs), shape), {promote_types(inputs[0].dtype, DType::f32), {shape[0], shape[2], shape[1]}}};
-    },
-    .vjp = [](const Backward& b) { return apply_op(kAttentionGrad, b.attributes, joined(joined(b.inputs, b.outputs), {b.g()})); },
+    .infer =
+        [](const Attributes& /*attributes*/, const Types& inputs) {
+          const Shape& shape = inputs.at(0).shape;
+          return Types{with_shape(common_type(inputs), shape),
+                       {promote_types(inputs[0].dtype, DType::f32), {shape[0], shape[2], shape[1]}}};
+        },
+    .vjp =
+        [](const Backward& b) {
+          return apply_op(kAttentionGrad, b.attributes, joined(joined(b.inputs, b.outputs), {b.g()}));
+        },
     .batch = batch_sequences,
-    .decompose = [](const Attributes& attributes, const Arrays& inputs) {
-      const Array all = scores(attributes, inputs[0], inputs[1]);
-      return Arrays{weighted_values(all, inputs[2]), logsumexp(all, -1)};
-    },
+    .decompose =
+        [](const Attributes& attributes, const Arrays& inputs) {
+          const Array all = scores(attributes, inputs[0], inputs[1]);
+          return Arrays{weighted_values(all, inputs[2]), logsumexp(all, -1)};
+        },
 });
 
 void check_shapes(const Shape& query, const Shape& key, const Shape& value, bool causal) {
-  if (query.size() != 4 || key.size() != 4 || key != value || key[1] == 0 || query != Shape{key[0], query[1], key[2], key[3]}) {
-    fail("attention: the query is {}, the key {} and the value {}. Give [batch, queries, heads, depth] and twice "
-         "[batch, keys, heads, depth], with at least one key.", to_string(query), to_string(key), to_string(value));
+  if (query.size() != 4 || key.size() != 4 || key != value || key[1] == 0 ||
+      query != Shape{key[0], query[1], key[2], key[3]}) {
+    fail(
+        "attention: the query is {}, the key {} and the value {}. Give [batch, queries, heads, depth] and "
+        "twice "
+        "[batch, keys, heads, depth], with at least one key.",
+        to_string(query), to_string(key), to_string(value));
   }
   if (causal && query[1] > key[1]) {
-    fail("attention: with {} queries over {} keys, a causal mask leaves the first queries no key. Give at least as many keys as queries.", query[1], key[1]);
+    fail(
+        "attention: with {} queries over {} keys, a causal mask leaves the first queries no key. Give at "
+        "least as many keys as queries.",
+        query[1], key[1]);
   }
 }
 
@@ -82,8 +104,10 @@ Array attention(const Array& query, const Array& key, const Array& value, const 
   if (!options.mask.defined()) return call(kAttention, attributes, inputs);
 
   const Shape full{query.shape(0), query.shape(2), query.shape(1), key.shape(1)};
-  if (options.mask.dtype() != DType::boolean || broadcast_shapes("attention", options.mask.shape(), full) != full) {
-    fail("attention: the mask is {}. Give booleans that broadcast to {}.", to_string(type_of(options.mask)), to_string(full));
+  if (options.mask.dtype() != DType::boolean ||
+      broadcast_shapes("attention", options.mask.shape(), full) != full) {
+    fail("attention: the mask is {}. Give booleans that broadcast to {}.", to_string(type_of(options.mask)),
+         to_string(full));
   }
   return weighted_values(scores(attributes, inputs[0], inputs[1], options.mask), inputs[2]);
 }

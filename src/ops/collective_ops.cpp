@@ -14,7 +14,8 @@ using Kind = Collective::Kind;
 
 int mesh_axis_of(const KernelSpec& spec) {
   if (spec.attributes.find(kMeshAxis) == nullptr) {
-    fail("{}: the axis name \"{}\" is unbound here. Use the result inside the pmap or vmap that names it.", spec.op, spec.attributes.text(kAxisName));
+    fail("{}: the axis name \"{}\" is unbound here. Use the result inside the pmap or vmap that names it.",
+         spec.op, spec.attributes.text(kAxisName));
   }
   return static_cast<int>(spec.attributes.integer(kMeshAxis));
 }
@@ -24,10 +25,13 @@ class CollectiveKernel final : public Kernel {
   CollectiveKernel(Kind kind, const KernelSpec& spec) : collective_{kind, mesh_axis_of(spec)} {
     for (const Layout& input : spec.inputs) collective_.operands.push_back({input.dtype, input.shape});
     if (kind == Kind::permute) collective_.sources = spec.attributes.integers("sources");
-    collective_.fingerprint = fmt::format("{}{}({})", spec.op, to_string(spec.attributes), to_string(collective_.operands));
+    collective_.fingerprint =
+        fmt::format("{}{}({})", spec.op, to_string(spec.attributes), to_string(collective_.operands));
   }
 
-  void run(const KernelCall& call) const override { call.context.communicator->run(collective_, call.inputs, call.outputs, call.context.wait); }
+  void run(const KernelCall& call) const override {
+    call.context.communicator->run(collective_, call.inputs, call.outputs, call.context.wait);
+  }
 
  private:
   Collective collective_;
@@ -37,14 +41,18 @@ class AxisIndexKernel final : public Kernel {
  public:
   explicit AxisIndexKernel(const KernelSpec& spec) : mesh_axis_(mesh_axis_of(spec)) {}
 
-  void run(const KernelCall& call) const override { *call.output<std::int32_t>(0) = call.context.communicator->coordinate(mesh_axis_); }
+  void run(const KernelCall& call) const override {
+    *call.output<std::int32_t>(0) = call.context.communicator->coordinate(mesh_axis_);
+  }
 
  private:
   int mesh_axis_;
 };
 
 auto kernel_of(Kind kind) {
-  return [kind](const KernelSpec& spec, const Backend& /*backend*/) { return std::make_unique<CollectiveKernel>(kind, spec); };
+  return [kind](const KernelSpec& spec, const Backend& /*backend*/) {
+    return std::make_unique<CollectiveKernel>(kind, spec);
+  };
 }
 
 bool is_own_axis(const Batching& call) { return is_along(call.attributes, call.axis.name); }
@@ -74,7 +82,8 @@ Arrays extreme_vjp(const Backward& b) {
   return cotangents;
 }
 
-const Op& define_all_reduce(const std::string& name, Kind kind, Array (*reduce_rows)(const Array&), Arrays (*vjp)(const Backward&)) {
+const Op& define_all_reduce(const std::string& name, Kind kind, Array (*reduce_rows)(const Array&),
+                            Arrays (*vjp)(const Backward&)) {
   return define_op({
       .name = name,
       .infer = keep_types,
@@ -89,15 +98,22 @@ const Op& define_all_reduce(const std::string& name, Kind kind, Array (*reduce_r
   });
 }
 
-const Op& kPsum = define_all_reduce("psum", Kind::all_sum, [](const Array& rows) { return sum_rows_pairwise(rows); }, [](const Backward& b) {
-  return scattered(all_reduce(Kind::all_sum, b.attributes, selected(b.cotangents, b.wanted)), b.wanted);
-});
-const Op& kPmax = define_all_reduce("pmax", Kind::all_max, [](const Array& rows) { return max(rows, 0); }, extreme_vjp);
-const Op& kPmin = define_all_reduce("pmin", Kind::all_min, [](const Array& rows) { return min(rows, 0); }, extreme_vjp);
+const Op& kPsum = define_all_reduce(
+    "psum", Kind::all_sum, [](const Array& rows) { return sum_rows_pairwise(rows); },
+    [](const Backward& b) {
+      return scattered(all_reduce(Kind::all_sum, b.attributes, selected(b.cotangents, b.wanted)), b.wanted);
+    });
+const Op& kPmax =
+    define_all_reduce("pmax", Kind::all_max, [](const Array& rows) { return max(rows, 0); }, extreme_vjp);
+const Op& kPmin =
+    define_all_reduce("pmin", Kind::all_min, [](const Array& rows) { return min(rows, 0); }, extreme_vjp);
 
 const Op& kAllGather = define_op({
     .name = "all_gather",
-    .infer = [](const Attributes& attributes, const Types& inputs) { return Types{stacked_type(inputs.at(0), attributes.integer(kAxisSize))}; },
+    .infer =
+        [](const Attributes& attributes, const Types& inputs) {
+          return Types{stacked_type(inputs.at(0), attributes.integer(kAxisSize))};
+        },
     .vjp = [](const Backward& b) { return Arrays{sum_own_row(b.attributes, b.g())}; },
     .batch = [](const Batching& call) -> Batched {
       if (is_own_axis(call)) return {call.spread(), {false}};
@@ -108,11 +124,15 @@ const Op& kAllGather = define_op({
 
 const Op& kPsumScatter = define_op({
     .name = "psum_scatter",
-    .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return Types{row_type(inputs.at(0))}; },
+    .infer = [](const Attributes& /*attributes*/,
+                const Types& inputs) { return Types{row_type(inputs.at(0))}; },
     .vjp = [](const Backward& b) { return Arrays{gather_rows(b.attributes, b.g())}; },
-    .batch = [](const Batching& call) {
-      return all_mapped({is_own_axis(call) ? sum_rows_pairwise(call.spread(0)) : sum_own_row(call.attributes, swapaxes(call.inputs[0], 0, 1))});
-    },
+    .batch =
+        [](const Batching& call) {
+          return all_mapped({is_own_axis(call)
+                                 ? sum_rows_pairwise(call.spread(0))
+                                 : sum_own_row(call.attributes, swapaxes(call.inputs[0], 0, 1))});
+        },
     .kernel = kernel_of(Kind::sum_scatter),
 });
 
@@ -120,31 +140,35 @@ const Op& kAllToAll = define_op({
     .name = "all_to_all",
     .infer = keep_types,
     .vjp = [](const Backward& b) { return Arrays{exchange_rows(b.attributes, b.g())}; },
-    .batch = [](const Batching& call) {
-      const Array swapped = swapaxes(call.spread(0), 0, 1);
-      return all_mapped({is_own_axis(call) ? swapped : swapaxes(exchange_rows(call.attributes, swapped), 0, 1)});
-    },
+    .batch =
+        [](const Batching& call) {
+          const Array swapped = swapaxes(call.spread(0), 0, 1);
+          return all_mapped(
+              {is_own_axis(call) ? swapped : swapaxes(exchange_rows(call.attributes, swapped), 0, 1)});
+        },
     .kernel = kernel_of(Kind::all_to_all),
 });
 
 const Op& kPpermute = define_op({
     .name = "ppermute",
     .infer = keep_types,
-    .vjp = [](const Backward& b) {
-      const Shape& sources = b.attributes.integers("sources");
-      Shape destinations(sources.size(), -1);
-      for (std::int64_t member = 0; member < std::ssize(sources); ++member) {
-        if (sources[member] >= 0) destinations[sources[member]] = member;
-      }
-      return Arrays{permute(b.attributes, b.g(), destinations)};
-    },
-    .batch = [](const Batching& call) {
-      if (!is_own_axis(call)) return batch_leading_axes(call);
-      // A row of zeros at the end is where a source of -1 reads.
-      const Array rows = call.spread(0);
-      const Array padded = concatenate({rows, zeros_of(stacked_type(row_type(type_of(rows)), 1))});
-      return all_mapped({take(padded, array(call.attributes.integers("sources")))});
-    },
+    .vjp =
+        [](const Backward& b) {
+          const Shape& sources = b.attributes.integers("sources");
+          Shape destinations(sources.size(), -1);
+          for (std::int64_t member = 0; member < std::ssize(sources); ++member) {
+            if (sources[member] >= 0) destinations[sources[member]] = member;
+          }
+          return Arrays{permute(b.attributes, b.g(), destinations)};
+        },
+    .batch =
+        [](const Batching& call) {
+          if (!is_own_axis(call)) return batch_leading_axes(call);
+          // A row of zeros at the end is where a source of -1 reads.
+          const Array rows = call.spread(0);
+          const Array padded = concatenate({rows, zeros_of(stacked_type(row_type(type_of(rows)), 1))});
+          return all_mapped({take(padded, array(call.attributes.integers("sources")))});
+        },
     .kernel = kernel_of(Kind::permute),
 });
 
@@ -152,7 +176,8 @@ const Op& kAxisIndex = define_op({
     .name = "axis_index",
     .infer = [](const Attributes& /*attributes*/, const Types& /*inputs*/) { return Types{{DType::i32}}; },
     .batch = [](const Batching& call) { return all_mapped({arange(call.axis.size)}); },
-    .kernel = [](const KernelSpec& spec, const Backend& /*backend*/) { return std::make_unique<AxisIndexKernel>(spec); },
+    .kernel = [](const KernelSpec& spec,
+                 const Backend& /*backend*/) { return std::make_unique<AxisIndexKernel>(spec); },
 });
 
 /// Transports reduce no 16-bit floats.
@@ -171,9 +196,13 @@ Arrays all_reduce(Kind kind, const Attributes& axis, const Arrays& operands) {
 }
 
 Array gather_rows(const Attributes& axis, const Array& x) { return call(kAllGather, axis, {x}); }
-Array sum_own_row(const Attributes& axis, const Array& x) { return reduce_widened(kPsumScatter, axis, {x}).front(); }
+Array sum_own_row(const Attributes& axis, const Array& x) {
+  return reduce_widened(kPsumScatter, axis, {x}).front();
+}
 Array exchange_rows(const Attributes& axis, const Array& x) { return call(kAllToAll, axis, {x}); }
-Array permute(const Attributes& axis, const Array& x, const Shape& sources) { return call(kPpermute, axis.with("sources", sources), {x}); }
+Array permute(const Attributes& axis, const Array& x, const Shape& sources) {
+  return call(kPpermute, axis.with("sources", sources), {x});
+}
 Array own_index(const Attributes& axis) { return call(kAxisIndex, axis, {}); }
 
 }  // namespace shoal::detail

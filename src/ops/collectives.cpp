@@ -14,7 +14,8 @@ namespace {
 std::vector<MapAxis> bound_axes(std::string_view caller, const AxisNames& names) {
   std::vector<MapAxis> axes;
   for (const std::string& name : names.values) {
-    if (std::ranges::count(names.values, name) > 1) fail("{}: the axis \"{}\" is listed twice. List each axis once.", caller, name);
+    if (std::ranges::count(names.values, name) > 1)
+      fail("{}: the axis \"{}\" is listed twice. List each axis once.", caller, name);
     axes.push_back(bound_axis(caller, name));
   }
   return axes;
@@ -22,7 +23,8 @@ std::vector<MapAxis> bound_axes(std::string_view caller, const AxisNames& names)
 
 Arrays reduce_along(std::string_view caller, Collective::Kind kind, Arrays leaves, const AxisNames& names) {
   const std::vector<MapAxis> axes = bound_axes(caller, names);
-  for (const MapAxis& axis : axes | std::views::reverse) leaves = all_reduce(kind, attributes_of(axis), leaves);
+  for (const MapAxis& axis : axes | std::views::reverse)
+    leaves = all_reduce(kind, attributes_of(axis), leaves);
   return leaves;
 }
 
@@ -32,12 +34,14 @@ Arrays each_promoted(Arrays leaves, Arrays (*promotion)(const Arrays&)) {
 }
 
 /// `x` with one row in front for each member, cut from `axis`.
-Array rows_for_members(std::string_view caller, const Array& x, const MapAxis& members, int axis, bool tiled) {
+Array rows_for_members(std::string_view caller, const Array& x, const MapAxis& members, int axis,
+                       bool tiled) {
   const int along = resolve_axis(caller, axis, x.ndim());
   Shape shape = x.shape();
   if (tiled ? members.size == 0 || shape[along] % members.size != 0 : shape[along] != members.size) {
-    fail("{}: axis {} of {} has extent {}, but \"{}\" has {} instances. Make it {}.", caller, axis, to_string(shape), shape[along],
-         members.name, members.size, tiled ? "a multiple of that" : "equal to that, or set tiled");
+    fail("{}: axis {} of {} has extent {}, but \"{}\" has {} instances. Make it {}.", caller, axis,
+         to_string(shape), shape[along], members.name, members.size,
+         tiled ? "a multiple of that" : "equal to that, or set tiled");
   }
   if (tiled) {
     shape[along] /= members.size;
@@ -65,26 +69,33 @@ Arrays psum(const Arrays& leaves, const AxisNames& axes) {
 }
 
 Arrays pmean(const Arrays& leaves, const AxisNames& axes) {
-  Arrays sums = reduce_along("pmean", Collective::Kind::all_sum, each_promoted(leaves, promote_to_float), axes);
+  Arrays sums =
+      reduce_along("pmean", Collective::Kind::all_sum, each_promoted(leaves, promote_to_float), axes);
   const std::int64_t count = axis_size(axes);
   for (Array& sum : sums) sum = sum / count;
   return sums;
 }
 
-Arrays pmax(const Arrays& leaves, const AxisNames& axes) { return reduce_along("pmax", Collective::Kind::all_max, leaves, axes); }
-Arrays pmin(const Arrays& leaves, const AxisNames& axes) { return reduce_along("pmin", Collective::Kind::all_min, leaves, axes); }
+Arrays pmax(const Arrays& leaves, const AxisNames& axes) {
+  return reduce_along("pmax", Collective::Kind::all_max, leaves, axes);
+}
+Arrays pmin(const Arrays& leaves, const AxisNames& axes) {
+  return reduce_along("pmin", Collective::Kind::all_min, leaves, axes);
+}
 
 }  // namespace detail
 
 using namespace detail;
 
 Array all_gather(const Array& x, const std::string& axis_name, const TileOptions& options) {
-  return line_up("all_gather", gather_rows(attributes_of(bound_axis("all_gather", axis_name)), x), options.axis, options.tiled);
+  return line_up("all_gather", gather_rows(attributes_of(bound_axis("all_gather", axis_name)), x),
+                 options.axis, options.tiled);
 }
 
 Array psum_scatter(const Array& x, const std::string& axis_name, const TileOptions& options) {
   const MapAxis axis = bound_axis("psum_scatter", axis_name);
-  return sum_own_row(attributes_of(axis), rows_for_members("psum_scatter", promote_to_number({x}).front(), axis, options.axis, options.tiled));
+  return sum_own_row(attributes_of(axis), rows_for_members("psum_scatter", promote_to_number({x}).front(),
+                                                           axis, options.axis, options.tiled));
 }
 
 Array all_to_all(const Array& x, const std::string& axis_name, const AllToAllOptions& options) {
@@ -98,10 +109,14 @@ Array ppermute(const Array& x, const std::string& axis_name, const std::vector<s
   Shape sources(axis.size, -1);
   for (const auto& [source, destination] : pairs) {
     if (std::min(source, destination) < 0 || std::max(source, destination) >= axis.size) {
-      fail("ppermute: the pair ({}, {}) is out of range for \"{}\". Use indices from 0 to {}.", source, destination, axis_name, axis.size - 1);
+      fail("ppermute: the pair ({}, {}) is out of range for \"{}\". Use indices from 0 to {}.", source,
+           destination, axis_name, axis.size - 1);
     }
     if (sources[destination] >= 0 || std::ranges::count(sources, source) > 0) {
-      fail("ppermute: the pair ({}, {}) repeats a source or a destination. Use each at most once, or use all_gather.", source, destination);
+      fail(
+          "ppermute: the pair ({}, {}) repeats a source or a destination. Use each at most once, or use "
+          "all_gather.",
+          source, destination);
     }
     sources[destination] = source;
   }

@@ -8,16 +8,19 @@ namespace {
 
 const Op& kIota = define_op({
     .name = "iota",
-    .infer = [](const Attributes& attributes, const Types& /*inputs*/) {
-      const std::int64_t count = attributes.integer("count");
-      return Types{with_shape({std::in_range<std::int32_t>(count) ? DType::i32 : DType::i64}, {count})};
-    },
+    .infer =
+        [](const Attributes& attributes, const Types& /*inputs*/) {
+          const std::int64_t count = attributes.integer("count");
+          return Types{with_shape({std::in_range<std::int32_t>(count) ? DType::i32 : DType::i64}, {count})};
+        },
 });
 
 }  // namespace
 }  // namespace detail
 
-Array full(const Shape& shape, const Array& value, DType dtype) { return broadcast_to(astype(value, dtype), shape); }
+Array full(const Shape& shape, const Array& value, DType dtype) {
+  return broadcast_to(astype(value, dtype), shape);
+}
 Array zeros(const Shape& shape, DType dtype) { return full(shape, 0, dtype); }
 Array ones(const Shape& shape, DType dtype) { return full(shape, 1, dtype); }
 Array zeros_like(const Array& x) { return zeros(x.shape(), x.dtype()); }

@@ -12,15 +12,18 @@ namespace {
 /// Copies labels to i32 and refuses those that are no class, so that the loss kernels can trust them.
 class CheckLabels final : public Kernel {
  public:
-  explicit CheckLabels(const KernelSpec& spec) : labels_(spec.inputs[0]), classes_(spec.attributes.integer("classes")) {}
+  explicit CheckLabels(const KernelSpec& spec)
+      : labels_(spec.inputs[0]), classes_(spec.attributes.integer("classes")) {}
 
   void run(const KernelCall& call) const override {
     visit_dtype(labels_.dtype, [&]<class T>(T /*tag*/) {
       for (std::int64_t i = 0, count = labels_.size(); i < count; ++i) {
         const auto label = static_cast<std::int64_t>(call.input<T>(0)[i]);
         if (label < 0 || label >= classes_) {
-          fail("softmax_cross_entropy: the label {} at position {} is out of range for {} classes. Use labels from 0 to {}, or give the model more outputs.",
-               label, i, classes_, classes_ - 1);
+          fail(
+              "softmax_cross_entropy: the label {} at position {} is out of range for {} classes. Use labels "
+              "from 0 to {}, or give the model more outputs.",
+              label, i, classes_, classes_ - 1);
         }
         call.output<std::int32_t>(0)[i] = static_cast<std::int32_t>(label);
       }
@@ -34,9 +37,11 @@ class CheckLabels final : public Kernel {
 
 const Op& kCheckLabels = define_op({
     .name = "check_labels",
-    .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return Types{{DType::i32, inputs.at(0).shape}}; },
+    .infer = [](const Attributes& /*attributes*/,
+                const Types& inputs) { return Types{{DType::i32, inputs.at(0).shape}}; },
     .batch = batch_leading_axes,
-    .kernel = [](const KernelSpec& spec, const Backend& /*backend*/) { return std::make_unique<CheckLabels>(spec); },
+    .kernel = [](const KernelSpec& spec,
+                 const Backend& /*backend*/) { return std::make_unique<CheckLabels>(spec); },
 });
 
 // From the logits, the labels and the losses' cotangent.
@@ -44,20 +49,25 @@ const Op& kCrossEntropyGrad = define_op({
     .name = "softmax_cross_entropy_grad",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return Types{inputs.at(0)}; },
     .batch = batch_leading_axes,
-    .decompose = [](const Attributes& /*attributes*/, const Arrays& inputs) {
-      const Array& logits = inputs[0];
-      return Arrays{(softmax(logits) - one_hot(inputs[1], logits.shape(-1), logits.dtype())) * expand_dims(inputs[2], -1)};
-    },
+    .decompose =
+        [](const Attributes& /*attributes*/, const Arrays& inputs) {
+          const Array& logits = inputs[0];
+          return Arrays{(softmax(logits) - one_hot(inputs[1], logits.shape(-1), logits.dtype())) *
+                        expand_dims(inputs[2], -1)};
+        },
 });
 
 const Op& kCrossEntropy = define_op({
     .name = "softmax_cross_entropy",
-    .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return Types{with_shape(inputs.at(0), inputs.at(1).shape)}; },
+    .infer = [](const Attributes& /*attributes*/,
+                const Types& inputs) { return Types{with_shape(inputs.at(0), inputs.at(1).shape)}; },
     .vjp = [](const Backward& b) { return Arrays{call(kCrossEntropyGrad, {}, {b.x(0), b.x(1), b.g()}), {}}; },
     .batch = batch_leading_axes,
-    .decompose = [](const Attributes& /*attributes*/, const Arrays& inputs) {
-      return Arrays{-squeeze(take_along_axis(log_softmax(inputs[0]), expand_dims(inputs[1], -1), -1), -1)};
-    },
+    .decompose =
+        [](const Attributes& /*attributes*/, const Arrays& inputs) {
+          return Arrays{
+              -squeeze(take_along_axis(log_softmax(inputs[0]), expand_dims(inputs[1], -1), -1), -1)};
+        },
 });
 
 }  // namespace
@@ -66,9 +76,12 @@ const Op& kCrossEntropy = define_op({
 using namespace detail;
 
 Array softmax_cross_entropy(const Array& logits, const Array& labels) {
-  if (logits.ndim() == 0 || logits.shape(-1) == 0 || part(logits.shape(), 0, logits.ndim() - 1) != labels.shape() || !is_integer(labels.dtype())) {
-    fail("softmax_cross_entropy: the logits are {} and the labels are {}. Give logits [..., classes] and integer labels [...].",
-         to_string(type_of(logits)), to_string(type_of(labels)));
+  if (logits.ndim() == 0 || logits.shape(-1) == 0 ||
+      part(logits.shape(), 0, logits.ndim() - 1) != labels.shape() || !is_integer(labels.dtype())) {
+    fail(
+        "softmax_cross_entropy: the logits are {} and the labels are {}. Give logits [..., classes] and "
+        "integer labels [...].",
+        to_string(type_of(logits)), to_string(type_of(labels)));
   }
   const Array checked = call(kCheckLabels, {{"classes", logits.shape(-1)}}, {labels});
   return call(kCrossEntropy, {}, {promote_to_float({logits}).front(), checked});

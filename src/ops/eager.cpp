@@ -19,11 +19,12 @@ DeviceImpl& device_for(const Arrays& inputs) {
   return default_device();
 }
 
-Arrays run_kernel(DeviceImpl& device, const KernelSpec& spec, const std::vector<Stored>& inputs, const Types& types,
-                  bool has_effects) {
+Arrays run_kernel(DeviceImpl& device, const KernelSpec& spec, const std::vector<Stored>& inputs,
+                  const Types& types, bool has_effects) {
   std::vector<const std::byte*> reads;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    reads.push_back(inputs[i].data.get() + spec.inputs[i].offset * static_cast<std::int64_t>(size_of(spec.inputs[i].dtype)));
+    reads.push_back(inputs[i].data.get() +
+                    spec.inputs[i].offset * static_cast<std::int64_t>(size_of(spec.inputs[i].dtype)));
   }
   Arrays outputs;
   std::vector<std::byte*> writes;
@@ -42,11 +43,17 @@ Arrays run_kernel(DeviceImpl& device, const KernelSpec& spec, const std::vector<
 }
 
 /// Runs a fused loop of one op, or a copy if `node` is null.
-Array run_loop(DeviceImpl& device, const Node* node, std::vector<Layout> layouts, const std::vector<Stored>& inputs, const Type& output) {
+Array run_loop(DeviceImpl& device, const Node* node, std::vector<Layout> layouts,
+               const std::vector<Stored>& inputs, const Type& output) {
   const auto body = std::make_shared<Graph>();
   for (const Layout& layout : layouts) body->add_input({layout.dtype});
-  body->set_outputs(node == nullptr ? body->inputs() : body->add_node({node->op, node->attributes, body->inputs()}, {{output.dtype}}));
-  const KernelSpec spec{std::string(kFusedOp), {{"body", GraphPtr(body)}}, std::move(layouts), {{output.dtype, {output.size()}}}};
+  body->set_outputs(node == nullptr
+                        ? body->inputs()
+                        : body->add_node({node->op, node->attributes, body->inputs()}, {{output.dtype}}));
+  const KernelSpec spec{std::string(kFusedOp),
+                        {{"body", GraphPtr(body)}},
+                        std::move(layouts),
+                        {{output.dtype, {output.size()}}}};
   return run_kernel(device, spec, inputs, {output}, false).front();
 }
 
@@ -55,7 +62,8 @@ Arrays run_view(const Op& op, const Attributes& attributes, const Array& input, 
   Arrays outputs;
   for (const Type& type : types) {
     // Strides can express every view of a dense array.
-    const Layout layout = op.view(attributes, Layout::dense(type_of(input)), outputs.size()).value();  // NOLINT(bugprone-unchecked-optional-access)
+    const Layout layout = op.view(attributes, Layout::dense(type_of(input)), outputs.size())
+                              .value();  // NOLINT(bugprone-unchecked-optional-access)
     const bool shares = layout.is_dense() && layout.size() > 0;
     outputs.push_back(shares ? make_array(type, advanced(source, layout.offset * size_of(type.dtype)))
                              : run_loop(*source.device, nullptr, {layout}, {source}, type));
@@ -68,7 +76,8 @@ Arrays run_view(const Op& op, const Attributes& attributes, const Array& input, 
 Arrays run_now(const Op& op, const Attributes& attributes, const Arrays& inputs, const Types& outputs) {
   if (op.view) return run_view(op, attributes, inputs.front(), outputs);
   DeviceImpl& device = device_for(inputs);
-  if (!can_run(device.backend(), op, attributes, types_of(inputs))) return substitute(device.backend(), op, attributes, inputs);
+  if (!can_run(device.backend(), op, attributes, types_of(inputs)))
+    return substitute(device.backend(), op, attributes, inputs);
 
   std::vector<Stored> stored;
   std::vector<Layout> layouts;
@@ -79,7 +88,8 @@ Arrays run_now(const Op& op, const Attributes& attributes, const Arrays& inputs,
   }
   const Node node{op.name, attributes};
   if (op.elementwise) return {run_loop(device, &node, std::move(layouts), stored, outputs.front())};
-  return run_kernel(device, {op.name, attributes, std::move(layouts), outputs}, stored, outputs, has_effects(node));
+  return run_kernel(device, {op.name, attributes, std::move(layouts), outputs}, stored, outputs,
+                    has_effects(node));
 }
 
 bool can_run(const Backend& backend, const Op& op, const Attributes& attributes, const Types& inputs) {
@@ -91,11 +101,13 @@ Arrays substitute(const Backend& backend, const Op& op, const Attributes& attrib
   Types wide_types = types;
   for (Type& type : wide_types) type.dtype = is_half(type.dtype) ? DType::f32 : type.dtype;
   // A nested graph fixes its operands' dtypes.
-  if (wide_types != types && nested_graphs(attributes).empty() && (op.decompose || can_run(backend, op, attributes, wide_types))) {
+  if (wide_types != types && nested_graphs(attributes).empty() &&
+      (op.decompose || can_run(backend, op, attributes, wide_types))) {
     Arrays outputs = apply_op(op, attributes, convert(inputs, wide_types));
     return convert(outputs, op.infer(attributes, types));
   }
-  if (!op.decompose) fail("{}: there is no kernel for ({}). Convert the operands with astype.", op.name, to_string(types));
+  if (!op.decompose)
+    fail("{}: there is no kernel for ({}). Convert the operands with astype.", op.name, to_string(types));
   return convert(op.decompose(attributes, inputs), op.infer(attributes, types));
 }
 

@@ -8,16 +8,19 @@ namespace shoal::detail {
 const Op& define_elementwise(const std::string& name, const std::vector<Partial>& partials, Formula formula) {
   Op op{
       .name = name,
-      .infer = [name](const Attributes& /*attributes*/, const Types& inputs) {
-        check_one_dtype(name, inputs);
-        return Types{with_shape(common_type(inputs), common_shape(name, inputs))};
-      },
+      .infer =
+          [name](const Attributes& /*attributes*/, const Types& inputs) {
+            check_one_dtype(name, inputs);
+            return Types{with_shape(common_type(inputs), common_shape(name, inputs))};
+          },
       .batch = batch_elementwise,
       .elementwise = true,
       .blocks_gradient = partials.empty() && formula == nullptr,
   };
   if (formula != nullptr) {
-    op.decompose = [formula](const Attributes& attributes, const Arrays& inputs) { return Arrays{formula(attributes, inputs)}; };
+    op.decompose = [formula](const Attributes& attributes, const Arrays& inputs) {
+      return Arrays{formula(attributes, inputs)};
+    };
   }
   if (!partials.empty()) {
     op.vjp = [partials](const Backward& b) {
@@ -40,7 +43,8 @@ Shape common_shape(std::string_view caller, const Types& types) {
 Batched batch_elementwise(const Batching& call) {
   Arrays inputs = call.inputs;
   int rank = 0;
-  for (std::size_t i = 0; i < inputs.size(); ++i) rank = std::max(rank, inputs[i].ndim() + (call.mapped[i] ? 0 : 1));
+  for (std::size_t i = 0; i < inputs.size(); ++i)
+    rank = std::max(rank, inputs[i].ndim() + (call.mapped[i] ? 0 : 1));
   // Broadcasting aligns the last axes, so mapped inputs are filled up behind the mapped axis.
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (!call.mapped[i]) continue;

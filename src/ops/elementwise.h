@@ -15,7 +15,8 @@ using Formula = Array (*)(const Attributes&, const Arrays&);
 
 /// An op on operands of one dtype. With no partials, its formula is differentiated; with neither, it has
 /// no gradient.
-const Op& define_elementwise(const std::string& name, const std::vector<Partial>& partials, Formula formula = nullptr);
+const Op& define_elementwise(const std::string& name, const std::vector<Partial>& partials,
+                             Formula formula = nullptr);
 
 /// The shape to which all broadcast.
 Shape common_shape(std::string_view caller, const Types& types);

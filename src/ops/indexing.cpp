@@ -24,37 +24,43 @@ Batched batch_take(const Batching& call) {
 
 const Op& kTake = define_op({
     .name = "take",
-    .infer = [](const Attributes& /*attributes*/, const Types& inputs) {
-      return Types{with_shape(inputs.at(0), joined(inputs.at(1).shape, {inputs[0].shape.at(2)}))};
-    },
+    .infer =
+        [](const Attributes& /*attributes*/, const Types& inputs) {
+          return Types{with_shape(inputs.at(0), joined(inputs.at(1).shape, {inputs[0].shape.at(2)}))};
+        },
     .vjp = [](const Backward& b) { return Arrays{add_to_rows(zeros_like(b.x()), b.x(1), b.g()), {}}; },
     .batch = batch_take,
 });
 
 const Op& kScatterAdd = define_op({
     .name = "scatter_add",
-    .infer = [](const Attributes& /*attributes*/, const Types& inputs) {
-      return Types{with_shape(common_type({inputs.at(0), inputs.at(2)}), inputs[0].shape)};
-    },
-    .vjp = [](const Backward& b) {
-      if (!b.wanted[2]) return Arrays{b.g(), {}, {}};
-      const Array& indices = b.x(1);
-      const std::int64_t rows = b.x().shape(1);
-      const Array landed = expand_dims((indices >= -rows) & (indices < rows), -1);
-      return Arrays{b.g(), {}, where(landed, take_rows(b.g(), indices), 0)};
-    },
+    .infer =
+        [](const Attributes& /*attributes*/, const Types& inputs) {
+          return Types{with_shape(common_type({inputs.at(0), inputs.at(2)}), inputs[0].shape)};
+        },
+    .vjp =
+        [](const Backward& b) {
+          if (!b.wanted[2]) return Arrays{b.g(), {}, {}};
+          const Array& indices = b.x(1);
+          const std::int64_t rows = b.x().shape(1);
+          const Array landed = expand_dims((indices >= -rows) & (indices < rows), -1);
+          return Arrays{b.g(), {}, where(landed, take_rows(b.g(), indices), 0)};
+        },
     .batch = [](const Batching& call) { return batch_into_first_axis(call, 3); },
 });
 
 Array take_rows(const Array& x, const Array& indices) { return call(kTake, {}, {x, indices}); }
 
-Array add_to_rows(const Array& x, const Array& indices, const Array& updates) { return call(kScatterAdd, {}, {x, indices, updates}); }
+Array add_to_rows(const Array& x, const Array& indices, const Array& updates) {
+  return call(kScatterAdd, {}, {x, indices, updates});
+}
 
 /// Indices too large for i32 stay out of range.
 Array as_indices(std::string_view caller, const Array& indices) {
   using Limits = std::numeric_limits<std::int32_t>;
   if (!is_integer(indices.dtype())) {
-    fail("{}: the indices are {}, but have to be integers. Convert them with astype.", caller, name_of(indices.dtype()));
+    fail("{}: the indices are {}, but have to be integers. Convert them with astype.", caller,
+         name_of(indices.dtype()));
   }
   const bool fits = promote_types(indices.dtype(), DType::i32) == DType::i32;
   return astype(fits ? indices : clip(astype(indices, DType::i64), Limits::min(), Limits::max()), DType::i32);
@@ -67,7 +73,8 @@ struct AlongAxis {
     const Shape before = part(x.shape(), 0, along);
     const Shape after = part(x.shape(), along + 1);
     if (!std::in_range<std::int32_t>(x.shape(along))) {
-      fail("{}: axis {} of {} is too long for 32-bit indices. Reshape the array first.", caller, axis, to_string(x.shape()));
+      fail("{}: axis {} of {} is too long for 32-bit indices. Reshape the array first.", caller, axis,
+           to_string(x.shape()));
     }
     table = reshape(x, {element_count(before), x.shape(along), element_count(after)});
     indices = repeat_in_front(reshape(as_indices(caller, wanted), {wanted.size()}), table.shape(0));
@@ -79,14 +86,17 @@ struct AlongAxis {
 };
 
 /// The first index of a block along each axis.
-Arrays clamped_starts(std::string_view caller, const Shape& extents, const Arrays& starts, const Shape& sizes) {
+Arrays clamped_starts(std::string_view caller, const Shape& extents, const Arrays& starts,
+                      const Shape& sizes) {
   bool fits = starts.size() == extents.size() && sizes.size() == extents.size();
   for (std::size_t axis = 0; fits && axis < extents.size(); ++axis) {
     fits = starts[axis].ndim() == 0 && sizes[axis] >= 0 && sizes[axis] <= extents[axis];
   }
   if (!fits) {
-    fail("{}: a block of {} at ({}) does not fit {}. Give every axis one scalar start, and a size within its extent.",
-         caller, to_string(sizes), to_string(types_of(starts)), to_string(extents));
+    fail(
+        "{}: a block of {} at ({}) does not fit {}. Give every axis one scalar start, and a size within its "
+        "extent.",
+        caller, to_string(sizes), to_string(types_of(starts)), to_string(extents));
   }
   Arrays clamped;
   for (std::size_t axis = 0; axis < extents.size(); ++axis) {
@@ -111,12 +121,15 @@ Array take_along_axis(const Array& x, const Array& indices, int axis) {
   Shape expected = x.shape();
   if (indices.ndim() == x.ndim()) expected[along] = indices.shape(along);
   if (indices.shape() != expected) {
-    fail("take_along_axis: the indices {} and the array {} differ outside axis {}. Broadcast the indices first.",
-         to_string(indices.shape()), to_string(x.shape()), axis);
+    fail(
+        "take_along_axis: the indices {} and the array {} differ outside axis {}. Broadcast the indices "
+        "first.",
+        to_string(indices.shape()), to_string(x.shape()), axis);
   }
   const Array rows = moveaxis(as_indices("take_along_axis", indices), along, -1);
   const std::int64_t batch = element_count(part(rows.shape(), 0, rows.ndim() - 1));
-  const Array taken = take_rows(reshape(moveaxis(x, along, -1), {batch, x.shape(along), 1}), reshape(rows, {batch, rows.shape(-1)}));
+  const Array taken = take_rows(reshape(moveaxis(x, along, -1), {batch, x.shape(along), 1}),
+                                reshape(rows, {batch, rows.shape(-1)}));
   return moveaxis(reshape(taken, rows.shape()), -1, along);
 }
 
@@ -127,7 +140,8 @@ Array scatter_add(const Array& x, const Array& indices, const Array& updates, in
     fail("scatter_add: the updates are {}, but the indices select {}. Give updates that broadcast to that.",
          to_string(updates.shape()), to_string(along.taken));
   }
-  const Array rows = reshape(broadcast_to(operands[1], along.taken), joined(along.indices.shape(), {along.table.shape(2)}));
+  const Array rows =
+      reshape(broadcast_to(operands[1], along.taken), joined(along.indices.shape(), {along.table.shape(2)}));
   const Array sums = reshape(add_to_rows(along.table, along.indices, rows), x.shape());
   return common_type(types_of({x, updates})).dtype == DType::boolean ? astype(sums, DType::boolean) : sums;
 }

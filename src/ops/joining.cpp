@@ -28,12 +28,13 @@ Types infer_concatenate(const Attributes& attributes, const Types& inputs) {
 const Op& kConcatenate = define_op({
     .name = "concatenate",
     .infer = infer_concatenate,
-    .vjp = [](const Backward& b) {
-      const auto axis = static_cast<int>(b.attributes.integer("axis"));
-      Shape sizes;
-      for (const Array& x : b.inputs) sizes.push_back(x.shape(axis));
-      return split_sizes(b.g(), sizes, axis);
-    },
+    .vjp =
+        [](const Backward& b) {
+          const auto axis = static_cast<int>(b.attributes.integer("axis"));
+          Shape sizes;
+          for (const Array& x : b.inputs) sizes.push_back(x.shape(axis));
+          return split_sizes(b.g(), sizes, axis);
+        },
     .batch = batch_with_axis,
 });
 
@@ -49,20 +50,28 @@ Types infer_pad(const Attributes& attributes, const Types& inputs) {
 const Op& kPad = define_op({
     .name = "pad",
     .infer = infer_pad,
-    .vjp = [](const Backward& b) {
-      Shape stops = b.g().shape();
-      for (std::size_t axis = 0; axis < stops.size(); ++axis) stops[axis] -= b.attributes.integers("after")[axis];
-      return Arrays{slice(b.g(), b.attributes.integers("before"), stops, shifted(b.attributes.integers("gaps")))};
-    },
-    .batch = [](const Batching& call) {
-      const auto widths = [&](std::string_view name) { return joined({0}, call.attributes.integers(name)); };
-      return all_mapped({pad_with_gaps(call.inputs[0], widths("before"), widths("after"), widths("gaps"), call.attributes.number("value"))});
-    },
+    .vjp =
+        [](const Backward& b) {
+          Shape stops = b.g().shape();
+          for (std::size_t axis = 0; axis < stops.size(); ++axis)
+            stops[axis] -= b.attributes.integers("after")[axis];
+          return Arrays{
+              slice(b.g(), b.attributes.integers("before"), stops, shifted(b.attributes.integers("gaps")))};
+        },
+    .batch =
+        [](const Batching& call) {
+          const auto widths = [&](std::string_view name) {
+            return joined({0}, call.attributes.integers(name));
+          };
+          return all_mapped({pad_with_gaps(call.inputs[0], widths("before"), widths("after"), widths("gaps"),
+                                           call.attributes.number("value"))});
+        },
 });
 
 }  // namespace
 
-Array pad_with_gaps(const Array& x, const Shape& before, const Shape& after, const Shape& gaps, double value) {
+Array pad_with_gaps(const Array& x, const Shape& before, const Shape& after, const Shape& gaps,
+                    double value) {
   const Shape none(x.ndim(), 0);
   if (before == none && after == none && gaps == none) return x;
   if (x.dtype() == DType::boolean) value = value != 0 ? 1 : 0;
@@ -75,12 +84,14 @@ using namespace detail;
 
 Array pad(const Array& x, const std::vector<std::pair<std::int64_t, std::int64_t>>& widths, double value) {
   if (widths.size() != x.shape().size()) {
-    fail("pad: {} pairs of widths were given for {}. Give one pair per axis.", widths.size(), to_string(x.shape()));
+    fail("pad: {} pairs of widths were given for {}. Give one pair per axis.", widths.size(),
+         to_string(x.shape()));
   }
   Shape before;
   Shape after;
   for (const auto& [low, high] : widths) {
-    if (low < 0 || high < 0) fail("pad: the widths ({}, {}) are negative. Use slice to cut elements off.", low, high);
+    if (low < 0 || high < 0)
+      fail("pad: the widths ({}, {}) are negative. Use slice to cut elements off.", low, high);
     element_count({std::max(low, high)});  // Refuses widths whose sum would overflow.
     before.push_back(low);
     after.push_back(high);
@@ -100,7 +111,8 @@ Array stack(const Arrays& parts, int axis) {
   Arrays rows;
   for (const Array& x : promote(parts)) {
     if (x.shape() != parts.front().shape()) {
-      fail("stack: the shapes {} and {} differ. Give parts of one shape.", to_string(parts.front().shape()), to_string(x.shape()));
+      fail("stack: the shapes {} and {} differ. Give parts of one shape.", to_string(parts.front().shape()),
+           to_string(x.shape()));
     }
     rows.push_back(expand_dims(x, along));
   }

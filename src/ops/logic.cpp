@@ -9,10 +9,11 @@ namespace {
 const Op& define_comparison(const std::string& name) {
   return define_op({
       .name = name,
-      .infer = [name](const Attributes& /*attributes*/, const Types& inputs) {
-        check_one_dtype(name, inputs);
-        return Types{with_shape({DType::boolean}, common_shape(name, inputs))};
-      },
+      .infer =
+          [name](const Attributes& /*attributes*/, const Types& inputs) {
+            check_one_dtype(name, inputs);
+            return Types{with_shape({DType::boolean}, common_shape(name, inputs))};
+          },
       .batch = batch_elementwise,
       .elementwise = true,
   });
@@ -25,17 +26,19 @@ const Op& kLessEqual = define_comparison("less_equal");
 
 const Op& kWhere = define_op({
     .name = "where",
-    .infer = [](const Attributes& /*attributes*/, const Types& inputs) {
-      const Types choices = part(inputs, 1);
-      check_one_dtype("where", choices);
-      return Types{with_shape(common_type(choices), common_shape("where", inputs))};
-    },
-    .vjp = [](const Backward& b) {
-      Arrays cotangents(3);
-      if (b.wanted[1]) cotangents[1] = unbroadcast(where(b.x(0), b.g(), 0), b.x(1).shape());
-      if (b.wanted[2]) cotangents[2] = unbroadcast(where(b.x(0), 0, b.g()), b.x(2).shape());
-      return cotangents;
-    },
+    .infer =
+        [](const Attributes& /*attributes*/, const Types& inputs) {
+          const Types choices = part(inputs, 1);
+          check_one_dtype("where", choices);
+          return Types{with_shape(common_type(choices), common_shape("where", inputs))};
+        },
+    .vjp =
+        [](const Backward& b) {
+          Arrays cotangents(3);
+          if (b.wanted[1]) cotangents[1] = unbroadcast(where(b.x(0), b.g(), 0), b.x(1).shape());
+          if (b.wanted[2]) cotangents[2] = unbroadcast(where(b.x(0), 0, b.g()), b.x(2).shape());
+          return cotangents;
+        },
     .batch = batch_elementwise,
     .elementwise = true,
 });
@@ -48,8 +51,8 @@ const Op& kRightShift = define_elementwise("right_shift", {});
 
 Array call_on_bits(const Op& op, const Arrays& operands) {
   if (is_floating(operands.front().dtype())) {
-    fail("{}: the operands are {}, but have to be integers or booleans. Convert them with astype or bitcast.", op.name,
-         name_of(operands.front().dtype()));
+    fail("{}: the operands are {}, but have to be integers or booleans. Convert them with astype or bitcast.",
+         op.name, name_of(operands.front().dtype()));
   }
   return call(op, {}, operands);
 }
@@ -77,7 +80,11 @@ Array operator&(const Array& a, const Array& b) { return call_on_bits(kAnd, prom
 Array operator|(const Array& a, const Array& b) { return call_on_bits(kOr, promote({a, b})); }
 Array operator^(const Array& a, const Array& b) { return call_on_bits(kXor, promote({a, b})); }
 Array operator~(const Array& x) { return x ^ convert(-1, x.dtype(), x.weakly_typed()); }
-Array left_shift(const Array& x, const Array& count) { return call_on_bits(kLeftShift, promote_to_number({x, count})); }
-Array right_shift(const Array& x, const Array& count) { return call_on_bits(kRightShift, promote_to_number({x, count})); }
+Array left_shift(const Array& x, const Array& count) {
+  return call_on_bits(kLeftShift, promote_to_number({x, count}));
+}
+Array right_shift(const Array& x, const Array& count) {
+  return call_on_bits(kRightShift, promote_to_number({x, count}));
+}
 
 }  // namespace shoal

@@ -13,14 +13,17 @@ Array flipped(const Array& matrices) { return swapaxes(matrices, -1, -2); }
 // [batch..., M, K] times [batch..., K, N].
 const Op& kMatmul = define_op({
     .name = "matmul",
-    .infer = [](const Attributes& /*attributes*/, const Types& inputs) {
-      Shape shape = inputs.at(0).shape;
-      shape.back() = inputs.at(1).shape.back();
-      return Types{with_shape(common_type(inputs), shape)};
-    },
-    .vjp = [](const Backward& b) {
-      return Arrays{b.wanted[0] ? matmul(b.g(), flipped(b.x(1))) : Array(), b.wanted[1] ? matmul(flipped(b.x(0)), b.g()) : Array()};
-    },
+    .infer =
+        [](const Attributes& /*attributes*/, const Types& inputs) {
+          Shape shape = inputs.at(0).shape;
+          shape.back() = inputs.at(1).shape.back();
+          return Types{with_shape(common_type(inputs), shape)};
+        },
+    .vjp =
+        [](const Backward& b) {
+          return Arrays{b.wanted[0] ? matmul(b.g(), flipped(b.x(1))) : Array(),
+                        b.wanted[1] ? matmul(flipped(b.x(0)), b.g()) : Array()};
+        },
     .batch = [](const Batching& call) { return all_mapped({matmul(call.inputs[0], call.inputs[1])}); },
 });
 
@@ -28,21 +31,27 @@ Array multiply_matrices(const Array& a, const Array& b) {
   if (b.ndim() == 2) {
     // One tall product is faster than a batch, and its gradient for b needs no sum.
     const Shape rows = part(a.shape(), 0, a.ndim() - 1);
-    return reshape(call(kMatmul, {}, {reshape(a, {element_count(rows), a.shape(-1)}), b}), joined(rows, {b.shape(1)}));
+    return reshape(call(kMatmul, {}, {reshape(a, {element_count(rows), a.shape(-1)}), b}),
+                   joined(rows, {b.shape(1)}));
   }
   const Shape batch = broadcast_shapes("matmul", batch_axes(a.shape()), batch_axes(b.shape()));
-  const auto repeated = [&](const Array& x) { return broadcast_to(x, joined(batch, part(x.shape(), x.ndim() - 2))); };
+  const auto repeated = [&](const Array& x) {
+    return broadcast_to(x, joined(batch, part(x.shape(), x.ndim() - 2)));
+  };
   return call(kMatmul, {}, {repeated(a), repeated(b)});
 }
 
 void check_contraction(std::string_view caller, const Array& a, const Array& b) {
   if (a.ndim() == 0 || b.ndim() == 0) {
-    fail("{}: {} times {} has a scalar operand. Use * to scale an array.", caller, to_string(a.shape()), to_string(b.shape()));
+    fail("{}: {} times {} has a scalar operand. Use * to scale an array.", caller, to_string(a.shape()),
+         to_string(b.shape()));
   }
   const std::int64_t rows = b.shape(b.ndim() == 1 ? 0 : -2);
   if (a.shape(-1) != rows) {
-    fail("{}: {} times {} contracts {} columns with {} rows. Transpose or reshape an operand so that they agree.", caller,
-         to_string(a.shape()), to_string(b.shape()), a.shape(-1), rows);
+    fail(
+        "{}: {} times {} contracts {} columns with {} rows. Transpose or reshape an operand so that they "
+        "agree.",
+        caller, to_string(a.shape()), to_string(b.shape()), a.shape(-1), rows);
   }
 }
 

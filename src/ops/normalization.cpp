@@ -11,27 +11,32 @@ enum class Norm : std::uint8_t { layer, rms };
 
 Array centred(Norm norm, const Array& x) { return norm == Norm::layer ? x - mean(x, -1, true) : x; }
 
-Array inverse_spread(const Attributes& attributes, const Array& x) { return rsqrt(mean(square(x), -1, true) + attributes.number("epsilon")); }
+Array inverse_spread(const Attributes& attributes, const Array& x) {
+  return rsqrt(mean(square(x), -1, true) + attributes.number("epsilon"));
+}
 
 // From the input, the scale and the output's cotangent.
 template <Norm kNorm>
 const Op& define_norm_grad(const std::string& name) {
   return define_op({
       .name = name,
-      .infer = [](const Attributes& /*attributes*/, const Types& inputs) {
-        return joined({inputs.at(0)}, Types(kNorm == Norm::layer ? 2 : 1, inputs.at(1)));
-      },
-      .decompose = [](const Attributes& attributes, const Arrays& inputs) {
-        const Array x = centred(kNorm, inputs[0]);
-        const Array& scale = inputs[1];
-        const Array& g = inputs[2];
-        const Array factor = inverse_spread(attributes, x);
-        const Array unit = x * factor;
-        const Array by_unit = g * scale;
-        Arrays cotangents{factor * (centred(kNorm, by_unit) - unit * mean(by_unit * unit, -1, true)), unbroadcast(g * unit, scale.shape())};
-        if (kNorm == Norm::layer) cotangents.push_back(unbroadcast(g, scale.shape()));
-        return cotangents;
-      },
+      .infer =
+          [](const Attributes& /*attributes*/, const Types& inputs) {
+            return joined({inputs.at(0)}, Types(kNorm == Norm::layer ? 2 : 1, inputs.at(1)));
+          },
+      .decompose =
+          [](const Attributes& attributes, const Arrays& inputs) {
+            const Array x = centred(kNorm, inputs[0]);
+            const Array& scale = inputs[1];
+            const Array& g = inputs[2];
+            const Array factor = inverse_spread(attributes, x);
+            const Array unit = x * factor;
+            const Array by_unit = g * scale;
+            Arrays cotangents{factor * (centred(kNorm, by_unit) - unit * mean(by_unit * unit, -1, true)),
+                              unbroadcast(g * unit, scale.shape())};
+            if (kNorm == Norm::layer) cotangents.push_back(unbroadcast(g, scale.shape()));
+            return cotangents;
+          },
   });
 }
 
@@ -39,26 +44,30 @@ template <Norm kNorm>
 const Op& define_norm(const std::string& name) {
   return define_op({
       .name = name,
-      .infer = [name](const Attributes& /*attributes*/, const Types& inputs) {
-        const Shape& shape = inputs.at(0).shape;
-        for (const Type& vector : part(inputs, 1)) {
-          if (!shape.empty() && vector.shape == Shape{shape.back()}) continue;
-          fail("{}: the input is {}, but a parameter is {}. Give vectors as long as the input's last axis.", name, to_string(shape), to_string(vector.shape));
-        }
-        return Types{with_shape(common_type(inputs), shape)};
-      },
-      .vjp = [&backward = define_norm_grad<kNorm>(name + "_grad")](const Backward& b) {
-        return apply_op(backward, b.attributes, {b.x(0), b.x(1), b.g()});
-      },
+      .infer =
+          [name](const Attributes& /*attributes*/, const Types& inputs) {
+            const Shape& shape = inputs.at(0).shape;
+            for (const Type& vector : part(inputs, 1)) {
+              if (!shape.empty() && vector.shape == Shape{shape.back()}) continue;
+              fail(
+                  "{}: the input is {}, but a parameter is {}. Give vectors as long as the input's last "
+                  "axis.",
+                  name, to_string(shape), to_string(vector.shape));
+            }
+            return Types{with_shape(common_type(inputs), shape)};
+          },
+      .vjp = [&backward = define_norm_grad<kNorm>(name + "_grad")](
+                 const Backward& b) { return apply_op(backward, b.attributes, {b.x(0), b.x(1), b.g()}); },
       .batch = [](const Batching& call) -> std::optional<Batched> {
         if (!call.only_mapped(0)) return std::nullopt;
         return all_mapped(apply_op(call.op, call.attributes, call.inputs));
       },
-      .decompose = [](const Attributes& attributes, const Arrays& inputs) {
-        const Array x = centred(kNorm, inputs[0]);
-        const Array scaled = x * inverse_spread(attributes, x) * inputs[1];
-        return Arrays{kNorm == Norm::layer ? scaled + inputs[2] : scaled};
-      },
+      .decompose =
+          [](const Attributes& attributes, const Arrays& inputs) {
+            const Array x = centred(kNorm, inputs[0]);
+            const Array scaled = x * inverse_spread(attributes, x) * inputs[1];
+            return Arrays{kNorm == Norm::layer ? scaled + inputs[2] : scaled};
+          },
   });
 }
 
@@ -74,6 +83,8 @@ Array layer_norm(const Array& x, const Array& scale, const Array& bias, double e
   return call(kLayerNorm, {{"epsilon", epsilon}}, promote_to_float({x, scale, bias}));
 }
 
-Array rms_norm(const Array& x, const Array& scale, double epsilon) { return call(kRmsNorm, {{"epsilon", epsilon}}, promote_to_float({x, scale})); }
+Array rms_norm(const Array& x, const Array& scale, double epsilon) {
+  return call(kRmsNorm, {{"epsilon", epsilon}}, promote_to_float({x, scale}));
+}
 
 }  // namespace shoal

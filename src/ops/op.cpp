@@ -38,20 +38,25 @@ Arrays Batching::spread() const {
   return all;
 }
 
-bool Batching::only_mapped(std::size_t index) const { return mapped[index] && std::ranges::count(mapped, true) == 1; }
+bool Batching::only_mapped(std::size_t index) const {
+  return mapped[index] && std::ranges::count(mapped, true) == 1;
+}
 
 const Op& define_op(Op op) {
   const std::unique_lock lock(registry().mutex);
   const std::string name = op.name;
   const auto [entry, is_new] = registry().ops.try_emplace(name, std::move(op));
-  if (!is_new) fail("there is already an op named \"{}\". Choose another name, or define the op once and share it.", name);
+  if (!is_new)
+    fail("there is already an op named \"{}\". Choose another name, or define the op once and share it.",
+         name);
   return entry->second;
 }
 
 const Op& find_op(std::string_view name) {
   const std::shared_lock lock(registry().mutex);
   const auto found = registry().ops.find(name);
-  if (found == registry().ops.end()) fail("there is no op named \"{}\". Define it before using a graph that calls it.", name);
+  if (found == registry().ops.end())
+    fail("there is no op named \"{}\". Define it before using a graph that calls it.", name);
   return found->second;
 }
 
@@ -61,7 +66,8 @@ Arrays apply_op(const Op& op, const Attributes& attributes, const Arrays& inputs
 }
 
 bool has_effects(const Node& node) {
-  return find_op(node.op).has_effects || std::ranges::any_of(nested_graphs(node.attributes), [](const GraphPtr& graph) {
+  return find_op(node.op).has_effects ||
+         std::ranges::any_of(nested_graphs(node.attributes), [](const GraphPtr& graph) {
            return std::ranges::any_of(graph->nodes(), has_effects);
          });
 }

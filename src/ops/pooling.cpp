@@ -12,10 +12,13 @@ namespace {
 constexpr double kLowest = -std::numeric_limits<double>::infinity();
 
 Window window_of(const Attributes& attributes) {
-  return {attributes.integers("window"), attributes.integers("stride"), {1, 1}, attributes.integers("padding")};
+  return {
+      attributes.integers("window"), attributes.integers("stride"), {1, 1}, attributes.integers("padding")};
 }
 
-Attributes attributes_of(const Window& window) { return {{"window", window.extent}, {"stride", window.stride}, {"padding", window.padding}}; }
+Attributes attributes_of(const Window& window) {
+  return {{"window", window.extent}, {"stride", window.stride}, {"padding", window.padding}};
+}
 
 Types infer_pool(const Attributes& attributes, const Types& inputs) {
   return {with_shape(inputs.at(0), window_of(attributes).positions(inputs[0].shape, inputs[0].shape.at(3)))};
@@ -28,12 +31,14 @@ const Op& kMaxPoolGrad = define_op({
     .name = "max_pool_grad",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return Types{inputs.at(0)}; },
     .batch = batch_images,
-    .decompose = [](const Attributes& attributes, const Arrays& inputs) {
-      const Window window = window_of(attributes);
-      const Array patches = window.patches(inputs[0], kLowest);
-      const Array chosen = expand_dims(argmax(patches, 3), 3) == expand_dims(arange(patches.shape(3)), 1);
-      return Arrays{window.overlap_add(where(chosen, expand_dims(inputs[2], 3), 0), image_size(inputs[0].shape()))};
-    },
+    .decompose =
+        [](const Attributes& attributes, const Arrays& inputs) {
+          const Window window = window_of(attributes);
+          const Array patches = window.patches(inputs[0], kLowest);
+          const Array chosen = expand_dims(argmax(patches, 3), 3) == expand_dims(arange(patches.shape(3)), 1);
+          return Arrays{
+              window.overlap_add(where(chosen, expand_dims(inputs[2], 3), 0), image_size(inputs[0].shape()))};
+        },
 });
 
 const Op& kMaxPool = define_op({
@@ -41,39 +46,55 @@ const Op& kMaxPool = define_op({
     .infer = infer_pool,
     .vjp = [](const Backward& b) { return apply_op(kMaxPoolGrad, b.attributes, {b.x(), b.y(), b.g()}); },
     .batch = batch_images,
-    .decompose = [](const Attributes& attributes, const Arrays& inputs) { return Arrays{max(window_of(attributes).patches(inputs[0], kLowest), 3)}; },
+    .decompose =
+        [](const Attributes& attributes, const Arrays& inputs) {
+          return Arrays{max(window_of(attributes).patches(inputs[0], kLowest), 3)};
+        },
 });
 
 // From the output's cotangent; "size" is the input's.
 const Op& kSumPoolGrad = define_op({
     .name = "sum_pool_grad",
-    .infer = [](const Attributes& attributes, const Types& inputs) {
-      const Shape& size = attributes.integers("size");
-      return Types{with_shape(inputs.at(0), {inputs[0].shape[0], size[0], size[1], inputs[0].shape[3]})};
-    },
+    .infer =
+        [](const Attributes& attributes, const Types& inputs) {
+          const Shape& size = attributes.integers("size");
+          return Types{with_shape(inputs.at(0), {inputs[0].shape[0], size[0], size[1], inputs[0].shape[3]})};
+        },
     .batch = batch_images,
-    .decompose = [](const Attributes& attributes, const Arrays& inputs) {
-      const Window window = window_of(attributes);
-      Shape patches = inputs[0].shape();
-      patches.insert(patches.begin() + 3, element_count(window.extent));
-      return Arrays{window.overlap_add(broadcast_to(expand_dims(inputs[0], 3), patches), attributes.integers("size"))};
-    },
+    .decompose =
+        [](const Attributes& attributes, const Arrays& inputs) {
+          const Window window = window_of(attributes);
+          Shape patches = inputs[0].shape();
+          patches.insert(patches.begin() + 3, element_count(window.extent));
+          return Arrays{window.overlap_add(broadcast_to(expand_dims(inputs[0], 3), patches),
+                                           attributes.integers("size"))};
+        },
 });
 
 const Op& kSumPool = define_op({
     .name = "sum_pool",
     .infer = infer_pool,
-    .vjp = [](const Backward& b) { return apply_op(kSumPoolGrad, b.attributes.with("size", image_size(b.x().shape())), b.cotangents); },
+    .vjp =
+        [](const Backward& b) {
+          return apply_op(kSumPoolGrad, b.attributes.with("size", image_size(b.x().shape())), b.cotangents);
+        },
     .batch = batch_images,
-    .decompose = [](const Attributes& attributes, const Arrays& inputs) { return Arrays{sum(window_of(attributes).patches(inputs[0], 0), 3)}; },
+    .decompose =
+        [](const Attributes& attributes, const Arrays& inputs) {
+          return Arrays{sum(window_of(attributes).patches(inputs[0], 0), 3)};
+        },
 });
 
 /// Checks the options and calls `pool` on `x` as images.
-Array pool_images(std::string_view caller, const Array& x, const PoolOptions& options, Array (*pool)(const Window&, const Array&)) {
+Array pool_images(std::string_view caller, const Array& x, const PoolOptions& options,
+                  Array (*pool)(const Window&, const Array&)) {
   if (x.ndim() != 3 && x.ndim() != 4) {
-    fail("{}: the input is {}. Give it as [batch, width, channels] or [batch, height, width, channels].", caller, to_string(x.shape()));
+    fail("{}: the input is {}. Give it as [batch, width, channels] or [batch, height, width, channels].",
+         caller, to_string(x.shape()));
   }
-  const Window window = Window::resolve(caller, x.shape(), options.window, options.stride.empty() ? options.window : options.stride, {1}, options.padding);
+  const Window window =
+      Window::resolve(caller, x.shape(), options.window,
+                      options.stride.empty() ? options.window : options.stride, {1}, options.padding);
   return x.ndim() == 4 ? pool(window, x) : squeeze(pool(window, expand_dims(x, 1)), 1);
 }
 
@@ -84,16 +105,21 @@ using namespace detail;
 
 Array max_pool(const Array& x, const PoolOptions& options) {
   const Array pooled = pool_images("max_pool", promote_to_number({x}).front(), options,
-                     [](const Window& window, const Array& images) { return call(kMaxPool, attributes_of(window), {images}); });
+                                   [](const Window& window, const Array& images) {
+                                     return call(kMaxPool, attributes_of(window), {images});
+                                   });
   return x.dtype() == DType::boolean ? pooled > 0 : pooled;
 }
 
 Array avg_pool(const Array& x, const PoolOptions& options) {
-  return pool_images("avg_pool", promote_to_float({x}).front(), options, [](const Window& window, const Array& images) {
-    const auto total = [&](const Array& values) { return call(kSumPool, attributes_of(window), {values}); };
-    if (std::ranges::max(window.padding) == 0) return total(images) / element_count(window.extent);
-    return total(images) / total(ones({1, images.shape(1), images.shape(2), 1}, images.dtype()));
-  });
+  return pool_images(
+      "avg_pool", promote_to_float({x}).front(), options, [](const Window& window, const Array& images) {
+        const auto total = [&](const Array& values) {
+          return call(kSumPool, attributes_of(window), {values});
+        };
+        if (std::ranges::max(window.padding) == 0) return total(images) / element_count(window.extent);
+        return total(images) / total(ones({1, images.shape(1), images.shape(2), 1}, images.dtype()));
+      });
 }
 
 }  // namespace shoal

@@ -25,7 +25,9 @@ std::function<std::string(std::int64_t)> element_text_by_dtype(const Array& x) {
   if (x.dtype() == DType::f64) return element_text<double>(x);
   if (is_floating(x.dtype())) return element_text<float>(x);
   if (is_integer(x.dtype())) return element_text<std::int64_t>(x);
-  return [values = x.to_vector<std::uint8_t>()](std::int64_t index) { return values[index] != 0 ? "true" : "false"; };
+  return [values = x.to_vector<std::uint8_t>()](std::int64_t index) {
+    return values[index] != 0 ? "true" : "false";
+  };
 }
 
 /// Lays out the nested rows, with each element as `text` gives it.
@@ -70,7 +72,8 @@ std::string to_string(const Array& x) {
     return std::string();
   });
   out.clear();
-  append_rows(out, layout, 0, 0, [&](std::int64_t index) { return fmt::format("{:>{}}", text(index), width); });
+  append_rows(out, layout, 0, 0,
+              [&](std::int64_t index) { return fmt::format("{:>{}}", text(index), width); });
   return out;
 }
 

@@ -12,34 +12,40 @@ namespace {
 
 const Op& kCast = define_op({
     .name = "cast",
-    .infer = [](const Attributes& attributes, const Types& inputs) {
-      return Types{{attributes.dtype("dtype"), inputs.at(0).shape, attributes.flag("weak")}};
-    },
+    .infer =
+        [](const Attributes& attributes, const Types& inputs) {
+          return Types{{attributes.dtype("dtype"), inputs.at(0).shape, attributes.flag("weak")}};
+        },
     .vjp = [](const Backward& b) { return Arrays{convert(b.g(), b.x().dtype())}; },
     .batch = batch_elementwise,
     // Kernels convert the 16-bit floats to and from f32 alone.
-    .decompose = [](const Attributes& attributes, const Arrays& inputs) {
-      return Arrays{convert(convert(inputs[0], DType::f32), attributes.dtype("dtype"))};
-    },
+    .decompose =
+        [](const Attributes& attributes, const Arrays& inputs) {
+          return Arrays{convert(convert(inputs[0], DType::f32), attributes.dtype("dtype"))};
+        },
     .elementwise = true,
 });
 
 const Op& kBitcast = define_op({
     .name = "bitcast",
-    .infer = [](const Attributes& attributes, const Types& inputs) {
-      const DType dtype = attributes.dtype("dtype");
-      if (size_of(dtype) != size_of(inputs.at(0).dtype) || dtype == DType::boolean) {
-        fail("bitcast: {} cannot be read as {}. Choose a numeric dtype of the same size, or use astype.", to_string(inputs[0]), name_of(dtype));
-      }
-      return Types{{dtype, inputs[0].shape}};
-    },
+    .infer =
+        [](const Attributes& attributes, const Types& inputs) {
+          const DType dtype = attributes.dtype("dtype");
+          if (size_of(dtype) != size_of(inputs.at(0).dtype) || dtype == DType::boolean) {
+            fail("bitcast: {} cannot be read as {}. Choose a numeric dtype of the same size, or use astype.",
+                 to_string(inputs[0]), name_of(dtype));
+          }
+          return Types{{dtype, inputs[0].shape}};
+        },
     .batch = batch_elementwise,
     .elementwise = true,
     .blocks_gradient = true,
 });
 
 /// Booleans, then integers, then floats.
-int kind_rank(DType dtype) { return static_cast<int>(dtype != DType::boolean) + static_cast<int>(is_floating(dtype)); }
+int kind_rank(DType dtype) {
+  return static_cast<int>(dtype != DType::boolean) + static_cast<int>(is_floating(dtype));
+}
 
 /// A number too large for i32 may meet u32, as masks and keys do, but must not silently lose its high bits.
 void check_fits(const Array& x, DType dtype) {
@@ -47,7 +53,8 @@ void check_fits(const Array& x, DType dtype) {
   if (literal == nullptr || x.dtype() != DType::i64 || !is_integer(dtype)) return;
   const std::int64_t value = std::get<std::int64_t>(*literal);
   if (dtype != DType::u32 || !std::in_range<std::uint32_t>(value)) {
-    fail("the number {} does not fit in {}. Convert the other operand with astype(x, DType::i64).", value, name_of(dtype));
+    fail("the number {} does not fit in {}. Convert the other operand with astype(x, DType::i64).", value,
+         name_of(dtype));
   }
 }
 
@@ -73,7 +80,8 @@ Array convert(const Array& x, DType dtype, bool weak) {
 
 Arrays convert(const Arrays& arrays, const Types& types) {
   Arrays converted;
-  for (std::size_t i = 0; i < arrays.size(); ++i) converted.push_back(convert(arrays[i], types[i].dtype, types[i].weak));
+  for (std::size_t i = 0; i < arrays.size(); ++i)
+    converted.push_back(convert(arrays[i], types[i].dtype, types[i].weak));
   return converted;
 }
 

@@ -20,7 +20,9 @@ Shape without(Shape shape, const Shape& axes) {
 }
 
 /// The output or its cotangent, with the reduced axes back at extent 1.
-Array kept(const Backward& b, const Array& reduced) { return reshape(reduced, with_ones_at(b.x().shape(), b.attributes.integers("axes"))); }
+Array kept(const Backward& b, const Array& reduced) {
+  return reshape(reduced, with_ones_at(b.x().shape(), b.attributes.integers("axes")));
+}
 
 Arrays extreme_vjp(const Backward& b) {
   const Array chosen = astype(b.x() == kept(b, b.y()), b.x().dtype());
@@ -32,7 +34,8 @@ Arrays reduce_by_runs(const Op& op, const Attributes& attributes, const Array& x
   const Shape& axes = attributes.integers("axes");
   std::size_t last_run = axes.size() - 1;
   while (last_run > 0 && axes[last_run - 1] + 1 == axes[last_run]) --last_run;
-  if (last_run == 0) fail("{}: there is no kernel for {}. Convert it with astype.", op.name, to_string(type_of(x)));
+  if (last_run == 0)
+    fail("{}: there is no kernel for {}. Convert it with astype.", op.name, to_string(type_of(x)));
   return apply_op(op, {{"axes", part(axes, 0, last_run)}}, {call(op, {{"axes", part(axes, last_run)}}, {x})});
 }
 
@@ -55,22 +58,28 @@ Arrays multiply_pairwise(const Attributes& attributes, const Arrays& inputs) {
 const Op& define_reduction(const std::string& name, Arrays (*vjp)(const Backward&),
                            std::function<Arrays(const Attributes&, const Arrays&)> decompose = {}) {
   if (!decompose) {
-    decompose = [name](const Attributes& attributes, const Arrays& inputs) { return reduce_by_runs(find_op(name), attributes, inputs[0]); };
+    decompose = [name](const Attributes& attributes, const Arrays& inputs) {
+      return reduce_by_runs(find_op(name), attributes, inputs[0]);
+    };
   }
   return define_op({
       .name = name,
-      .infer = [](const Attributes& attributes, const Types& inputs) {
-        return Types{with_shape(inputs.at(0), without(inputs[0].shape, attributes.integers("axes")))};
-      },
+      .infer =
+          [](const Attributes& attributes, const Types& inputs) {
+            return Types{with_shape(inputs.at(0), without(inputs[0].shape, attributes.integers("axes")))};
+          },
       .vjp = vjp,
-      .batch = [](const Batching& call) {
-        return all_mapped(apply_op(call.op, {{"axes", shifted(call.attributes.integers("axes"))}}, call.inputs));
-      },
+      .batch =
+          [](const Batching& call) {
+            return all_mapped(
+                apply_op(call.op, {{"axes", shifted(call.attributes.integers("axes"))}}, call.inputs));
+          },
       .decompose = std::move(decompose),
   });
 }
 
-const Op& kSum = define_reduction("reduce_sum", [](const Backward& b) { return Arrays{broadcast_to(kept(b, b.g()), b.x().shape())}; });
+const Op& kSum = define_reduction(
+    "reduce_sum", [](const Backward& b) { return Arrays{broadcast_to(kept(b, b.g()), b.x().shape())}; });
 const Op& kProd = define_reduction("reduce_prod", nullptr, multiply_pairwise);
 const Op& kMax = define_reduction("reduce_max", extreme_vjp);
 const Op& kMin = define_reduction("reduce_min", extreme_vjp);
@@ -78,9 +87,11 @@ const Op& kMin = define_reduction("reduce_min", extreme_vjp);
 const Op& kCumsum = define_op({
     .name = "cumsum",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return inputs; },
-    .vjp = [](const Backward& b) {
-      return Arrays{cumsum(b.g(), static_cast<int>(b.attributes.integer("axis")), !b.attributes.flag("reverse"))};
-    },
+    .vjp =
+        [](const Backward& b) {
+          return Arrays{
+              cumsum(b.g(), static_cast<int>(b.attributes.integer("axis")), !b.attributes.flag("reverse"))};
+        },
     .batch = batch_with_axis,
 });
 
@@ -110,12 +121,14 @@ Array reduce(std::string_view caller, const Op& op, const Array& x, const Axes& 
 
 Array extreme(std::string_view caller, const Op& op, const Array& x, const Axes& axes, bool keepdims) {
   if (reduced_count(caller, x, axes) == 0) {
-    fail("{}: {} is empty along the reduced axes, so there is no such value. Check for empty arrays first.", caller, to_string(x.shape()));
+    fail("{}: {} is empty along the reduced axes, so there is no such value. Check for empty arrays first.",
+         caller, to_string(x.shape()));
   }
   return reduce(caller, op, x, axes, keepdims);
 }
 
-/// Applies `function` to `x` as a float of at least 32 bits, and gives the result in the float that x promotes to.
+/// Applies `function` to `x` as a float of at least 32 bits, and gives the result in the float that x
+/// promotes to.
 template <class Function>
 Array in_full_precision(const Array& x, const Function& function) {
   const Array real = promote_to_float({x}).front();
@@ -136,8 +149,12 @@ Array min(const Array& x) { return min(x, all_axes(x)); }
 Array any(const Array& x) { return any(x, all_axes(x)); }
 Array all(const Array& x) { return all(x, all_axes(x)); }
 
-Array sum(const Array& x, const Axes& axes, bool keepdims) { return reduce("sum", kSum, summable(x), axes, keepdims); }
-Array prod(const Array& x, const Axes& axes, bool keepdims) { return reduce("prod", kProd, summable(x), axes, keepdims); }
+Array sum(const Array& x, const Axes& axes, bool keepdims) {
+  return reduce("sum", kSum, summable(x), axes, keepdims);
+}
+Array prod(const Array& x, const Axes& axes, bool keepdims) {
+  return reduce("prod", kProd, summable(x), axes, keepdims);
+}
 Array max(const Array& x, const Axes& axes, bool keepdims) { return extreme("max", kMax, x, axes, keepdims); }
 Array min(const Array& x, const Axes& axes, bool keepdims) { return extreme("min", kMin, x, axes, keepdims); }
 
@@ -147,15 +164,19 @@ Array mean(const Array& x, const Axes& axes, bool keepdims) {
 }
 
 Array var(const Array& x, const Axes& axes, bool keepdims) {
-  return in_full_precision(x, [&](const Array& real) { return mean(square(real - mean(real, axes, true)), axes, keepdims); });
+  return in_full_precision(
+      x, [&](const Array& real) { return mean(square(real - mean(real, axes, true)), axes, keepdims); });
 }
 
 Array any(const Array& x, const Axes& axes, bool keepdims) {
   const Array flags = astype(x, DType::boolean);
-  return x.size() == 0 ? reduce("any", kSum, summable(flags), axes, keepdims) > 0 : reduce("any", kMax, flags, axes, keepdims);
+  return x.size() == 0 ? reduce("any", kSum, summable(flags), axes, keepdims) > 0
+                       : reduce("any", kMax, flags, axes, keepdims);
 }
 
-Array all(const Array& x, const Axes& axes, bool keepdims) { return ~any(~astype(x, DType::boolean), axes, keepdims); }
+Array all(const Array& x, const Axes& axes, bool keepdims) {
+  return ~any(~astype(x, DType::boolean), axes, keepdims);
+}
 
 Array logsumexp(const Array& x, const Axes& axes, bool keepdims) {
   return in_full_precision(x, [&](const Array& real) {

@@ -24,7 +24,8 @@ Arrays replaced(Arrays all, const Mask& mask, const Arrays& chosen) {
 int resolve_axis(std::string_view caller, int axis, int rank) {
   if (rank == 0) fail("{}: axis {} is out of range for a scalar, which has no axes.", caller, axis);
   if (axis < -rank || axis >= rank) {
-    fail("{}: axis {} is out of range for {} axes. Use one from {} to {}.", caller, axis, rank, -rank, rank - 1);
+    fail("{}: axis {} is out of range for {} axes. Use one from {} to {}.", caller, axis, rank, -rank,
+         rank - 1);
   }
   return axis < 0 ? axis + rank : axis;
 }
@@ -53,8 +54,10 @@ Shape broadcast_shapes(std::string_view caller, const Shape& a, const Shape& b) 
   for (auto other = shorter.rbegin(); other != shorter.rend(); ++other, ++extent) {
     if (*extent == 1) *extent = *other;
     if (*other != 1 && *other != *extent) {
-      fail("{}: the shapes {} and {} do not broadcast. Counting from the last axis, extents have to be equal or 1.",
-           caller, to_string(a), to_string(b));
+      fail(
+          "{}: the shapes {} and {} do not broadcast. Counting from the last axis, extents have to be equal "
+          "or 1.",
+          caller, to_string(a), to_string(b));
     }
   }
   return result;
@@ -89,20 +92,26 @@ Types row_types(const Arrays& arrays) {
   return types;
 }
 
-Type stacked_type(const Type& type, std::int64_t rows) { return with_shape(type, joined({rows}, type.shape)); }
+Type stacked_type(const Type& type, std::int64_t rows) {
+  return with_shape(type, joined({rows}, type.shape));
+}
 
 Array zeros_of(const Type& type) { return broadcast_to(convert(0, type.dtype, type.weak), type.shape); }
 
 Array or_zeros(const Array& x, const Type& type) { return x.defined() ? x : zeros_of(type); }
 
-Array repeat_in_front(const Array& x, std::int64_t count) { return broadcast_to(x, joined({count}, x.shape())); }
+Array repeat_in_front(const Array& x, std::int64_t count) {
+  return broadcast_to(x, joined({count}, x.shape()));
+}
 
 Batched all_mapped(Arrays values) {
   Mask mapped(values.size(), true);
   return {std::move(values), std::move(mapped)};
 }
 
-Batched batch_leading_axes(const Batching& call) { return all_mapped(apply_op(call.op, call.attributes, call.spread())); }
+Batched batch_leading_axes(const Batching& call) {
+  return all_mapped(apply_op(call.op, call.attributes, call.spread()));
+}
 
 Batched batch_into_first_axis(const Batching& call, std::size_t count) {
   Arrays inputs = call.inputs;
@@ -117,7 +126,8 @@ Batched batch_into_first_axis(const Batching& call, std::size_t count) {
 }
 
 Batched batch_with_axis(const Batching& call) {
-  return all_mapped(apply_op(call.op, call.attributes.with("axis", call.attributes.integer("axis") + 1), call.spread()));
+  return all_mapped(
+      apply_op(call.op, call.attributes.with("axis", call.attributes.integer("axis") + 1), call.spread()));
 }
 
 }  // namespace shoal::detail

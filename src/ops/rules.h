@@ -43,7 +43,9 @@ Mask flags_of(const Mask& by_value, const ValueIds& values);
 /// `all` with the flagged ones replaced by `chosen`, in order.
 Arrays replaced(Arrays all, const Mask& mask, const Arrays& chosen);
 /// Undoes `selected`, with `Array()` where the flag is not set.
-inline Arrays scattered(const Arrays& chosen, const Mask& mask) { return replaced(Arrays(mask.size()), mask, chosen); }
+inline Arrays scattered(const Arrays& chosen, const Mask& mask) {
+  return replaced(Arrays(mask.size()), mask, chosen);
+}
 
 /// `axis` in [0, rank), where a negative one counts from the end.
 int resolve_axis(std::string_view caller, int axis, int rank);

@@ -7,15 +7,17 @@ namespace {
 const Op& define_arg_extreme(const std::string& name) {
   return define_op({
       .name = name,
-      .infer = [name](const Attributes& attributes, const Types& inputs) {
-        Shape shape = inputs.at(0).shape;
-        const auto axis = shape.begin() + attributes.integer("axis");
-        if (*axis == 0) {
-          fail("{}: {} is empty along the axis, so there is no such index. Check for empty arrays first.", name, to_string(shape));
-        }
-        shape.erase(axis);
-        return Types{{DType::i32, shape}};
-      },
+      .infer =
+          [name](const Attributes& attributes, const Types& inputs) {
+            Shape shape = inputs.at(0).shape;
+            const auto axis = shape.begin() + attributes.integer("axis");
+            if (*axis == 0) {
+              fail("{}: {} is empty along the axis, so there is no such index. Check for empty arrays first.",
+                   name, to_string(shape));
+            }
+            shape.erase(axis);
+            return Types{{DType::i32, shape}};
+          },
       .batch = batch_with_axis,
   });
 }
@@ -26,11 +28,12 @@ const Op& kArgmin = define_arg_extreme("argmin");
 // Sorts the last axis and keeps the first "count" indices.
 const Op& kArgsort = define_op({
     .name = "argsort",
-    .infer = [](const Attributes& attributes, const Types& inputs) {
-      Shape shape = inputs.at(0).shape;
-      shape.back() = attributes.integer("count");
-      return Types{{DType::i32, shape}};
-    },
+    .infer =
+        [](const Attributes& attributes, const Types& inputs) {
+          Shape shape = inputs.at(0).shape;
+          shape.back() = attributes.integer("count");
+          return Types{{DType::i32, shape}};
+        },
     .batch = batch_leading_axes,
 });
 
@@ -48,14 +51,20 @@ Array argmin(const Array& x, int axis) { return arg_extreme(kArgmin, x, axis); }
 
 Array argsort(const Array& x, int axis) {
   const int along = resolve_axis("argsort", axis, x.ndim());
-  return moveaxis(call(kArgsort, {{"descending", false}, {"count", x.shape(along)}}, {moveaxis(x, along, -1)}), -1, along);
+  return moveaxis(
+      call(kArgsort, {{"descending", false}, {"count", x.shape(along)}}, {moveaxis(x, along, -1)}), -1,
+      along);
 }
 
-Array sort(const Array& x, int axis) { return take_along_axis(x, argsort(x, resolve_axis("sort", axis, x.ndim())), axis); }
+Array sort(const Array& x, int axis) {
+  return take_along_axis(x, argsort(x, resolve_axis("sort", axis, x.ndim())), axis);
+}
 
 TopK top_k(const Array& x, std::int64_t k) {
   const std::int64_t extent = x.shape()[resolve_axis("top_k", -1, x.ndim())];
-  if (k < 0 || k > extent) fail("top_k: k is {}, but the last axis of {} has {} elements. Use a k from 0 to that.", k, to_string(x.shape()), extent);
+  if (k < 0 || k > extent)
+    fail("top_k: k is {}, but the last axis of {} has {} elements. Use a k from 0 to that.", k,
+         to_string(x.shape()), extent);
   const Array indices = call(kArgsort, {{"descending", true}, {"count", k}}, {x});
   return {take_along_axis(x, indices, -1), indices};
 }

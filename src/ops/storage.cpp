@@ -34,7 +34,8 @@ Stored encode(const Literal& literal, DType dtype) {
 Stored gather(const Sharded& sharded, const Type& type) {
   Stored whole{default_device().allocate(type.bytes()), &default_device()};
   if (type.size() == 0) return whole;
-  const auto rows = static_cast<std::size_t>(element_count({type.shape.begin(), type.shape.begin() + sharded.axis}));
+  const auto rows =
+      static_cast<std::size_t>(element_count({type.shape.begin(), type.shape.begin() + sharded.axis}));
   const std::size_t run = type.bytes() / rows / sharded.shards.size();
   std::byte* next = whole.data.get();
   for (std::size_t row = 0; row < rows; ++row) {
@@ -71,13 +72,15 @@ Stored contents(const Array& x) {
   if (const auto* sharded = held_as<Sharded>(x)) return gather(*sharded, type_of(x));
   if (held_as<Traced>(x) != nullptr) {
     check_not_leaked(x);
-    fail("cannot read {}: it is a tracer, which has no values while a function is being transformed. Return "
-         "it from the function and read it outside, or branch on it with cond or where.",
-         to_string(type_of(x)));
+    fail(
+        "cannot read {}: it is a tracer, which has no values while a function is being transformed. Return "
+        "it from the function and read it outside, or branch on it with cond or where.",
+        to_string(type_of(x)));
   }
-  fail("the array {} was donated to a compiled function, which took its memory. Use that function's result, "
-       "or leave the argument out of donate_argnums.",
-       to_string(type_of(x)));
+  fail(
+      "the array {} was donated to a compiled function, which took its memory. Use that function's result, "
+      "or leave the argument out of donate_argnums.",
+      to_string(type_of(x)));
 }
 
 Stored advanced(const Stored& stored, std::size_t offset) {

@@ -18,9 +18,10 @@ thread_local Trace* innermost = nullptr;
 
 const Op& kConstant = define_op({
     .name = std::string(kConstantOp),
-    .infer = [](const Attributes& attributes, const Types& /*inputs*/) {
-      return Types{{attributes.dtype("dtype"), attributes.integers("shape"), attributes.flag("weak")}};
-    },
+    .infer =
+        [](const Attributes& attributes, const Types& /*inputs*/) {
+          return Types{{attributes.dtype("dtype"), attributes.integers("shape"), attributes.flag("weak")}};
+        },
 });
 
 Attribute constant_value(const Array& x) {
@@ -44,7 +45,8 @@ class Trace {
 
   Arrays add_node(const Op& op, const Attributes& attributes, const Arrays& inputs, const Types& types) {
     Arrays outputs;
-    for (const ValueId value : graph_.add_node({op.name, attributes, values_of(inputs), {}, annotation}, types)) {
+    for (const ValueId value :
+         graph_.add_node({op.name, attributes, values_of(inputs), {}, annotation}, types)) {
       outputs.push_back(tracer(value));
     }
     return outputs;
@@ -55,7 +57,9 @@ class Trace {
     return {std::make_shared<const Graph>(std::move(graph_)), std::move(captures_)};
   }
 
-  [[nodiscard]] bool is_within(std::uint64_t id) const { return id == id_ || (outer_ != nullptr && outer_->is_within(id)); }
+  [[nodiscard]] bool is_within(std::uint64_t id) const {
+    return id == id_ || (outer_ != nullptr && outer_->is_within(id));
+  }
 
   Annotation annotation;
 
@@ -65,7 +69,9 @@ class Trace {
     return ++count;
   }
 
-  [[nodiscard]] Array tracer(ValueId value) const { return make_array(graph_.type(value), Traced{id_, value}); }
+  [[nodiscard]] Array tracer(ValueId value) const {
+    return make_array(graph_.type(value), Traced{id_, value});
+  }
 
   ValueIds values_of(const Arrays& arrays) {
     ValueIds values;
@@ -91,7 +97,8 @@ class Trace {
 
   ValueId embed(const Array& x) {
     const Type& type = type_of(x);
-    const Attributes attributes{{"value", constant_value(x)}, {"dtype", type.dtype}, {"shape", type.shape}, {"weak", type.weak}};
+    const Attributes attributes{
+        {"value", constant_value(x)}, {"dtype", type.dtype}, {"shape", type.shape}, {"weak", type.weak}};
     return graph_.add_node({kConstant.name, attributes}, {type}).front();
   }
 
@@ -112,9 +119,11 @@ Arrays record(const Op& op, const Attributes& attributes, const Arrays& inputs, 
 void check_not_leaked(const Array& x) {
   const auto* traced = held_as<Traced>(x);
   if (traced == nullptr || (is_tracing() && innermost->is_within(traced->trace))) return;
-  fail("the tracer {} has leaked out of the transformed function that made it, or to another thread. Return it "
-       "from that function instead of storing it.",
-       to_string(type_of(x)));
+  fail(
+      "the tracer {} has leaked out of the transformed function that made it, or to another thread. Return "
+      "it "
+      "from that function instead of storing it.",
+      to_string(type_of(x)));
 }
 
 PauseTracing::PauseTracing() : paused_(std::exchange(innermost, nullptr)) {}
@@ -138,7 +147,8 @@ Arrays share_captures(std::vector<Closure>& closures) {
     if (own < all.size()) {
       const Types types = joined(part(closure.graph->input_types(), 0, arguments), types_of(all));
       closure.graph = trace(types, [&](const Arrays& inputs) {
-                        return replay(*closure.graph, joined(part(inputs, 0, arguments), part(inputs, arguments + first_own, own)));
+                        return replay(*closure.graph, joined(part(inputs, 0, arguments),
+                                                             part(inputs, arguments + first_own, own)));
                       }).graph;
     }
     closure.captures = all;
@@ -182,7 +192,9 @@ Arrays replay(const Graph& graph, const Arrays& inputs, NodeRule rule) {
 }
 
 Arrays replay(const Graph& graph, const Arrays& inputs) {
-  return replay(graph, inputs, [](const Node& node, const Arrays& operands) { return apply_op(find_op(node.op), node.attributes, operands); });
+  return replay(graph, inputs, [](const Node& node, const Arrays& operands) {
+    return apply_op(find_op(node.op), node.attributes, operands);
+  });
 }
 
 GraphPtr rewrite(const Graph& graph, NodeRule rule) {

@@ -53,43 +53,53 @@ Types take_shape(const Attributes& attributes, const Types& inputs) {
 
 Types keep_type(const Attributes& /*attributes*/, const Types& inputs) { return inputs; }
 
-Shape shape_with_axis(const Batching& call) { return joined({call.axis.size}, call.attributes.integers("shape")); }
+Shape shape_with_axis(const Batching& call) {
+  return joined({call.axis.size}, call.attributes.integers("shape"));
+}
 
 const Op& kReshape = define_op({
     .name = "reshape",
     .infer = take_shape,
     .vjp = [](const Backward& b) { return Arrays{reshape(b.g(), b.x().shape())}; },
-    .batch = [](const Batching& call) { return all_mapped({reshape(call.inputs[0], shape_with_axis(call))}); },
-    .view = [](const Attributes& attributes, const Layout& input, std::size_t /*output*/) { return input.reshaped(attributes.integers("shape")); },
+    .batch =
+        [](const Batching& call) { return all_mapped({reshape(call.inputs[0], shape_with_axis(call))}); },
+    .view = [](const Attributes& attributes, const Layout& input,
+               std::size_t /*output*/) { return input.reshaped(attributes.integers("shape")); },
 });
 
 const Op& kBroadcast = define_op({
     .name = "broadcast",
     .infer = take_shape,
     .vjp = [](const Backward& b) { return Arrays{unbroadcast(b.g(), b.x().shape())}; },
-    .batch = [](const Batching& call) {
-      const Shape target = shape_with_axis(call);
-      Shape aligned = call.inputs[0].shape();
-      aligned.insert(aligned.begin() + 1, target.size() - aligned.size(), 1);
-      return all_mapped({broadcast_to(reshape(call.inputs[0], aligned), target)});
-    },
-    .view = [](const Attributes& attributes, const Layout& input, std::size_t /*output*/) { return input.broadcast(attributes.integers("shape")); },
+    .batch =
+        [](const Batching& call) {
+          const Shape target = shape_with_axis(call);
+          Shape aligned = call.inputs[0].shape();
+          aligned.insert(aligned.begin() + 1, target.size() - aligned.size(), 1);
+          return all_mapped({broadcast_to(reshape(call.inputs[0], aligned), target)});
+        },
+    .view = [](const Attributes& attributes, const Layout& input,
+               std::size_t /*output*/) { return input.broadcast(attributes.integers("shape")); },
 });
 
 const Op& kTranspose = define_op({
     .name = "transpose",
-    .infer = [](const Attributes& attributes, const Types& inputs) {
-      return Types{with_shape(inputs.at(0), permuted(inputs[0].shape, attributes.integers("order")))};
-    },
-    .vjp = [](const Backward& b) {
-      const Shape& order = b.attributes.integers("order");
-      std::vector<int> inverse(order.size());
-      for (int axis = 0; axis < b.g().ndim(); ++axis) inverse[order[axis]] = axis;
-      return Arrays{transpose(b.g(), inverse)};
-    },
-    .batch = [](const Batching& call) {
-      return all_mapped({transpose(call.inputs[0], as_axes(joined({0}, shifted(call.attributes.integers("order")))).values)});
-    },
+    .infer =
+        [](const Attributes& attributes, const Types& inputs) {
+          return Types{with_shape(inputs.at(0), permuted(inputs[0].shape, attributes.integers("order")))};
+        },
+    .vjp =
+        [](const Backward& b) {
+          const Shape& order = b.attributes.integers("order");
+          std::vector<int> inverse(order.size());
+          for (int axis = 0; axis < b.g().ndim(); ++axis) inverse[order[axis]] = axis;
+          return Arrays{transpose(b.g(), inverse)};
+        },
+    .batch =
+        [](const Batching& call) {
+          return all_mapped({transpose(
+              call.inputs[0], as_axes(joined({0}, shifted(call.attributes.integers("order")))).values)});
+        },
     .view = transposed_layout,
 });
 
@@ -97,48 +107,59 @@ const Op& kFlip = define_op({
     .name = "flip",
     .infer = keep_type,
     .vjp = [](const Backward& b) { return Arrays{flip(b.g(), as_axes(b.attributes.integers("axes")))}; },
-    .batch = [](const Batching& call) { return all_mapped({flip(call.inputs[0], as_axes(shifted(call.attributes.integers("axes"))))}); },
-    .view = [](const Attributes& attributes, Layout layout, std::size_t /*output*/) {
-      for (const std::int64_t axis : attributes.integers("axes")) {
-        layout.offset += (layout.shape[axis] - 1) * layout.strides[axis];
-        layout.strides[axis] = -layout.strides[axis];
-      }
-      return layout;
-    },
+    .batch =
+        [](const Batching& call) {
+          return all_mapped({flip(call.inputs[0], as_axes(shifted(call.attributes.integers("axes"))))});
+        },
+    .view =
+        [](const Attributes& attributes, Layout layout, std::size_t /*output*/) {
+          for (const std::int64_t axis : attributes.integers("axes")) {
+            layout.offset += (layout.shape[axis] - 1) * layout.strides[axis];
+            layout.strides[axis] = -layout.strides[axis];
+          }
+          return layout;
+        },
 });
 
 const Op& kSlice = define_op({
     .name = "slice",
     .infer = take_shape,
     .vjp = slice_vjp,
-    .batch = [](const Batching& call) {
-      const Attributes attributes{{"starts", joined({0}, call.attributes.integers("starts"))},
-                                  {"steps", joined({1}, call.attributes.integers("steps"))},
-                                  {"shape", shape_with_axis(call)}};
-      return all_mapped(apply_op(call.op, attributes, call.inputs));
-    },
+    .batch =
+        [](const Batching& call) {
+          const Attributes attributes{{"starts", joined({0}, call.attributes.integers("starts"))},
+                                      {"steps", joined({1}, call.attributes.integers("steps"))},
+                                      {"shape", shape_with_axis(call)}};
+          return all_mapped(apply_op(call.op, attributes, call.inputs));
+        },
     .view = sliced_layout,
 });
 
 // One op rather than several slices, so that its gradient is one concatenation.
 const Op& kSplit = define_op({
     .name = "split",
-    .infer = [](const Attributes& attributes, const Types& inputs) {
-      Types parts;
-      for (const std::int64_t size : attributes.integers("sizes")) {
-        parts.emplace_back(inputs.at(0)).shape[attributes.integer("axis")] = size;
-      }
-      return parts;
-    },
-    .vjp = [](const Backward& b) { return Arrays{concatenate(b.cotangents, static_cast<int>(b.attributes.integer("axis")))}; },
+    .infer =
+        [](const Attributes& attributes, const Types& inputs) {
+          Types parts;
+          for (const std::int64_t size : attributes.integers("sizes")) {
+            parts.emplace_back(inputs.at(0)).shape[attributes.integer("axis")] = size;
+          }
+          return parts;
+        },
+    .vjp =
+        [](const Backward& b) {
+          return Arrays{concatenate(b.cotangents, static_cast<int>(b.attributes.integer("axis")))};
+        },
     .batch = batch_with_axis,
-    .view = [](const Attributes& attributes, Layout layout, std::size_t output) {
-      const Shape& sizes = attributes.integers("sizes");
-      const std::int64_t axis = attributes.integer("axis");
-      for (std::size_t before = 0; before < output; ++before) layout.offset += sizes[before] * layout.strides[axis];
-      layout.shape[axis] = sizes[output];
-      return layout;
-    },
+    .view =
+        [](const Attributes& attributes, Layout layout, std::size_t output) {
+          const Shape& sizes = attributes.integers("sizes");
+          const std::int64_t axis = attributes.integer("axis");
+          for (std::size_t before = 0; before < output; ++before)
+            layout.offset += sizes[before] * layout.strides[axis];
+          layout.shape[axis] = sizes[output];
+          return layout;
+        },
 });
 
 const Op& kBarrier = define_op({
@@ -146,7 +167,8 @@ const Op& kBarrier = define_op({
     .infer = keep_type,
     .vjp = [](const Backward& b) { return b.cotangents; },
     .batch = batch_leading_axes,
-    .view = [](const Attributes& /*attributes*/, const Layout& input, std::size_t /*output*/) { return input; },
+    .view = [](const Attributes& /*attributes*/, const Layout& input,
+               std::size_t /*output*/) { return input; },
 });
 
 std::vector<int> natural_order(int rank) {
@@ -165,14 +187,17 @@ using namespace detail;
 
 Array reshape(const Array& x, Shape shape) {
   const Shape asked = shape;
-  if (const auto open = std::ranges::find(shape, -1); open != shape.end() && std::ranges::count(shape, -1) == 1) {
+  if (const auto open = std::ranges::find(shape, -1);
+      open != shape.end() && std::ranges::count(shape, -1) == 1) {
     *open = 1;
     const std::int64_t known = element_count(shape);
     *open = known == 0 ? -1 : x.size() / known;
   }
   if (std::ranges::count(shape, -1) > 0 || element_count(shape) != x.size()) {
-    fail("reshape: {} has {} elements, which do not fill the shape {}. Keep their number, with at most one extent of -1.",
-         to_string(type_of(x)), x.size(), to_string(asked));
+    fail(
+        "reshape: {} has {} elements, which do not fill the shape {}. Keep their number, with at most one "
+        "extent of -1.",
+        to_string(type_of(x)), x.size(), to_string(asked));
   }
   return shape == x.shape() ? x : call(kReshape, {{"shape", std::move(shape)}}, {x});
 }
@@ -186,7 +211,9 @@ Array expand_dims(const Array& x, int axis) {
 Array squeeze(const Array& x, int axis) {
   Shape shape = x.shape();
   const auto dropped = shape.begin() + resolve_axis("squeeze", axis, x.ndim());
-  if (*dropped != 1) fail("squeeze: axis {} of {} has extent {}. Choose an axis of extent 1.", axis, to_string(shape), *dropped);
+  if (*dropped != 1)
+    fail("squeeze: axis {} of {} has extent {}. Choose an axis of extent 1.", axis, to_string(shape),
+         *dropped);
   shape.erase(dropped);
   return reshape(x, std::move(shape));
 }
@@ -194,7 +221,8 @@ Array squeeze(const Array& x, int axis) {
 Array broadcast_to(const Array& x, const Shape& shape) {
   if (shape == x.shape()) return x;
   if (broadcast_shapes("broadcast_to", x.shape(), shape) != shape) {
-    fail("broadcast_to: {} cannot shrink to {}. Reduce or slice it instead.", to_string(x.shape()), to_string(shape));
+    fail("broadcast_to: {} cannot shrink to {}. Reduce or slice it instead.", to_string(x.shape()),
+         to_string(shape));
   }
   return call(kBroadcast, {{"shape", shape}}, {x});
 }
@@ -207,7 +235,8 @@ Array transpose(const Array& x) {
 
 Array transpose(const Array& x, const std::vector<int>& order) {
   if (resolve_axes("transpose", order, x.ndim()).size() != x.shape().size()) {
-    fail("transpose: the order lists {} axes, but {} has {}. List each axis once.", order.size(), to_string(x.shape()), x.ndim());
+    fail("transpose: the order lists {} axes, but {} has {}. List each axis once.", order.size(),
+         to_string(x.shape()), x.ndim());
   }
   Shape resolved;
   for (const int axis : order) resolved.push_back(resolve_axis("transpose", axis, x.ndim()));
@@ -216,7 +245,8 @@ Array transpose(const Array& x, const std::vector<int>& order) {
 
 Array swapaxes(const Array& x, int first, int second) {
   std::vector<int> order = natural_order(x.ndim());
-  std::swap(order[resolve_axis("swapaxes", first, x.ndim())], order[resolve_axis("swapaxes", second, x.ndim())]);
+  std::swap(order[resolve_axis("swapaxes", first, x.ndim())],
+            order[resolve_axis("swapaxes", second, x.ndim())]);
   return transpose(x, order);
 }
 
@@ -228,21 +258,29 @@ Array moveaxis(const Array& x, int source, int destination) {
   return transpose(x, order);
 }
 
-Array flip(const Array& x, const Axes& axes) { return call(kFlip, {{"axes", resolve_axes("flip", axes, x.ndim())}}, {x}); }
+Array flip(const Array& x, const Axes& axes) {
+  return call(kFlip, {{"axes", resolve_axes("flip", axes, x.ndim())}}, {x});
+}
 
 Array slice(const Array& x, const Shape& starts, const Shape& stops, const Shape& steps) {
   Shape shape = x.shape();
   const Shape strides = steps.empty() ? Shape(shape.size(), 1) : steps;
   bool fits = starts.size() == shape.size() && stops.size() == shape.size() && strides.size() == shape.size();
   for (std::size_t axis = 0; fits && axis < shape.size(); ++axis) {
-    fits = 0 <= starts[axis] && starts[axis] <= stops[axis] && stops[axis] <= shape[axis] && strides[axis] > 0;
-    if (fits) shape[axis] = starts[axis] == stops[axis] ? 0 : (stops[axis] - starts[axis] - 1) / strides[axis] + 1;
+    fits =
+        0 <= starts[axis] && starts[axis] <= stops[axis] && stops[axis] <= shape[axis] && strides[axis] > 0;
+    if (fits)
+      shape[axis] = starts[axis] == stops[axis] ? 0 : (stops[axis] - starts[axis] - 1) / strides[axis] + 1;
   }
   if (!fits) {
-    fail("slice: {} to {} in steps of {} does not fit {}. Give every axis 0 <= start <= stop <= extent and a positive step.",
-         to_string(starts), to_string(stops), to_string(strides), to_string(x.shape()));
+    fail(
+        "slice: {} to {} in steps of {} does not fit {}. Give every axis 0 <= start <= stop <= extent and a "
+        "positive step.",
+        to_string(starts), to_string(stops), to_string(strides), to_string(x.shape()));
   }
-  return shape == x.shape() ? x : call(kSlice, {{"starts", starts}, {"steps", strides}, {"shape", std::move(shape)}}, {x});
+  return shape == x.shape()
+             ? x
+             : call(kSlice, {{"starts", starts}, {"steps", strides}, {"shape", std::move(shape)}}, {x});
 }
 
 Array slice_in_dim(const Array& x, std::int64_t start, std::int64_t stop, int axis, std::int64_t step) {
@@ -259,7 +297,8 @@ Array slice_in_dim(const Array& x, std::int64_t start, std::int64_t stop, int ax
 Arrays split(const Array& x, std::int64_t count, int axis) {
   const std::int64_t extent = x.shape()[resolve_axis("split", axis, x.ndim())];
   if (count <= 0 || extent % count != 0) {
-    fail("split: axis {} of {} does not divide into {} equal parts. Use split_sizes for unequal ones.", axis, to_string(x.shape()), count);
+    fail("split: axis {} of {} does not divide into {} equal parts. Use split_sizes for unequal ones.", axis,
+         to_string(x.shape()), count);
   }
   return split_sizes(x, Shape(count, extent / count), axis);
 }
@@ -269,7 +308,8 @@ Arrays split_sizes(const Array& x, const Shape& sizes, int axis) {
   const std::int64_t extent = x.shape()[along];
   if (std::ranges::any_of(sizes, [&](std::int64_t size) { return size < 0 || size > extent; }) ||
       std::reduce(sizes.begin(), sizes.end()) != extent) {
-    fail("split_sizes: {} does not add up to axis {} of {}. Give sizes of 0 or more that do.", to_string(sizes), axis, to_string(x.shape()));
+    fail("split_sizes: {} does not add up to axis {} of {}. Give sizes of 0 or more that do.",
+         to_string(sizes), axis, to_string(x.shape()));
   }
   return apply_op(kSplit, {{"axis", along}, {"sizes", sizes}}, {x});
 }

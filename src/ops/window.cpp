@@ -14,9 +14,11 @@ namespace {
 constexpr std::int64_t kLargestOption = std::numeric_limits<std::int32_t>::max();
 
 Shape for_both_axes(std::string_view caller, std::string_view option, const Shape& values, std::size_t axes) {
-  const bool in_range = std::ranges::all_of(values, [](std::int64_t value) { return value > 0 && value <= kLargestOption; });
+  const bool in_range =
+      std::ranges::all_of(values, [](std::int64_t value) { return value > 0 && value <= kLargestOption; });
   if (!in_range || (values.size() != 1 && values.size() != axes)) {
-    fail("{}: the {} is {}. Give one positive value, or one for each of the {} spatial axes.", caller, option, to_string(values), axes);
+    fail("{}: the {} is {}. Give one positive value, or one for each of the {} spatial axes.", caller, option,
+         to_string(values), axes);
   }
   return {axes == 1 ? 1 : values.front(), values.back()};
 }
@@ -26,7 +28,8 @@ Shape explicit_padding(std::string_view caller, const Padding& padding, std::siz
   Shape widths(4 - 2 * axes, 0);
   for (const auto& [before, after] : padding.widths) widths = joined(widths, {before, after});
   if (widths.size() != 4 || std::ranges::min(widths) < 0 || std::ranges::max(widths) > kLargestOption) {
-    fail("{}: the padding does not fit {} spatial axes. Give each one pair of widths of 0 or more.", caller, axes);
+    fail("{}: the padding does not fit {} spatial axes. Give each one pair of widths of 0 or more.", caller,
+         axes);
   }
   return widths;
 }
@@ -49,8 +52,10 @@ Window Window::resolve(std::string_view caller, const Shape& input, const Shape&
       after = missing - before;
     }
     if (before + size[axis] + after < window.reach(axis)) {
-      fail("{}: a window that spans {} does not fit the {} elements of {}, padding included. Use a smaller window, or Padding::same().",
-           caller, window.reach(axis), before + size[axis] + after, to_string(input));
+      fail(
+          "{}: a window that spans {} does not fit the {} elements of {}, padding included. Use a smaller "
+          "window, or Padding::same().",
+          caller, window.reach(axis), before + size[axis] + after, to_string(input));
     }
   }
   return window;
@@ -65,11 +70,13 @@ Shape Window::positions(const Shape& input, std::int64_t channels) const {
 
 Array Window::patches(const Array& x, double padding_value) const {
   const Shape grid = positions(x.shape(), x.shape(3));
-  const Array padded = pad(x, {{0, 0}, {padding[0], padding[1]}, {padding[2], padding[3]}, {0, 0}}, padding_value);
+  const Array padded =
+      pad(x, {{0, 0}, {padding[0], padding[1]}, {padding[2], padding[3]}, {0, 0}}, padding_value);
   Arrays taps;
   for (std::int64_t top = 0; top < reach(0); top += dilation[0]) {
     for (std::int64_t left = 0; left < reach(1); left += dilation[1]) {
-      const Shape stops{grid[0], top + (grid[1] - 1) * stride[0] + 1, left + (grid[2] - 1) * stride[1] + 1, grid[3]};
+      const Shape stops{grid[0], top + (grid[1] - 1) * stride[0] + 1, left + (grid[2] - 1) * stride[1] + 1,
+                        grid[3]};
       taps.push_back(slice(padded, {0, top, left, 0}, stops, {1, stride[0], stride[1], 1}));
     }
   }
@@ -86,11 +93,13 @@ Array Window::overlap_add(const Array& patches, const Shape& size) const {
   for (std::int64_t tap = 0; tap < grid[3]; ++tap) {
     const std::int64_t top = tap / extent[1] * dilation[0];
     const std::int64_t left = tap % extent[1] * dilation[1];
-    const Array spread = pad_with_gaps(squeeze(taps[tap], 3), {0, top, left, 0}, {0, spare_rows - top, spare_columns - left, 0},
+    const Array spread = pad_with_gaps(squeeze(taps[tap], 3), {0, top, left, 0},
+                                       {0, spare_rows - top, spare_columns - left, 0},
                                        {0, stride[0] - 1, stride[1] - 1, 0}, 0);
     padded = padded.defined() ? padded + spread : spread;
   }
-  return slice(padded, {0, padding[0], padding[2], 0}, {grid[0], padding[0] + size[0], padding[2] + size[1], grid[4]});
+  return slice(padded, {0, padding[0], padding[2], 0},
+               {grid[0], padding[0] + size[0], padding[2] + size[1], grid[4]});
 }
 
 }  // namespace shoal::detail

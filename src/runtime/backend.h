@@ -30,7 +30,8 @@ class Backend {
   /// For an elementwise op: whether it may stand in a fused body.
   [[nodiscard]] virtual bool has_kernel(std::string_view op, const Attributes& attributes,
                                         const Types& inputs) const = 0;
-  [[nodiscard]] virtual bool reads_strided(std::string_view op, std::size_t input, const Layout& layout) const = 0;
+  [[nodiscard]] virtual bool reads_strided(std::string_view op, std::size_t input,
+                                           const Layout& layout) const = 0;
   [[nodiscard]] virtual KernelPtr bind(const KernelSpec& spec) const = 0;
   [[nodiscard]] virtual std::unique_ptr<CommunicatorGroup> connect(const Shape& mesh) const = 0;
 };

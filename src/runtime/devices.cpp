@@ -29,7 +29,8 @@ const std::vector<Device>& start_devices() {
   Platforms& all = platforms();
   const std::lock_guard lock(all.mutex);
   for (const DeviceFactory factory : all.factories) {
-    for (auto& device : factory(all.cpu_options)) all.handles.emplace_back(*all.devices.emplace_back(std::move(device)));
+    for (auto& device : factory(all.cpu_options))
+      all.handles.emplace_back(*all.devices.emplace_back(std::move(device)));
   }
   return all.handles;
 }
@@ -40,13 +41,16 @@ std::atomic<std::int64_t> system_allocations = 0;
 
 }  // namespace
 
-PlatformRegistration::PlatformRegistration(DeviceFactory factory) { platforms().factories.push_back(factory); }
+PlatformRegistration::PlatformRegistration(DeviceFactory factory) {
+  platforms().factories.push_back(factory);
+}
 
 DeviceImpl& default_device() { return devices().front().impl(); }
 
 std::vector<Device> distinct_devices(std::string_view caller, const std::vector<Device>& chosen) {
   for (const Device& device : chosen) {
-    if (std::ranges::count(chosen, device) > 1) fail("{}: {} is listed twice. List each device once.", caller, device.name());
+    if (std::ranges::count(chosen, device) > 1)
+      fail("{}: {} is listed twice. List each device once.", caller, device.name());
   }
   return chosen.empty() ? devices() : chosen;
 }
@@ -76,8 +80,9 @@ int Device::threads() const { return static_cast<int>(impl_->workers().size()); 
 
 void configure_cpu(const CpuOptions& options) {
   if (options.devices < 0 || options.threads < 0) {
-    detail::fail("configure_cpu: {} devices of {} threads were asked for. Use positive counts, or 0 for the default.",
-                 options.devices, options.threads);
+    detail::fail(
+        "configure_cpu: {} devices of {} threads were asked for. Use positive counts, or 0 for the default.",
+        options.devices, options.threads);
   }
   detail::Platforms& all = detail::platforms();
   const std::lock_guard lock(all.mutex);
@@ -103,12 +108,14 @@ Device find_device(std::string_view name) {
   }
   const auto found = std::ranges::find(devices(), wanted, &Device::name);
   if (found == devices().end()) {
-    detail::fail("there is no device \"{}\". Choose from {}, or set SHOAL_CPU_DEVICES for more CPU devices.", name,
-                 detail::join(devices(), [](const Device& device) { return device.name(); }));
+    detail::fail("there is no device \"{}\". Choose from {}, or set SHOAL_CPU_DEVICES for more CPU devices.",
+                 name, detail::join(devices(), [](const Device& device) { return device.name(); }));
   }
   return *found;
 }
 
-MemoryCounters memory_counters() { return {detail::bytes_to_host, detail::bytes_to_devices, detail::system_allocations}; }
+MemoryCounters memory_counters() {
+  return {detail::bytes_to_host, detail::bytes_to_devices, detail::system_allocations};
+}
 
 }  // namespace shoal

@@ -30,11 +30,13 @@ std::string step_text(const Step& step) {
   std::string op = step.spec.op + to_string(step.spec.attributes);
   if (step.spec.op == kFusedOp) {
     const auto& nodes = step.spec.attributes.graph("body")->nodes();
-    op = nodes.empty() ? "copy" : fmt::format("fused{{{}}}", join(nodes, [](const Node& node) { return node.op; }, " "));
+    op = nodes.empty()
+             ? "copy"
+             : fmt::format("fused{{{}}}", join(nodes, [](const Node& node) { return node.op; }, " "));
   }
   return fmt::format("{} = {}({}){}{}\n{}", operands_text(step.outputs, step.spec.outputs), op,
-                     operands_text(step.inputs, step.spec.inputs), step.scope.empty() ? "" : "  # ", step.scope,
-                     indent(step.kernel->details()));
+                     operands_text(step.inputs, step.spec.inputs), step.scope.empty() ? "" : "  # ",
+                     step.scope, indent(step.kernel->details()));
 }
 
 }  // namespace
@@ -69,10 +71,12 @@ void Program::run(std::span<const std::byte* const> input_data, std::span<std::b
 std::string to_string(const Program& program) {
   std::string body = fmt::format("arena: {}\n", format_bytes(program.arena_bytes));
   for (std::size_t output = 0; output < program.donors.size(); ++output) {
-    if (const auto& donor = program.donors[output]) body += fmt::format("output{} takes over input{}\n", output, *donor);
+    if (const auto& donor = program.donors[output])
+      body += fmt::format("output{} takes over input{}\n", output, *donor);
   }
   for (const Step& step : program.steps) body += step_text(step);
-  return fmt::format("program({}) -> ({}) {{\n{}}}\n", to_string(program.inputs), to_string(program.outputs), indent(body));
+  return fmt::format("program({}) -> ({}) {{\n{}}}\n", to_string(program.inputs), to_string(program.outputs),
+                     indent(body));
 }
 
 }  // namespace shoal::detail

@@ -43,8 +43,8 @@ struct Program {
   std::size_t arena_bytes = 0;
 
   /// Inputs and outputs are dense. Runs that overlap in time need arenas of their own.
-  void run(std::span<const std::byte* const> input_data, std::span<std::byte* const> output_data, std::byte* arena,
-           const RunContext& context) const;
+  void run(std::span<const std::byte* const> input_data, std::span<std::byte* const> output_data,
+           std::byte* arena, const RunContext& context) const;
 };
 
 std::size_t pointer_table_bytes(const std::vector<Step>& steps);

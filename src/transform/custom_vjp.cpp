@@ -14,18 +14,24 @@ using Function = FunctionRef<Arrays(const Arrays&)>;
 Arrays with_rule(const Arrays& arguments, Function primal, Function forward, Function backward);
 
 // The op's inputs are the arguments, then the captures that all three graphs end with.
-std::size_t argument_count(const Attributes& attributes) { return attributes.graph("backward")->outputs().size(); }
+std::size_t argument_count(const Attributes& attributes) {
+  return attributes.graph("backward")->outputs().size();
+}
 
 Linearization linearize_rule(const Attributes& attributes, const Arrays& inputs, const Activity& activity) {
   const Arrays captures = part(inputs, argument_count(attributes));
   if (std::ranges::count(part(activity.wanted, argument_count(attributes)), true) > 0) {
-    fail("custom_vjp: a gradient is needed for a value that the function captured. Pass it as an argument, or put stop_gradient around it.");
+    fail(
+        "custom_vjp: a gradient is needed for a value that the function captured. Pass it as an argument, or "
+        "put stop_gradient around it.");
   }
   const Types outputs = attributes.graph("primal")->output_types();
   const Arrays results = replay(*attributes.graph("forward"), inputs);
   return {part(results, 0, outputs.size()),
-          [outputs, captures, residuals = part(results, outputs.size()), backward = attributes.graph("backward")](const Arrays& cotangents) {
-            return joined(replay(*backward, joined(joined(residuals, filled(cotangents, outputs)), captures)), Arrays(captures.size()));
+          [outputs, captures, residuals = part(results, outputs.size()),
+           backward = attributes.graph("backward")](const Arrays& cotangents) {
+            return joined(replay(*backward, joined(joined(residuals, filled(cotangents, outputs)), captures)),
+                          Arrays(captures.size()));
           }};
 }
 
@@ -34,19 +40,24 @@ Batched batch_rule(const Batching& call) {
   const std::size_t count = argument_count(call.attributes);
   const auto mapped_version = [&](std::string_view name) {
     return [&, name](const Arrays& own) {
-      const Batched inputs{joined(own, part(call.inputs, count)), joined(Mask(own.size(), true), part(call.mapped, count))};
+      const Batched inputs{joined(own, part(call.inputs, count)),
+                           joined(Mask(own.size(), true), part(call.mapped, count))};
       return spread_all(batch(*call.attributes.graph(name), inputs, call.axis), call.axis);
     };
   };
-  return all_mapped(with_rule(spread_all({part(call.inputs, 0, count), call.mapped}, call.axis), mapped_version("primal"), mapped_version("forward"), mapped_version("backward")));
+  return all_mapped(with_rule(spread_all({part(call.inputs, 0, count), call.mapped}, call.axis),
+                              mapped_version("primal"), mapped_version("forward"),
+                              mapped_version("backward")));
 }
 
 const Op& kCustomVjp = define_op({
     .name = "custom_vjp",
-    .infer = [](const Attributes& attributes, const Types& /*inputs*/) { return attributes.graph("primal")->output_types(); },
+    .infer = [](const Attributes& attributes,
+                const Types& /*inputs*/) { return attributes.graph("primal")->output_types(); },
     .linearize = linearize_rule,
     .batch = batch_rule,
-    .decompose = [](const Attributes& attributes, const Arrays& inputs) { return replay(*attributes.graph("primal"), inputs); },
+    .decompose = [](const Attributes& attributes,
+                    const Arrays& inputs) { return replay(*attributes.graph("primal"), inputs); },
 });
 
 Arrays with_rule(const Arrays& arguments, Function primal, Function forward, Function backward) {
@@ -54,20 +65,31 @@ Arrays with_rule(const Arrays& arguments, Function primal, Function forward, Fun
   std::vector<Closure> closures{trace(types_of(arguments), primal), trace(types_of(arguments), forward)};
   const Types outputs = closures[0].graph->output_types();
   const Types results = closures[1].graph->output_types();
-  if (results.size() < outputs.size() || !std::ranges::equal(outputs, part(results, 0, outputs.size()), &Type::matches)) {
-    fail("custom_vjp: the function returns ({}), but forward returns ({}). Return the same result first, then the residuals.", to_string(outputs), to_string(results));
+  if (results.size() < outputs.size() ||
+      !std::ranges::equal(outputs, part(results, 0, outputs.size()), &Type::matches)) {
+    fail(
+        "custom_vjp: the function returns ({}), but forward returns ({}). Return the same result first, then "
+        "the residuals.",
+        to_string(outputs), to_string(results));
   }
   closures.push_back(trace(joined(part(results, outputs.size()), outputs), backward));
   if (const std::size_t given = closures[2].graph->outputs().size(); given != arguments.size()) {
-    fail("custom_vjp: backward gives {} cotangents for {} leaves of the arguments. Return one for each, with zeros_like where there is none.", given, arguments.size());
+    fail(
+        "custom_vjp: backward gives {} cotangents for {} leaves of the arguments. Return one for each, with "
+        "zeros_like where there is none.",
+        given, arguments.size());
   }
   const Arrays captures = share_captures(closures);
-  return apply_op(kCustomVjp, {{"primal", closures[0].graph}, {"forward", closures[1].graph}, {"backward", closures[2].graph}}, joined(arguments, captures));
+  return apply_op(
+      kCustomVjp,
+      {{"primal", closures[0].graph}, {"forward", closures[1].graph}, {"backward", closures[2].graph}},
+      joined(arguments, captures));
 }
 
 }  // namespace
 
-FlatResult custom_vjp(const Arrays& arguments, const TreeFunction& primal, const FlatFunction& forward, const FlatFunction& backward) {
+FlatResult custom_vjp(const Arrays& arguments, const TreeFunction& primal, const FlatFunction& forward,
+                      const FlatFunction& backward) {
   FlatResult result;
   result.leaves = with_rule(arguments, keeping_skeleton(primal, result.skeleton), forward, backward);
   return result;

@@ -25,7 +25,8 @@ Invocation::Invocation(const Program& program, std::vector<Stored> inputs, Devic
   for (std::size_t output = 0; output < program.outputs.size(); ++output) {
     const auto donor = program.donors[output];
     const bool takes_over = donor && inputs_[*donor].device == &device && is_sole_owner(inputs_[*donor].data);
-    outputs_.push_back(takes_over ? inputs_[*donor] : Stored{device.allocate(program.outputs[output].bytes()), &device});
+    outputs_.push_back(takes_over ? inputs_[*donor]
+                                  : Stored{device.allocate(program.outputs[output].bytes()), &device});
     pointers_.push_back(outputs_.back().data.get());
   }
 }
@@ -38,11 +39,13 @@ void Invocation::run(const RunContext& context) const {
 Arrays Invocation::results() const {
   Arrays arrays;
   arrays.reserve(outputs_.size());
-  for (const Stored& output : outputs_) arrays.push_back(make_array(program_->outputs[arrays.size()], output));
+  for (const Stored& output : outputs_)
+    arrays.push_back(make_array(program_->outputs[arrays.size()], output));
   return arrays;
 }
 
-Arrays run_program(const Program& program, const Arrays& inputs, const Mask& donated, DeviceImpl& device, const RunContext& context) {
+Arrays run_program(const Program& program, const Arrays& inputs, const Mask& donated, DeviceImpl& device,
+                   const RunContext& context) {
   std::vector<Stored> stored;
   stored.reserve(inputs.size());
   for (const Array& x : inputs) stored.push_back(contents(x));
@@ -52,10 +55,12 @@ Arrays run_program(const Program& program, const Arrays& inputs, const Mask& don
   return invocation.results();
 }
 
-Mask donated_leaves(std::string_view caller, const FlatArguments& arguments, const std::vector<int>& argnums) {
+Mask donated_leaves(std::string_view caller, const FlatArguments& arguments,
+                    const std::vector<int>& argnums) {
   for (const int argnum : argnums) {
     if (argnum < 0 || argnum >= std::ssize(arguments.counts)) {
-      fail("{}: donate_argnums lists argument {}, but there are {} arguments. Count them from 0.", caller, argnum, arguments.counts.size());
+      fail("{}: donate_argnums lists argument {}, but there are {} arguments. Count them from 0.", caller,
+           argnum, arguments.counts.size());
     }
   }
   Mask donated;

@@ -30,7 +30,8 @@ class Invocation {
 };
 
 /// Runs `program` on whole arrays. The flagged ones are donated; `donated` may be empty.
-Arrays run_program(const Program& program, const Arrays& inputs, const Mask& donated, DeviceImpl& device, const RunContext& context);
+Arrays run_program(const Program& program, const Arrays& inputs, const Mask& donated, DeviceImpl& device,
+                   const RunContext& context);
 
 /// The leaves of the listed arguments.
 Mask donated_leaves(std::string_view caller, const FlatArguments& arguments, const std::vector<int>& argnums);

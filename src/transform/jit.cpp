@@ -25,7 +25,8 @@ struct Jit::State {
       const Mask donated = donated_leaves("jit", arguments, options.donate_argnums);
       std::any skeleton;
       const Closure closure = trace(types_of(arguments.leaves), keeping_skeleton(function, skeleton));
-      return Compiled{compile(*closure.graph, device.backend(), donated), std::move(skeleton), donated, &device, team_of(chosen)};
+      return Compiled{compile(*closure.graph, device.backend(), donated), std::move(skeleton), donated,
+                      &device, team_of(chosen)};
     });
   }
 
@@ -38,7 +39,9 @@ Jit::Jit(JitOptions options) : state_(std::make_shared<State>()) { state_->optio
 FlatResult Jit::operator()(const FlatArguments& arguments, const TreeFunction& function) const {
   if (is_tracing()) return function(arguments.leaves);
   const State::Compiled& compiled = state_->compiled(arguments, function);
-  return {run_program(compiled.program, arguments.leaves, compiled.donated, *compiled.device, {compiled.team, state_->options.wait}), compiled.skeleton};
+  return {run_program(compiled.program, arguments.leaves, compiled.donated, *compiled.device,
+                      {compiled.team, state_->options.wait}),
+          compiled.skeleton};
 }
 
 std::vector<std::string> Jit::compile_reasons() const { return state_->cache.reasons(); }

@@ -32,15 +32,18 @@ Mask active_values(const Graph& graph, const Activity& activity) {
   return active;
 }
 
-Linearization linearize_op(const Op& op, const Attributes& attributes, const Arrays& inputs, const Activity& activity) {
+Linearization linearize_op(const Op& op, const Attributes& attributes, const Arrays& inputs,
+                           const Activity& activity) {
   if (op.linearize) return op.linearize(attributes, inputs, activity);
   if (!op.vjp) {
-    const Closure parts = trace(types_of(inputs), [&](const Arrays& operands) { return op.decompose(attributes, operands); });
+    const Closure parts =
+        trace(types_of(inputs), [&](const Arrays& operands) { return op.decompose(attributes, operands); });
     return linearize(*parts.graph, inputs, activity);
   }
   const Arrays outputs = apply_op(op, attributes, inputs);
   return {outputs, [&op, attributes, inputs, outputs, wanted = activity.wanted](Arrays cotangents) {
-            for (std::size_t i = 0; i < outputs.size(); ++i) cotangents[i] = or_zeros(cotangents[i], type_of(outputs[i]));
+            for (std::size_t i = 0; i < outputs.size(); ++i)
+              cotangents[i] = or_zeros(cotangents[i], type_of(outputs[i]));
             return op.vjp({attributes, inputs, outputs, cotangents, wanted});
           }};
 }
@@ -55,7 +58,9 @@ struct Tape {
 
   [[nodiscard]] Arrays pull_back(const Arrays& seeds) const {
     Arrays cotangents(active.size());
-    const auto add = [&](ValueId value, const Array& term) { cotangents[value] = cotangents[value].defined() ? cotangents[value] + term : term; };
+    const auto add = [&](ValueId value, const Array& term) {
+      cotangents[value] = cotangents[value].defined() ? cotangents[value] + term : term;
+    };
     const auto take = [&](const ValueIds& values) {
       Arrays taken;
       for (const ValueId value : values) taken.push_back(std::exchange(cotangents[value], {}));
@@ -70,7 +75,8 @@ struct Tape {
       const NamedScope scope(entry.node.annotation.scope);
       const Arrays terms = entry.pullback(arrived);
       for (std::size_t i = 0; i < entry.node.inputs.size(); ++i) {
-        if (terms[i].defined() && active[entry.node.inputs[i]]) add(entry.node.inputs[i], conformed(entry, i, terms[i]));
+        if (terms[i].defined() && active[entry.node.inputs[i]])
+          add(entry.node.inputs[i], conformed(entry, i, terms[i]));
       }
     }
     return take(inputs);
@@ -79,8 +85,10 @@ struct Tape {
   static Array conformed(const Entry& entry, std::size_t input, const Array& cotangent) {
     const Type& type = entry.input_types[input];
     if (cotangent.shape() != type.shape) {
-      fail("grad: the gradient rule of {} gave {} for input {}, which is {}. Return a cotangent of the input's shape.",
-           entry.node.op, to_string(type_of(cotangent)), input, to_string(type));
+      fail(
+          "grad: the gradient rule of {} gave {} for input {}, which is {}. Return a cotangent of the "
+          "input's shape.",
+          entry.node.op, to_string(type_of(cotangent)), input, to_string(type));
     }
     return cotangent.dtype() == type.dtype ? cotangent : astype(cotangent, type.dtype);
   }
@@ -93,7 +101,8 @@ struct Tape {
 }  // namespace
 
 Linearization linearize(const Graph& graph, const Arrays& inputs, const Activity& activity) {
-  const auto tape = std::make_shared<Tape>(Tape{graph.inputs(), graph.outputs(), active_values(graph, activity)});
+  const auto tape =
+      std::make_shared<Tape>(Tape{graph.inputs(), graph.outputs(), active_values(graph, activity)});
   Arrays outputs = replay(graph, inputs, [&](const Node& node, const Arrays& operands) {
     const Op& op = find_op(node.op);
     const Activity own{flags_of(tape->active, node.inputs), flags_of(tape->active, node.outputs)};
@@ -117,26 +126,30 @@ Arrays filled(Arrays arrays, const Types& types) {
 }
 
 SplitVjp::SplitVjp(const Graph& graph, const Activity& activity) {
-  forward = trace(graph.input_types(), [&](const Arrays& inputs) {
-              const Linearization linear = linearize(graph, inputs, activity);
-              // Whatever the pullback captures from the forward pass is a residual.
-              const Closure pullback = trace(selected(graph.output_types(), activity.seeded), [&](const Arrays& seeds) {
-                return filled(selected(linear.pullback(scattered(seeds, activity.seeded)), activity.wanted), selected(graph.input_types(), activity.wanted));
-              });
-              backward = pullback.graph;
-              Arrays known = inputs;
-              for (const Array& residual : pullback.captures) {
-                const auto found = std::ranges::find_if(known, [&](const Array& x) { return x.is(residual); });
-                sources.push_back(found - known.begin());
-                if (found == known.end()) known.push_back(residual);
-              }
-              return joined(linear.outputs, part(known, inputs.size()));
-            }).graph;
+  forward =
+      trace(graph.input_types(), [&](const Arrays& inputs) {
+        const Linearization linear = linearize(graph, inputs, activity);
+        // Whatever the pullback captures from the forward pass is a residual.
+        const Closure pullback =
+            trace(selected(graph.output_types(), activity.seeded), [&](const Arrays& seeds) {
+              return filled(selected(linear.pullback(scattered(seeds, activity.seeded)), activity.wanted),
+                            selected(graph.input_types(), activity.wanted));
+            });
+        backward = pullback.graph;
+        Arrays known = inputs;
+        for (const Array& residual : pullback.captures) {
+          const auto found = std::ranges::find_if(known, [&](const Array& x) { return x.is(residual); });
+          sources.push_back(found - known.begin());
+          if (found == known.end()) known.push_back(residual);
+        }
+        return joined(linear.outputs, part(known, inputs.size()));
+      }).graph;
 }
 
 Arrays SplitVjp::residuals(const Arrays& inputs, const Arrays& saved) const {
   Arrays picked;
-  for (const std::size_t source : sources) picked.push_back(source < inputs.size() ? inputs[source] : saved[source - inputs.size()]);
+  for (const std::size_t source : sources)
+    picked.push_back(source < inputs.size() ? inputs[source] : saved[source - inputs.size()]);
   return picked;
 }
 

@@ -4,10 +4,12 @@
 
 namespace shoal::detail {
 
-Mapping::Mapping(std::string_view caller, const FlatArguments& arguments, const std::vector<MappedAxis>& in_axes, std::optional<std::int64_t> axis_size)
+Mapping::Mapping(std::string_view caller, const FlatArguments& arguments,
+                 const std::vector<MappedAxis>& in_axes, std::optional<std::int64_t> axis_size)
     : size(axis_size.value_or(0)) {
   if (in_axes.size() != 1 && in_axes.size() != arguments.counts.size()) {
-    fail("{}: in_axes has {} entries for {} arguments. Give one for each, or one for all.", caller, in_axes.size(), arguments.counts.size());
+    fail("{}: in_axes has {} entries for {} arguments. Give one for each, or one for all.", caller,
+         in_axes.size(), arguments.counts.size());
   }
   if (size < 0) fail("{}: axis_size is {}. Give the number of instances.", caller, size);
   axes.reserve(arguments.leaves.size());
@@ -19,16 +21,21 @@ Mapping::Mapping(std::string_view caller, const FlatArguments& arguments, const 
     if (!axis) continue;
     const Type& type = type_of(arguments.leaves[leaf]);
     if (*axis < -type.rank() || *axis >= type.rank()) {
-      fail("{}: argument {} is {}, which has no axis {} to map. Choose another in in_axes, or kBroadcast to give every instance all of it.",
-           caller, argument_of(arguments.counts, leaf), to_string(type), *axis);
+      fail(
+          "{}: argument {} is {}, which has no axis {} to map. Choose another in in_axes, or kBroadcast to "
+          "give every instance all of it.",
+          caller, argument_of(arguments.counts, leaf), to_string(type), *axis);
     }
     if (*axis < 0) *axis += type.rank();
     const std::int64_t rows = type.shape[*axis];
     if (!first && !axis_size) size = rows;
     if (rows != size) {
-      fail("{}: argument {} has {} rows on its mapped axis, but {} {}. Give all mapped axes one extent, or use kBroadcast in in_axes.", caller,
-           argument_of(arguments.counts, leaf), rows,
-           first ? fmt::format("argument {} has", argument_of(arguments.counts, *first)) : "axis_size is", size);
+      fail(
+          "{}: argument {} has {} rows on its mapped axis, but {} {}. Give all mapped axes one extent, or "
+          "use kBroadcast in in_axes.",
+          caller, argument_of(arguments.counts, leaf), rows,
+          first ? fmt::format("argument {} has", argument_of(arguments.counts, *first)) : "axis_size is",
+          size);
     }
     first = first.value_or(leaf);
   }
@@ -53,9 +60,11 @@ Batched Mapping::moved_to_front(const Arrays& leaves) const {
   return moved;
 }
 
-std::vector<MappedAxis> resolve_out_axes(std::string_view caller, const std::vector<MappedAxis>& out_axes, const Types& results) {
+std::vector<MappedAxis> resolve_out_axes(std::string_view caller, const std::vector<MappedAxis>& out_axes,
+                                         const Types& results) {
   if (out_axes.size() != 1 && out_axes.size() != results.size()) {
-    fail("{}: out_axes has {} entries for a result of {} leaves. Give one for each, or one for all.", caller, out_axes.size(), results.size());
+    fail("{}: out_axes has {} entries for a result of {} leaves. Give one for each, or one for all.", caller,
+         out_axes.size(), results.size());
   }
   std::vector<MappedAxis> axes;
   for (const Type& result : results) {

@@ -22,7 +22,8 @@ class MeshBinder {
 
   /// `names` are those of the mesh axes that enclose `graph`.
   GraphPtr bind(const Graph& graph, const std::vector<std::string>& names) {
-    return rewrite(graph, [&](const Node& node, const Arrays& inputs) { return bind_node(node, inputs, names); });
+    return rewrite(graph,
+                   [&](const Node& node, const Arrays& inputs) { return bind_node(node, inputs, names); });
   }
 
  private:
@@ -30,7 +31,8 @@ class MeshBinder {
     if (node.op == kPmapOp) return dissolve(PmapForm(node.attributes), inputs, names);
     Attributes attributes = node.attributes;
     for (const auto& [name, value] : node.attributes) {
-      if (const auto* nested = std::get_if<GraphPtr>(&value)) attributes = attributes.with(name, bind(**nested, names));
+      if (const auto* nested = std::get_if<GraphPtr>(&value))
+        attributes = attributes.with(name, bind(**nested, names));
     }
     for (std::int64_t axis = std::ssize(names) - 1; axis >= 0; --axis) {
       if (is_along(attributes, names[axis])) attributes = attributes.with(kMeshAxis, axis);
@@ -44,7 +46,9 @@ class MeshBinder {
     if (depth == 0 || mesh_[depth] != form.axis.size) {
       // This level of the mesh has another extent, so the instances share a device.
       const Mask mapped = joined(Mask(form.mapped, true), Mask(inputs.size() - form.mapped));
-      const Closure vectorised = trace(types_of(inputs), [&](const Arrays& operands) { return spread_all(batch(*form.body, {operands, mapped}, form.axis), form.axis); });
+      const Closure vectorised = trace(types_of(inputs), [&](const Arrays& operands) {
+        return spread_all(batch(*form.body, {operands, mapped}, form.axis), form.axis);
+      });
       return replay(*bind(*vectorised.graph, names), inputs);
     }
     const Attributes axis = attributes_of(form.axis).with(kMeshAxis, static_cast<std::int64_t>(depth));
@@ -59,12 +63,16 @@ class MeshBinder {
 
 }  // namespace
 
-MeshProgram::MeshProgram(const Graph& body, const MapAxis& axis, const std::vector<Device>& available, const Mask& donated) : mesh_{axis.size} {
+MeshProgram::MeshProgram(const Graph& body, const MapAxis& axis, const std::vector<Device>& available,
+                         const Mask& donated)
+    : mesh_{axis.size} {
   const GraphPtr bound = MeshBinder(mesh_).bind(body, {axis.name});
   const auto needed = static_cast<std::size_t>(element_count(mesh_));
   if (needed > available.size()) {
-    fail("pmap: nested maps of sizes {} need {} devices, but there are {}. Use vmap for one level, or set SHOAL_CPU_DEVICES={}.",
-         to_string(mesh_), needed, available.size(), needed);
+    fail(
+        "pmap: nested maps of sizes {} need {} devices, but there are {}. Use vmap for one level, or set "
+        "SHOAL_CPU_DEVICES={}.",
+        to_string(mesh_), needed, available.size(), needed);
   }
   devices_ = part(available, 0, needed);
   program_ = compile(*bound, device(0).backend(), donated);

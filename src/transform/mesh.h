@@ -14,7 +14,8 @@ namespace shoal::detail {
 class MeshProgram {
  public:
   /// `body` is what one instance computes. Takes as many of `available` as the mesh has places.
-  MeshProgram(const Graph& body, const MapAxis& axis, const std::vector<Device>& available, const Mask& donated);
+  MeshProgram(const Graph& body, const MapAxis& axis, const std::vector<Device>& available,
+              const Mask& donated);
 
   [[nodiscard]] const Program& program() const { return program_; }
   [[nodiscard]] int ranks() const { return static_cast<int>(devices_.size()); }

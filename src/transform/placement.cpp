@@ -17,7 +17,8 @@ Stored copy_to(DeviceImpl& device, const std::byte* data, std::size_t bytes) {
 }
 
 std::int64_t checked_count(std::string_view caller, const std::vector<Device>& devices) {
-  if (devices.empty()) fail("{}: the list of devices is empty. Give at least one, or leave it out for all.", caller);
+  if (devices.empty())
+    fail("{}: the list of devices is empty. Give at least one, or leave it out for all.", caller);
   return std::ssize(distinct_devices(caller, devices));
 }
 
@@ -26,7 +27,8 @@ Array deal_rows(const Array& x, Type type, std::size_t stride, const std::vector
   const Stored source = contents(x);
   Sharded sharded;
   for (const Device& device : devices) {
-    sharded.shards.push_back(copy_to(device.impl(), source.data.get() + sharded.shards.size() * stride, type.bytes() / devices.size()));
+    sharded.shards.push_back(copy_to(device.impl(), source.data.get() + sharded.shards.size() * stride,
+                                     type.bytes() / devices.size()));
   }
   return make_array(std::move(type), std::move(sharded));
 }
@@ -36,7 +38,9 @@ Array deal_rows(const Array& x, Type type, std::size_t stride, const std::vector
 Array device_put(const Array& x, const Device& device) {
   if (is_tracing()) return x;
   const Stored source = contents(x);
-  return make_array(type_of(x), source.device == &device.impl() ? source : copy_to(device.impl(), source.data.get(), x.nbytes()));
+  return make_array(type_of(x), source.device == &device.impl()
+                                    ? source
+                                    : copy_to(device.impl(), source.data.get(), x.nbytes()));
 }
 
 Array device_get(const Array& x) { return make_array(type_of(x), contents(x)); }
@@ -49,10 +53,14 @@ Array replicate(const Array& x, const std::vector<Device>& devices) {
 Array shard(const Array& x, const std::vector<Device>& devices) {
   const std::int64_t count = checked_count("shard", devices);
   if (x.ndim() == 0 || x.shape(0) % count != 0) {
-    fail("shard: the first axis of {} does not divide among {} devices. Pad or cut it to a multiple of that, or use shard_sum.", to_string(type_of(x)), count);
+    fail(
+        "shard: the first axis of {} does not divide among {} devices. Pad or cut it to a multiple of that, "
+        "or use shard_sum.",
+        to_string(type_of(x)), count);
   }
   const Shape shape = joined({count, x.shape(0) / count}, part(x.shape(), 1));
-  return is_tracing() ? reshape(x, shape) : deal_rows(x, with_shape(type_of(x), shape), x.nbytes() / count, devices);
+  return is_tracing() ? reshape(x, shape)
+                      : deal_rows(x, with_shape(type_of(x), shape), x.nbytes() / count, devices);
 }
 
 }  // namespace shoal::detail

@@ -15,7 +15,9 @@ namespace {
 void check_size(const Mapping& mapping, const FlatArguments& arguments, std::int64_t devices) {
   if (mapping.size == 0) fail("pmap: the mapped axis is empty. Give it at least one row, or use vmap.");
   if (mapping.size <= devices) return;
-  if (!mapping.first) fail("pmap: axis_size is {}, but there are {} devices. Make it smaller, or use vmap.", mapping.size, devices);
+  if (!mapping.first)
+    fail("pmap: axis_size is {}, but there are {} devices. Make it smaller, or use vmap.", mapping.size,
+         devices);
   std::string remedy = fmt::format("Set SHOAL_CPU_DEVICES={}", mapping.size);
   if (mapping.size % devices == 0) {
     Shape shape = arguments.leaves[*mapping.first].shape();
@@ -32,12 +34,14 @@ void check_size(const Mapping& mapping, const FlatArguments& arguments, std::int
 void deal(const Array& x, MappedAxis axis, int ranks_per_instance, std::vector<std::vector<Stored>>& inputs) {
   const auto* sharded = held_as<Sharded>(x);
   if (sharded != nullptr && sharded->axis == axis) {
-    for (std::size_t rank = 0; rank < inputs.size(); ++rank) inputs[rank].push_back(sharded->shards[rank / ranks_per_instance]);
+    for (std::size_t rank = 0; rank < inputs.size(); ++rank)
+      inputs[rank].push_back(sharded->shards[rank / ranks_per_instance]);
     return;
   }
   const Stored whole = contents(axis ? moveaxis(x, *axis, 0) : x);
   const std::size_t row_bytes = axis ? x.nbytes() / x.shape(*axis) : 0;
-  for (std::size_t rank = 0; rank < inputs.size(); ++rank) inputs[rank].push_back(advanced(whole, rank / ranks_per_instance * row_bytes));
+  for (std::size_t rank = 0; rank < inputs.size(); ++rank)
+    inputs[rank].push_back(advanced(whole, rank / ranks_per_instance * row_bytes));
 }
 
 }  // namespace
@@ -50,7 +54,8 @@ struct Pmap::State {
     std::vector<MappedAxis> in_axes, out_axes;
   };
 
-  [[nodiscard]] Mapping checked_mapping(const FlatArguments& arguments, const std::vector<Device>& available) const {
+  [[nodiscard]] Mapping checked_mapping(const FlatArguments& arguments,
+                                        const std::vector<Device>& available) const {
     Mapping mapping("pmap", arguments, options.in_axes, options.axis_size);
     check_size(mapping, arguments, std::ssize(available));
     return mapping;
@@ -65,9 +70,10 @@ struct Pmap::State {
       const AxisBinding binding(axis);
       const Mask donated = donated_leaves("pmap", arguments, options.donate_argnums);
       std::any skeleton;
-      const GraphPtr body = trace(mapping.instance_types(arguments.leaves), keeping_skeleton(function, skeleton)).graph;
-      return Compiled{MeshProgram(*body, axis, available, donated), std::move(skeleton), donated, mapping.axes,
-                      resolve_out_axes("pmap", options.out_axes, body->output_types())};
+      const GraphPtr body =
+          trace(mapping.instance_types(arguments.leaves), keeping_skeleton(function, skeleton)).graph;
+      return Compiled{MeshProgram(*body, axis, available, donated), std::move(skeleton), donated,
+                      mapping.axes, resolve_out_axes("pmap", options.out_axes, body->output_types())};
     });
   }
 
@@ -76,11 +82,15 @@ struct Pmap::State {
     const Mapping mapping = checked_mapping(arguments, available);
     const Batched inputs = mapping.moved_to_front(arguments.leaves);
     FlatResult result;
-    result.leaves = pmap_arrays({options.axis_name, mapping.size}, join(available, [](const Device& device) { return device.name(); }, ","),
-                                selected(inputs.values, inputs.mapped), [&](const Arrays& rows) {
-                                  return keeping_skeleton(function, result.skeleton)(replaced(inputs.values, inputs.mapped, rows));
-                                });
-    const std::vector<MappedAxis> out_axes = resolve_out_axes("pmap", options.out_axes, row_types(result.leaves));
+    result.leaves = pmap_arrays(
+        {options.axis_name, mapping.size},
+        join(
+            available, [](const Device& device) { return device.name(); }, ","),
+        selected(inputs.values, inputs.mapped), [&](const Arrays& rows) {
+          return keeping_skeleton(function, result.skeleton)(replaced(inputs.values, inputs.mapped, rows));
+        });
+    const std::vector<MappedAxis> out_axes =
+        resolve_out_axes("pmap", options.out_axes, row_types(result.leaves));
     for (std::size_t i = 0; i < out_axes.size(); ++i) {
       const MappedAxis axis = out_axes[i];
       result.leaves[i] = axis ? moveaxis(result.leaves[i], 0, *axis) : result.leaves[i][0];
@@ -92,12 +102,14 @@ struct Pmap::State {
     const MeshProgram& mesh = compiled.mesh;
     std::vector<std::vector<Stored>> inputs(mesh.ranks());
     for (std::vector<Stored>& own : inputs) own.reserve(leaves.size());
-    for (std::size_t i = 0; i < leaves.size(); ++i) deal(leaves[i], compiled.in_axes[i], mesh.ranks_per_instance(), inputs);
+    for (std::size_t i = 0; i < leaves.size(); ++i)
+      deal(leaves[i], compiled.in_axes[i], mesh.ranks_per_instance(), inputs);
     donate_all(leaves, compiled.donated);
 
     std::vector<Invocation> ranks;
     ranks.reserve(inputs.size());
-    for (int rank = 0; rank < mesh.ranks(); ++rank) ranks.emplace_back(mesh.program(), std::move(inputs[rank]), mesh.device(rank));
+    for (int rank = 0; rank < mesh.ranks(); ++rank)
+      ranks.emplace_back(mesh.program(), std::move(inputs[rank]), mesh.device(rank));
     mesh.launch(options.wait, [&](int rank, const RunContext& context) { ranks[rank].run(context); });
 
     Arrays results;
@@ -111,7 +123,8 @@ struct Pmap::State {
       }
       Sharded sharded{*axis, {}};
       sharded.shards.reserve(ranks.size());
-      for (int rank = 0; rank < mesh.ranks(); rank += mesh.ranks_per_instance()) sharded.shards.push_back(ranks[rank].output(output));
+      for (int rank = 0; rank < mesh.ranks(); rank += mesh.ranks_per_instance())
+        sharded.shards.push_back(ranks[rank].output(output));
       type.shape.insert(type.shape.begin() + *axis, std::ssize(sharded.shards));
       results.push_back(make_array(std::move(type), std::move(sharded)));
     }

@@ -26,6 +26,7 @@ struct PmapForm {
 };
 
 /// Records `body` over the rows of `mapped`.
-Arrays pmap_arrays(const MapAxis& axis, const std::string& devices, const Arrays& mapped, FunctionRef<Arrays(const Arrays&)> body);
+Arrays pmap_arrays(const MapAxis& axis, const std::string& devices, const Arrays& mapped,
+                   FunctionRef<Arrays(const Arrays&)> body);
 
 }  // namespace shoal::detail

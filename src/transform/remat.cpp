@@ -13,7 +13,8 @@ Arrays rematerialized(FunctionRef<Arrays()> function);
 
 Linearization linearize_remat(const Attributes& attributes, const Arrays& inputs, const Activity& activity) {
   const GraphPtr& body = attributes.graph("body");
-  return {rematerialized([&] { return replay(*body, inputs); }), [body, inputs, activity](const Arrays& cotangents) {
+  return {rematerialized([&] { return replay(*body, inputs); }),
+          [body, inputs, activity](const Arrays& cotangents) {
             // Without the barriers, the compiler would merge this second forward pass with the first.
             Arrays again = inputs;
             std::ranges::transform(again, again.begin(), barrier);
@@ -32,10 +33,12 @@ Batched batch_remat(const Batching& call) {
 
 const Op& kRemat = define_op({
     .name = "remat",
-    .infer = [](const Attributes& attributes, const Types& /*inputs*/) { return attributes.graph("body")->output_types(); },
+    .infer = [](const Attributes& attributes,
+                const Types& /*inputs*/) { return attributes.graph("body")->output_types(); },
     .linearize = linearize_remat,
     .batch = batch_remat,
-    .decompose = [](const Attributes& attributes, const Arrays& inputs) { return replay(*attributes.graph("body"), inputs); },
+    .decompose = [](const Attributes& attributes,
+                    const Arrays& inputs) { return replay(*attributes.graph("body"), inputs); },
 });
 
 Arrays rematerialized(FunctionRef<Arrays()> function) {
@@ -48,7 +51,8 @@ Arrays rematerialized(FunctionRef<Arrays()> function) {
 
 FlatResult Remat::operator()(const FlatArguments& arguments, const TreeFunction& function) const {
   FlatResult result;
-  result.leaves = rematerialized([&] { return keeping_skeleton(function, result.skeleton)(arguments.leaves); });
+  result.leaves =
+      rematerialized([&] { return keeping_skeleton(function, result.skeleton)(arguments.leaves); });
   return result;
 }
 

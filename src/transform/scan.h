@@ -15,7 +15,8 @@ struct Steps {
 
 /// `body` maps the carry, then one row of each of `xs`, to the carry, then the outputs. Gives the last carry,
 /// then the stacked outputs.
-Arrays scan_arrays(const Steps& steps, Arrays carry, const Arrays& xs, FunctionRef<Arrays(const Arrays&)> body);
+Arrays scan_arrays(const Steps& steps, Arrays carry, const Arrays& xs,
+                   FunctionRef<Arrays(const Arrays&)> body);
 
 /// The attributes of the scan op. Its inputs, and its body's, are the carry, the xs and the captures.
 struct ScanForm {

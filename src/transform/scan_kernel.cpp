@@ -14,7 +14,8 @@ namespace {
 /// memory, such that the last step writes the outputs.
 class ScanKernel final : public Kernel {
  public:
-  ScanKernel(const KernelSpec& spec, const Backend& backend) : form_(spec.attributes), body_(compile(*form_.body, backend)) {
+  ScanKernel(const KernelSpec& spec, const Backend& backend)
+      : form_(spec.attributes), body_(compile(*form_.body, backend)) {
     std::size_t end = round_up((body_.inputs.size() + body_.outputs.size()) * sizeof(std::byte*), kAlignment);
     for (std::size_t i = 0; i < form_.carried; ++i) {
       spare_offsets_.push_back(end);
@@ -33,13 +34,17 @@ class ScanKernel final : public Kernel {
     for (std::int64_t step = 0; step < length; ++step) {
       const auto row = static_cast<std::size_t>(reverse ? length - 1 - step : step);
       const bool to_outputs = (length - step) % 2 == 1;
-      for (std::size_t i = form_.carried; i < form_.carried + form_.scanned; ++i) reads[i] = call.inputs[i] + row * input_bytes_[i];
-      for (std::size_t i = 0; i < form_.carried; ++i) writes[i] = to_outputs ? call.outputs[i] : call.scratch + spare_offsets_[i];
-      for (std::size_t i = form_.carried; i < writes.size(); ++i) writes[i] = call.outputs[i] + row * output_bytes_[i];
+      for (std::size_t i = form_.carried; i < form_.carried + form_.scanned; ++i)
+        reads[i] = call.inputs[i] + row * input_bytes_[i];
+      for (std::size_t i = 0; i < form_.carried; ++i)
+        writes[i] = to_outputs ? call.outputs[i] : call.scratch + spare_offsets_[i];
+      for (std::size_t i = form_.carried; i < writes.size(); ++i)
+        writes[i] = call.outputs[i] + row * output_bytes_[i];
       body_.run(reads, writes, call.scratch + arena_offset_, call.context);
       std::copy_n(writes.begin(), form_.carried, reads.begin());
     }
-    for (std::size_t i = 0; length == 0 && i < form_.carried; ++i) std::memcpy(call.outputs[i], call.inputs[i], input_bytes_[i]);
+    for (std::size_t i = 0; length == 0 && i < form_.carried; ++i)
+      std::memcpy(call.outputs[i], call.inputs[i], input_bytes_[i]);
   }
 
   [[nodiscard]] std::size_t scratch_bytes() const override { return arena_offset_ + body_.arena_bytes; }
@@ -54,6 +59,8 @@ class ScanKernel final : public Kernel {
 
 }  // namespace
 
-KernelPtr bind_scan(const KernelSpec& spec, const Backend& backend) { return std::make_unique<ScanKernel>(spec, backend); }
+KernelPtr bind_scan(const KernelSpec& spec, const Backend& backend) {
+  return std::make_unique<ScanKernel>(spec, backend);
+}
 
 }  // namespace shoal::detail

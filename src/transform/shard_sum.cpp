@@ -23,15 +23,19 @@ struct Partial {
 };
 
 RowRange rows_of(std::int64_t shard, std::int64_t shards, std::int64_t rows) {
-  const auto start = [&](std::int64_t index) { return index * (rows / shards) + std::min(index, rows % shards); };
+  const auto start = [&](std::int64_t index) {
+    return index * (rows / shards) + std::min(index, rows % shards);
+  };
   return {start(shard), start(shard + 1)};
 }
 
 /// Adds up `parts`, which are consecutive subtrees that make one subtree.
 Arrays add_subtrees(std::span<const Partial> parts) {
   if (parts.size() == 1) return parts.front().leaves;
-  const std::int64_t middle = parts.front().begin + pairwise_left_count(parts.back().end - parts.front().begin);
-  const auto left_parts = static_cast<std::size_t>(std::ranges::find(parts, middle, &Partial::begin) - parts.begin());
+  const std::int64_t middle =
+      parts.front().begin + pairwise_left_count(parts.back().end - parts.front().begin);
+  const auto left_parts =
+      static_cast<std::size_t>(std::ranges::find(parts, middle, &Partial::begin) - parts.begin());
   Arrays sums = add_subtrees(parts.first(left_parts));
   const Arrays right = add_subtrees(parts.subspan(left_parts));
   for (std::size_t i = 0; i < sums.size(); ++i) sums[i] = sums[i] + right[i];
@@ -46,8 +50,10 @@ bool are_siblings(const Partial& left, const Partial& right, std::int64_t shards
 void check_alike(std::span<const Partial> parts) {
   for (const Partial& other : parts) {
     if (std::ranges::equal(parts.front().leaves, other.leaves, &Type::matches, type_of, type_of)) continue;
-    fail("shard_sum: one shard gives ({}) and another ({}). Sum over the rows, so that the result does not depend on their number.",
-         to_string(types_of(parts.front().leaves)), to_string(types_of(other.leaves)));
+    fail(
+        "shard_sum: one shard gives ({}) and another ({}). Sum over the rows, so that the result does not "
+        "depend on their number.",
+        to_string(types_of(parts.front().leaves)), to_string(types_of(other.leaves)));
   }
 }
 
@@ -62,7 +68,8 @@ struct ShardSumEngine::State {
   const Compiled& compiled(const ShardCall& call, const Backend& backend) {
     return shard_programs.get(call.arguments, [&] {
       std::any skeleton;
-      const Closure closure = trace(types_of(call.arguments.leaves), keeping_skeleton(call.function, skeleton));
+      const Closure closure =
+          trace(types_of(call.arguments.leaves), keeping_skeleton(call.function, skeleton));
       return Compiled{compile(*without_pmaps(*closure.graph), backend), std::move(skeleton)};
     });
   }
@@ -82,12 +89,14 @@ struct ShardSumEngine::State {
       const auto add = [&](const Arrays& leaves) {
         const std::size_t count = parts.front().leaves.size();
         std::vector<Partial> traced;
-        for (const Partial& partial : parts) traced.push_back({partial.begin, partial.end, part(leaves, traced.size() * count, count)});
+        for (const Partial& partial : parts)
+          traced.push_back({partial.begin, partial.end, part(leaves, traced.size() * count, count)});
         return add_subtrees(traced);
       };
       return compile(*trace(types_of(all.leaves), add).graph, device.backend(), donated);
     });
-    return {parts.front().begin, parts.back().end, run_program(program, all.leaves, donated, device, context)};
+    return {parts.front().begin, parts.back().end,
+            run_program(program, all.leaves, donated, device, context)};
   }
 
   ShardSumOptions options;
@@ -100,7 +109,8 @@ ShardSumEngine::ShardSumEngine(ShardSumOptions options) : state_(std::make_share
   state_->options = std::move(options);
 }
 
-FlatResult ShardSumEngine::operator()(std::int64_t rows, const std::function<ShardCall(RowRange)>& prepare) const {
+FlatResult ShardSumEngine::operator()(std::int64_t rows,
+                                      const std::function<ShardCall(RowRange)>& prepare) const {
   if (rows < 0) fail("shard_sum: the batch has {} rows. Use 0 or more.", rows);
   const ShardSumOptions& options = state_->options;
   const std::int64_t shards = std::clamp<std::int64_t>(rows, 1, options.shards);
@@ -109,7 +119,8 @@ FlatResult ShardSumEngine::operator()(std::int64_t rows, const std::function<Sha
     std::vector<Partial> parts;
     for (std::int64_t shard = 0; shard < shards; ++shard) {
       const ShardCall call = prepare(rows_of(shard, shards, rows));
-      parts.push_back({shard, shard + 1, keeping_skeleton(call.function, result.skeleton)(call.arguments.leaves)});
+      parts.push_back(
+          {shard, shard + 1, keeping_skeleton(call.function, result.skeleton)(call.arguments.leaves)});
     }
     check_alike(parts);
     result.leaves = add_subtrees(parts);
@@ -123,7 +134,8 @@ FlatResult ShardSumEngine::operator()(std::int64_t rows, const std::function<Sha
   std::vector<std::vector<Partial>> subtrees(lanes);
   run_together(workers, options.wait, [&](int lane) {
     std::vector<Device> lenders;
-    for (std::int64_t index = lane; index < std::ssize(chosen); index += lanes) lenders.push_back(chosen[index]);
+    for (std::int64_t index = lane; index < std::ssize(chosen); index += lanes)
+      lenders.push_back(chosen[index]);
     DeviceImpl& device = lenders.front().impl();
     const Team team = team_of(lenders);
     const RunContext context{team, options.wait};
@@ -133,7 +145,8 @@ FlatResult ShardSumEngine::operator()(std::int64_t rows, const std::function<Sha
       const ShardCall call = prepare(rows_of(shard, shards, rows));
       const State::Compiled& compiled = state_->compiled(call, device.backend());
       if (shard == 0) result.skeleton = compiled.skeleton;
-      own.push_back({shard, shard + 1, run_program(compiled.program, call.arguments.leaves, {}, device, context)});
+      own.push_back(
+          {shard, shard + 1, run_program(compiled.program, call.arguments.leaves, {}, device, context)});
       while (own.size() > 1 && are_siblings(own[own.size() - 2], own.back(), shards)) {
         own[own.size() - 2] = state_->merge(std::span(own).last(2), device, context);
         own.pop_back();
@@ -150,9 +163,14 @@ FlatResult ShardSumEngine::operator()(std::int64_t rows, const std::function<Sha
 std::vector<std::string> ShardSumEngine::compile_reasons() const { return state_->shard_programs.reasons(); }
 
 std::int64_t row_count(const Arrays& batch) {
-  const auto fits = [&](const Array& leaf) { return leaf.ndim() > 0 && leaf.shape(0) == batch.front().shape(0); };
+  const auto fits = [&](const Array& leaf) {
+    return leaf.ndim() > 0 && leaf.shape(0) == batch.front().shape(0);
+  };
   if (batch.empty() || !std::ranges::all_of(batch, fits)) {
-    fail("shard_sum: the batch is ({}). Give at least one array, and every leaf the same number of rows on its first axis.", to_string(types_of(batch)));
+    fail(
+        "shard_sum: the batch is ({}). Give at least one array, and every leaf the same number of rows on "
+        "its first axis.",
+        to_string(types_of(batch)));
   }
   return batch.front().shape(0);
 }

@@ -45,7 +45,8 @@ FlatArguments flatten_arguments(const Arguments&... arguments) {
     counts.push_back(visitor.leaves.size() - before);
   };
   (add(arguments), ...);
-  return {std::move(visitor.leaves), std::move(visitor.structure), std::move(counts), &typeid(void(const Arguments&...))};
+  return {std::move(visitor.leaves), std::move(visitor.structure), std::move(counts),
+          &typeid(void(const Arguments&...))};
 }
 
 template <class Function, class... Arguments>

@@ -15,7 +15,9 @@ constexpr std::size_t kHugePage = std::size_t{2} << 20;
 constexpr std::size_t kAlwaysCached = std::size_t{32} << 20;
 
 /// Eight classes for each power of two.
-std::size_t size_class(std::size_t bytes) { return round_up(std::max(bytes, kAlignment), std::max(std::bit_floor(bytes) / 8, kAlignment)); }
+std::size_t size_class(std::size_t bytes) {
+  return round_up(std::max(bytes, kAlignment), std::max(std::bit_floor(bytes) / 8, kAlignment));
+}
 
 std::byte* from_system(std::size_t size) {
   const std::size_t alignment = size >= kHugePage ? kHugePage : kAlignment;
@@ -59,8 +61,10 @@ CachingAllocator::Block CachingAllocator::take(std::size_t size, std::size_t ask
     block.reset(from_system(size));
   }
   if (!block) {
-    fail<OutOfMemory>("out of memory on {}: {} ({} bytes) were asked for, with {} in use. Use a smaller batch or model, more shards, or remat.",
-                      owner_, format_bytes(asked), asked, format_bytes(live_bytes_));
+    fail<OutOfMemory>(
+        "out of memory on {}: {} ({} bytes) were asked for, with {} in use. Use a smaller batch or model, "
+        "more shards, or remat.",
+        owner_, format_bytes(asked), asked, format_bytes(live_bytes_));
   }
   live_bytes_ += size;
   peak_bytes_ = std::max(peak_bytes_, live_bytes_);

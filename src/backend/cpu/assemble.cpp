@@ -21,15 +21,16 @@ void place(const Team& team, const std::byte* source, const Layout& target, std:
   visit_size(target.dtype, [&]<class T>(T /*tag*/) {
     team.parallel_for(ceil_div(size, kTaskElements), [&](std::int64_t task) {
       const std::int64_t first = task * kTaskElements;
-      for_each_run(target, first, std::min(kTaskElements, size - first), [&](std::int64_t done, std::int64_t offset, std::int64_t length) {
-        const T* from = reinterpret_cast<const T*>(source) + first + done;
-        T* to = reinterpret_cast<T*>(destination) + target.offset + offset;
-        if (stride == 1) {
-          std::memcpy(to, from, length * sizeof(T));
-        } else {
-          for (std::int64_t i = 0; i < length; ++i) to[i * stride] = from[i];
-        }
-      });
+      for_each_run(target, first, std::min(kTaskElements, size - first),
+                   [&](std::int64_t done, std::int64_t offset, std::int64_t length) {
+                     const T* from = reinterpret_cast<const T*>(source) + first + done;
+                     T* to = reinterpret_cast<T*>(destination) + target.offset + offset;
+                     if (stride == 1) {
+                       std::memcpy(to, from, length * sizeof(T));
+                     } else {
+                       for (std::int64_t i = 0; i < length; ++i) to[i * stride] = from[i];
+                     }
+                   });
     });
   });
 }
@@ -47,7 +48,8 @@ class Concatenate final : public Kernel {
   }
 
   void run(const KernelCall& call) const override {
-    for (std::size_t i = 0; i < targets_.size(); ++i) place(call.context.team, call.inputs[i], targets_[i], call.outputs[0]);
+    for (std::size_t i = 0; i < targets_.size(); ++i)
+      place(call.context.team, call.inputs[i], targets_[i], call.outputs[0]);
   }
 
  private:
@@ -56,7 +58,8 @@ class Concatenate final : public Kernel {
 
 class Pad final : public Kernel {
  public:
-  explicit Pad(const KernelSpec& spec) : size_(spec.outputs[0].size()), target_(Layout::dense(spec.outputs[0])) {
+  explicit Pad(const KernelSpec& spec)
+      : size_(spec.outputs[0].size()), target_(Layout::dense(spec.outputs[0])) {
     encode_number(spec.attributes.number("value"), target_.dtype, &filler_);
     target_.shape = spec.inputs[0].shape;
     for (int axis = 0; axis < target_.rank(); ++axis) {
@@ -87,7 +90,9 @@ class Iota final : public Kernel {
   explicit Iota(const KernelSpec& spec) : type_(spec.outputs[0]) {}
 
   void run(const KernelCall& call) const override {
-    visit_size(type_.dtype, [&]<class T>(T zero) { std::iota(call.output<T>(0), call.output<T>(0) + type_.size(), zero); });
+    visit_size(type_.dtype, [&]<class T>(T zero) {
+      std::iota(call.output<T>(0), call.output<T>(0) + type_.size(), zero);
+    });
   }
 
  private:

@@ -18,26 +18,34 @@ constexpr int kMostThreads = 4096;
 
 class CpuBackend final : public Backend {
  public:
-  [[nodiscard]] bool has_kernel(std::string_view op, const Attributes& attributes, const Types& inputs) const override {
+  [[nodiscard]] bool has_kernel(std::string_view op, const Attributes& attributes,
+                                const Types& inputs) const override {
     const KernelEntry* entry = find_kernel(op);
     if (entry == nullptr) return find_instruction(op, attributes, inputs) != nullptr;
     return entry->supports == nullptr || entry->supports(attributes, inputs);
   }
 
-  [[nodiscard]] bool reads_strided(std::string_view op, std::size_t input, const Layout& layout) const override {
+  [[nodiscard]] bool reads_strided(std::string_view op, std::size_t input,
+                                   const Layout& layout) const override {
     const KernelEntry* entry = find_kernel(op);
     return entry->reads_strided != nullptr && entry->reads_strided(input, layout);
   }
 
-  [[nodiscard]] KernelPtr bind(const KernelSpec& spec) const override { return find_kernel(spec.op)->bind(spec); }
+  [[nodiscard]] KernelPtr bind(const KernelSpec& spec) const override {
+    return find_kernel(spec.op)->bind(spec);
+  }
 
-  [[nodiscard]] std::unique_ptr<CommunicatorGroup> connect(const Shape& mesh) const override { return connect_threads(mesh); }
+  [[nodiscard]] std::unique_ptr<CommunicatorGroup> connect(const Shape& mesh) const override {
+    return connect_threads(mesh);
+  }
 };
 
 std::string processor_name() {
   std::ifstream info("/proc/cpuinfo");
   for (std::string line; std::getline(info, line);) {
-    if (const std::size_t colon = line.find(": "); line.starts_with("model name") && colon != std::string::npos) return line.substr(colon + 2);
+    if (const std::size_t colon = line.find(": ");
+        line.starts_with("model name") && colon != std::string::npos)
+      return line.substr(colon + 2);
   }
   return "CPU";
 }
@@ -49,7 +57,9 @@ class CpuDevice final : public DeviceImpl {
   }
 
   [[nodiscard]] const std::string& name() const override { return name_; }
-  [[nodiscard]] std::string description() const override { return fmt::format("{}, {}", processor_name(), instruction_set()); }
+  [[nodiscard]] std::string description() const override {
+    return fmt::format("{}, {}", processor_name(), instruction_set());
+  }
   [[nodiscard]] const Backend& backend() const override { return backend_; }
   Buffer allocate(std::size_t bytes) override { return allocator_.allocate(bytes); }
   [[nodiscard]] const std::vector<Worker*>& workers() const override { return handles_; }
@@ -79,7 +89,8 @@ std::vector<std::unique_ptr<DeviceImpl>> make_devices(const CpuOptions& options)
   const int count = count_of(options.devices, "SHOAL_CPU_DEVICES", usable_cores());
   const int threads = count_of(options.threads, "SHOAL_CPU_THREADS", std::max(usable_cores() / count, 1));
   if (std::int64_t{count} * threads > kMostThreads) {
-    fail("{} CPU devices of {} threads were asked for. Keep to {} threads in all.", count, threads, kMostThreads);
+    fail("{} CPU devices of {} threads were asked for. Keep to {} threads in all.", count, threads,
+         kMostThreads);
   }
   std::vector<std::unique_ptr<DeviceImpl>> made;
   made.reserve(count);

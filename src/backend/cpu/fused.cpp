@@ -11,6 +11,7 @@
 #include "backend/cpu/registry.h"
 #include "backend/cpu/strided.h"
 #include "base/numeric.h"
+#include "graph/graph.h"
 #include "runtime/backend.h"
 
 namespace shoal::detail::cpu {
@@ -19,10 +20,12 @@ namespace {
 constexpr std::int64_t kTile = 512;
 constexpr std::int64_t kTaskElements = std::int64_t{1} << 15;
 
-using Gather = void (*)(const Layout&, const std::byte* source, std::int64_t first, std::int64_t count, std::byte* tile);
+using Gather = void (*)(const Layout&, const std::byte* source, std::int64_t first, std::int64_t count,
+                        std::byte* tile);
 
 template <class T>
-void gather(const Layout& layout, const std::byte* source, std::int64_t first, std::int64_t count, std::byte* tile) {
+void gather(const Layout& layout, const std::byte* source, std::int64_t first, std::int64_t count,
+            std::byte* tile) {
   const std::int64_t stride = layout.strides.back();
   for_each_run(layout, first, count, [&](std::int64_t done, std::int64_t offset, std::int64_t length) {
     const T* from = reinterpret_cast<const T*>(source) + offset;
@@ -62,21 +65,25 @@ double parameter_of(const Attributes& attributes) {
 
 class FusedKernel final : public Kernel {
  public:
-  explicit FusedKernel(const KernelSpec& spec) : size_(spec.outputs.front().size()), tile_(std::min(choose_tile(spec.inputs), size_)) {
+  explicit FusedKernel(const KernelSpec& spec)
+      : size_(spec.outputs.front().size()), tile_(std::min(choose_tile(spec.inputs), size_)) {
     const Graph& body = *spec.attributes.graph("body");
     values_ = body.value_count();
     for (const ValueId value : body.inputs()) add_input(value, spec.inputs[inputs_.size()].collapsed());
     add_steps(body);
     assign_registers();
     std::size_t widest = 1;
-    for (ValueId value = 0; value < body.value_count(); ++value) widest = std::max(widest, size_of(body.type(value).dtype));
+    for (ValueId value = 0; value < body.value_count(); ++value)
+      widest = std::max(widest, size_of(body.type(value).dtype));
     // The odd cache line keeps registers from falling on the same cache sets.
     register_bytes_ = round_up(tile_ * widest, kAlignment) + kAlignment;
   }
 
   void run(const KernelCall& call) const override {
     const std::int64_t per_task = round_up(kTaskElements, tile_);
-    call.context.team.parallel_for(ceil_div(size_, per_task), [&](std::int64_t task) { run_range(call, task * per_task, std::min(size_, (task + 1) * per_task)); });
+    call.context.team.parallel_for(ceil_div(size_, per_task), [&](std::int64_t task) {
+      run_range(call, task * per_task, std::min(size_, (task + 1) * per_task));
+    });
   }
 
   [[nodiscard]] bool can_overwrite(std::size_t input, std::size_t output) const override {
@@ -122,19 +129,22 @@ class FusedKernel final : public Kernel {
       access = Access::constant;
     }
     const Gather function = visit_size(runs.dtype, []<class T>(T /*tag*/) -> Gather { return gather<T>; });
-    inputs_.push_back({value, runs, access, function, static_cast<std::int64_t>(size_of(runs.dtype)), access == Access::direct ? 0 : registers_++});
+    inputs_.push_back({value, runs, access, function, static_cast<std::int64_t>(size_of(runs.dtype)),
+                       access == Access::direct ? 0 : registers_++});
   }
 
   void add_steps(const Graph& body) {
     for (const Node& node : body.nodes()) {
-      steps_.push_back({find_instruction(node.op, node.attributes, body.types(node.inputs)), node.inputs, node.outputs[0],
-                        size_of(body.type(node.outputs[0]).dtype), parameter_of(node.attributes)});
+      steps_.push_back({find_instruction(node.op, node.attributes, body.types(node.inputs)), node.inputs,
+                        node.outputs[0], size_of(body.type(node.outputs[0]).dtype),
+                        parameter_of(node.attributes)});
     }
     for (std::size_t output = 0; output < body.outputs().size(); ++output) {
       const ValueId value = body.outputs()[output];
       const DType dtype = body.type(value).dtype;
       auto writer = std::ranges::find(steps_, value, &Step::result);
-      if (writer == steps_.end() || writer->output) writer = steps_.insert(steps_.end(), {copy_instruction(dtype), {value}, values_++, size_of(dtype)});
+      if (writer == steps_.end() || writer->output)
+        writer = steps_.insert(steps_.end(), {copy_instruction(dtype), {value}, values_++, size_of(dtype)});
       writer->output = output;
     }
   }
@@ -179,7 +189,8 @@ class FusedKernel final : public Kernel {
       for (const Step& step : steps_) {
         std::array<const std::byte*, kMostOperands> operands{};
         std::ranges::transform(step.operands, operands.begin(), [&](ValueId value) { return tiles[value]; });
-        std::byte* result = step.output ? call.outputs[*step.output] + first * step.element_bytes : registers + step.home * register_bytes_;
+        std::byte* result = step.output ? call.outputs[*step.output] + first * step.element_bytes
+                                        : registers + step.home * register_bytes_;
         step.instruction(operands.data(), result, count, step.parameter);
         tiles[step.result] = result;
       }

@@ -15,7 +15,8 @@ namespace shoal::detail::cpu {
 namespace {
 
 template <auto kFunction, class Result, class... Operands, std::size_t... kIndices>
-void map(const std::byte* const* operands, std::byte* result, std::int64_t count, std::index_sequence<kIndices...> /*indices*/) {
+void map(const std::byte* const* operands, std::byte* result, std::int64_t count,
+         std::index_sequence<kIndices...> /*indices*/) {
   [&](const Operands*... inputs) {
     auto* outputs = reinterpret_cast<Result*>(result);
 #pragma omp simd
@@ -84,7 +85,8 @@ T power(T base, T exponent) {
 /// Winitzki's estimate, refined by Halley's method. The tail is solved through erfc, which keeps its digits.
 double inverse_erf(double y) {
   const double size = std::abs(y);
-  if (!(size < 1)) return size == 1 ? y * std::numeric_limits<double>::infinity() : std::numeric_limits<double>::quiet_NaN();
+  if (!(size < 1))
+    return size == 1 ? y * std::numeric_limits<double>::infinity() : std::numeric_limits<double>::quiet_NaN();
   constexpr double kShape = 0.147;
   const double log_rest = std::log((1 - size) * (1 + size));
   const double middle = 2 / (std::numbers::pi * kShape) + log_rest / 2;
@@ -109,7 +111,8 @@ Instruction any_number(std::string_view op) {
   if (op == "pow") return loop<power<T>, T, T, T>;
   if (op == "maximum") return loop<[](T a, T b) { return a > b || std::isnan(a) ? a : b; }, T, T, T>;
   if (op == "minimum") return loop<[](T a, T b) { return a < b || std::isnan(a) ? a : b; }, T, T, T>;
-  if (op == "sign") return loop<[](T x) { return x > 0 ? T{1} : x == 0 || std::isnan(x) ? x : static_cast<T>(-1); }, T, T>;
+  if (op == "sign")
+    return loop<[](T x) { return x > 0 ? T{1} : x == 0 || std::isnan(x) ? x : static_cast<T>(-1); }, T, T>;
   if (op == "equal") return loop<[](T a, T b) { return a == b; }, Flag, T, T>;
   if (op == "not_equal") return loop<[](T a, T b) { return a != b; }, Flag, T, T>;
   if (op == "less") return loop<[](T a, T b) { return a < b; }, Flag, T, T>;
@@ -127,7 +130,11 @@ Instruction by_kind(std::string_view op) {
   if (op == "bitwise_or") return loop<[](W a, W b) { return a | b; }, W, W, W>;
   if (op == "bitwise_xor") return loop<[](W a, W b) { return a ^ b; }, W, W, W>;
   if (op == "left_shift") return loop<[](W x, W count) { return count < kWidth ? x << count : 0; }, W, W, W>;
-  if (op == "right_shift") return loop<[](T x, W count) { return count < kWidth ? x >> count : is_negative(x) ? static_cast<T>(-1) : 0; }, T, T, W>;
+  if (op == "right_shift")
+    return loop<[](T x, W count) {
+      return count < kWidth ? x >> count : is_negative(x) ? static_cast<T>(-1) : 0;
+    },
+                T, T, W>;
   return nullptr;
 }
 
@@ -158,12 +165,15 @@ Instruction by_kind(std::string_view op) {
 Instruction cast(DType from, DType to) {
   using Half = std::uint16_t;
   if (from == to) return copy_instruction(from);
-  if (from == DType::f32 && is_half(to)) return to == DType::bf16 ? loop<float_to_bf16, Half, float> : loop<float_to_f16, Half, float>;
-  if (to == DType::f32 && is_half(from)) return from == DType::bf16 ? loop<bf16_to_float, float, Half> : loop<f16_to_float, float, Half>;
+  if (from == DType::f32 && is_half(to))
+    return to == DType::bf16 ? loop<float_to_bf16, Half, float> : loop<float_to_f16, Half, float>;
+  if (to == DType::f32 && is_half(from))
+    return from == DType::bf16 ? loop<bf16_to_float, float, Half> : loop<f16_to_float, float, Half>;
   if (is_half(from) || is_half(to)) return nullptr;
   return visit_dtype(from, [&]<class From>(From /*tag*/) -> Instruction {
     if (to == DType::boolean) return loop<[](From x) { return x != 0; }, std::uint8_t, From>;
-    return visit_dtype(to, []<class To>(To /*tag*/) -> Instruction { return loop<saturating_cast<To, From>, To, From>; });
+    return visit_dtype(
+        to, []<class To>(To /*tag*/) -> Instruction { return loop<saturating_cast<To, From>, To, From>; });
   });
 }
 

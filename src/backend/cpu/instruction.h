@@ -15,7 +15,8 @@ inline constexpr std::size_t kMostOperands = 6;
 
 /// The operands are dense and may be unaligned; the result may be one of them. An element's result does not
 /// depend on its position. `parameter` is the op's number attribute, if it has one.
-using Instruction = void (*)(const std::byte* const* operands, std::byte* result, std::int64_t count, double parameter);
+using Instruction = void (*)(const std::byte* const* operands, std::byte* result, std::int64_t count,
+                             double parameter);
 
 /// Null if the op is not elementwise, or has no loop for these dtypes.
 Instruction find_instruction(std::string_view op, const Attributes& attributes, const Types& inputs);

@@ -30,9 +30,13 @@ const KernelEntry* find_kernel(std::string_view op) {
   return found == entries().end() ? nullptr : &found->second;
 }
 
-bool only_f32(const Attributes& /*attributes*/, const Types& inputs) { return inputs.front().dtype == DType::f32; }
+bool only_f32(const Attributes& /*attributes*/, const Types& inputs) {
+  return inputs.front().dtype == DType::f32;
+}
 
-bool not_half(const Attributes& /*attributes*/, const Types& inputs) { return !is_half(inputs.front().dtype); }
+bool not_half(const Attributes& /*attributes*/, const Types& inputs) {
+  return !is_half(inputs.front().dtype);
+}
 
 std::byte* thread_scratch(std::size_t bytes) {
   thread_local std::vector<CacheLine> lines;
@@ -42,7 +46,8 @@ std::byte* thread_scratch(std::size_t bytes) {
     try {
       lines.resize(needed);
     } catch (const std::bad_alloc&) {
-      fail<OutOfMemory>("out of memory: a kernel asked for {} of scratch space. Use smaller arrays.", format_bytes(bytes));
+      fail<OutOfMemory>("out of memory: a kernel asked for {} of scratch space. Use smaller arrays.",
+                        format_bytes(bytes));
     }
   }
   return lines.front().bytes.data();

@@ -29,12 +29,13 @@ struct Parameter {
 };
 
 template <auto kFunction, std::size_t... kIndices>
-HWY_INLINE void map(const std::byte* const* operands, float* result, std::int64_t count, const Parameter& parameter,
-                    std::index_sequence<kIndices...> /*indices*/) {
+HWY_INLINE void map(const std::byte* const* operands, float* result, std::int64_t count,
+                    const Parameter& parameter, std::index_sequence<kIndices...> /*indices*/) {
   const std::array inputs{reinterpret_cast<const float*>(operands[kIndices])...};
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(d));
   std::int64_t i = 0;
-  for (; i + lanes <= count; i += lanes) hn::StoreU(kFunction(parameter, hn::LoadU(d, inputs[kIndices] + i)...), d, result + i);
+  for (; i + lanes <= count; i += lanes)
+    hn::StoreU(kFunction(parameter, hn::LoadU(d, inputs[kIndices] + i)...), d, result + i);
   if (i == count) return;
   // The last elements take the same path as the others, through whole vectors on the stack.
   std::array<std::array<float, hn::MaxLanes(d)>, sizeof...(kIndices)> rest{};
@@ -45,7 +46,8 @@ HWY_INLINE void map(const std::byte* const* operands, float* result, std::int64_
 
 template <auto kFunction, std::size_t kOperands>
 void loop(const std::byte* const* operands, std::byte* result, std::int64_t count, double parameter) {
-  map<kFunction>(operands, reinterpret_cast<float*>(result), count, {all(parameter), all(1 - parameter)}, std::make_index_sequence<kOperands>{});
+  map<kFunction>(operands, reinterpret_cast<float*>(result), count, {all(parameter), all(1 - parameter)},
+                 std::make_index_sequence<kOperands>{});
 }
 
 using P = const Parameter&;
@@ -54,8 +56,12 @@ HWY_INLINE V add(P /*unused*/, V a, V b) { return hn::Add(a, b); }
 HWY_INLINE V subtract(P /*unused*/, V a, V b) { return hn::Sub(a, b); }
 HWY_INLINE V multiply(P /*unused*/, V a, V b) { return hn::Mul(a, b); }
 HWY_INLINE V divide(P /*unused*/, V a, V b) { return hn::Div(a, b); }
-HWY_INLINE V maximum(P /*unused*/, V a, V b) { return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b); }
-HWY_INLINE V minimum(P /*unused*/, V a, V b) { return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b); }
+HWY_INLINE V maximum(P /*unused*/, V a, V b) {
+  return hn::IfThenElse(hn::Or(hn::Gt(a, b), hn::IsNaN(a)), a, b);
+}
+HWY_INLINE V minimum(P /*unused*/, V a, V b) {
+  return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b);
+}
 HWY_INLINE V root(P /*unused*/, V x) { return hn::Sqrt(x); }
 HWY_INLINE V inverse_root(P /*unused*/, V x) { return hn::Div(all(1), hn::Sqrt(x)); }
 HWY_INLINE V exponential(P /*unused*/, V x) { return exp(d, x); }
@@ -65,7 +71,9 @@ HWY_INLINE V logistic(P /*unused*/, V x) { return sigmoid(d, x); }
 HWY_INLINE V relu(P /*unused*/, V x) { return hn::IfThenZeroElse(hn::Le(x, hn::Zero(d)), x); }
 HWY_INLINE V relu_grad(P /*unused*/, V y, V g) { return hn::IfThenElseZero(hn::Gt(y, hn::Zero(d)), g); }
 
-HWY_INLINE V gelu_gate(V x) { return sigmoid(d, hn::Mul(x, hn::MulAdd(hn::Mul(x, x), all(kGeluCubic), all(kGeluLinear)))); }
+HWY_INLINE V gelu_gate(V x) {
+  return sigmoid(d, hn::Mul(x, hn::MulAdd(hn::Mul(x, x), all(kGeluCubic), all(kGeluLinear))));
+}
 HWY_INLINE V gelu(P /*unused*/, V x) { return hn::Mul(x, gelu_gate(x)); }
 HWY_INLINE V gelu_grad(P /*unused*/, V x, V g) {
   const V gate = gelu_gate(x);
@@ -73,7 +81,9 @@ HWY_INLINE V gelu_grad(P /*unused*/, V x, V g) {
   return hn::Mul(g, hn::MulAdd(hn::Mul(x, slope), hn::NegMulAdd(gate, gate, gate), gate));
 }
 
-HWY_INLINE V moving_average(P decay, V average, V x) { return hn::MulAdd(decay.value, average, hn::Mul(decay.complement, x)); }
+HWY_INLINE V moving_average(P decay, V average, V x) {
+  return hn::MulAdd(decay.value, average, hn::Mul(decay.complement, x));
+}
 HWY_INLINE V moving_square(P decay, V average, V x) { return moving_average(decay, average, hn::Mul(x, x)); }
 HWY_INLINE V adam_step(P epsilon, V mean, V square, V weight, V step_size, V square_scale, V decay) {
   const V spread = hn::Add(hn::Sqrt(hn::Mul(square, square_scale)), epsilon.value);
@@ -83,11 +93,14 @@ HWY_INLINE V adam_step(P epsilon, V mean, V square, V weight, V step_size, V squ
 /// The coefficients are those of Giles, "Approximating the erfinv function", which JAX uses too.
 HWY_INLINE V inverse_erf(P /*unused*/, V x) {
   const V w = hn::Neg(log(d, hn::Sub(all(1), hn::Mul(x, x))));
-  const V centre = polynomial(d, hn::Sub(w, all(2.5)), 1.50140941F, 0.246640727F, -0.00417768164F, -0.00125372503F, 0.00021858087F,
-                              -4.39150654e-06F, -3.5233877e-06F, 3.43273939e-07F, 2.81022636e-08F);
-  const V tail = polynomial(d, hn::Sub(hn::Sqrt(w), all(3)), 2.83297682F, 1.00167406F, 0.00943887047F, -0.0076224613F, 0.00573950773F,
-                            -0.00367342844F, 0.00134934322F, 0.000100950558F, -0.000200214257F);
-  return hn::Mul(x, hn::IfThenElse(hn::Eq(hn::Abs(x), all(1)), w, hn::IfThenElse(hn::Lt(w, all(5)), centre, tail)));
+  const V centre =
+      polynomial(d, hn::Sub(w, all(2.5)), 1.50140941F, 0.246640727F, -0.00417768164F, -0.00125372503F,
+                 0.00021858087F, -4.39150654e-06F, -3.5233877e-06F, 3.43273939e-07F, 2.81022636e-08F);
+  const V tail =
+      polynomial(d, hn::Sub(hn::Sqrt(w), all(3)), 2.83297682F, 1.00167406F, 0.00943887047F, -0.0076224613F,
+                 0.00573950773F, -0.00367342844F, 0.00134934322F, 0.000100950558F, -0.000200214257F);
+  return hn::Mul(
+      x, hn::IfThenElse(hn::Eq(hn::Abs(x), all(1)), w, hn::IfThenElse(hn::Lt(w, all(5)), centre, tail)));
 }
 
 /// On u32, which travels in the same lanes.
@@ -142,7 +155,9 @@ namespace shoal::detail::cpu {
 HWY_EXPORT(vector_instruction);
 HWY_EXPORT(target_name);
 
-Instruction find_vector_instruction(std::string_view op, DType dtype) { return HWY_DYNAMIC_DISPATCH(vector_instruction)(op, dtype); }
+Instruction find_vector_instruction(std::string_view op, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(vector_instruction)(op, dtype);
+}
 
 std::string_view instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 
