@@ -36,12 +36,34 @@ void copy(const std::byte* const* operands, std::byte* result, std::int64_t coun
 
 template <class T>
 constexpr bool is_negative(T x) {
-  return std::is_signed_v<T> && x < T{1} && x != T{0};
+  return std::is_signed_v<T> && T{} > x;
 }
 
 template <class T>
 T negate(T x) {
   return static_cast<T>(-static_cast<Wrapping<T>>(x));
+}
+
+template <class T>
+T larger(T a, T b) {
+  return a > b || std::isnan(a) ? a : b;
+}
+
+template <class T>
+T smaller(T a, T b) {
+  return a < b || std::isnan(a) ? a : b;
+}
+
+template <class T>
+T sign(T x) {
+  if (x > 0) return 1;
+  return is_negative(x) ? static_cast<T>(-1) : x;
+}
+
+template <class T>
+T shift_right(T x, Wrapping<T> count) {
+  if (count < 8 * sizeof(T)) return x >> count;
+  return is_negative(x) ? static_cast<T>(-1) : 0;
 }
 
 template <class T>
@@ -109,10 +131,9 @@ Instruction any_number(std::string_view op) {
   if (op == "remainder") return loop<floor_remainder<T>, T, T, T>;
   if (op == "floor_divide") return loop<floor_quotient<T>, T, T, T>;
   if (op == "pow") return loop<power<T>, T, T, T>;
-  if (op == "maximum") return loop<[](T a, T b) { return a > b || std::isnan(a) ? a : b; }, T, T, T>;
-  if (op == "minimum") return loop<[](T a, T b) { return a < b || std::isnan(a) ? a : b; }, T, T, T>;
-  if (op == "sign")
-    return loop<[](T x) { return x > 0 ? T{1} : x == 0 || std::isnan(x) ? x : static_cast<T>(-1); }, T, T>;
+  if (op == "maximum") return loop<larger<T>, T, T, T>;
+  if (op == "minimum") return loop<smaller<T>, T, T, T>;
+  if (op == "sign") return loop<sign<T>, T, T>;
   if (op == "equal") return loop<[](T a, T b) { return a == b; }, Flag, T, T>;
   if (op == "not_equal") return loop<[](T a, T b) { return a != b; }, Flag, T, T>;
   if (op == "less") return loop<[](T a, T b) { return a < b; }, Flag, T, T>;
@@ -130,11 +151,7 @@ Instruction by_kind(std::string_view op) {
   if (op == "bitwise_or") return loop<[](W a, W b) { return a | b; }, W, W, W>;
   if (op == "bitwise_xor") return loop<[](W a, W b) { return a ^ b; }, W, W, W>;
   if (op == "left_shift") return loop<[](W x, W count) { return count < kWidth ? x << count : 0; }, W, W, W>;
-  if (op == "right_shift")
-    return loop<[](T x, W count) {
-      return count < kWidth ? x >> count : is_negative(x) ? static_cast<T>(-1) : 0;
-    },
-                T, T, W>;
+  if (op == "right_shift") return loop<shift_right<T>, T, T, W>;
   return nullptr;
 }
 
