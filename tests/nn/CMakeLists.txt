@@ -1,0 +1,1 @@
+shoal_test(nn USES nlohmann_json::nlohmann_json)
