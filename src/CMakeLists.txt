@@ -17,4 +17,4 @@ shoal_layer(data ABOVE base USES ZLIB::ZLIB nlohmann_json::nlohmann_json utf8cpp
 shoal_layer(nn ABOVE base)
 shoal_layer(optim ABOVE ops)
 shoal_layer(models)
-shoal_layer(train ABOVE data USES nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
+shoal_layer(train ABOVE data runtime USES nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "runtime/backend.h"
 #include "train/batches.h"
 #include "train/run_folder.h"
 
@@ -50,7 +51,7 @@ TrainerOptions complete(TrainerOptions options) {
     if (key.starts_with("shoal."))
       fail("the metadata key \"{}\" is reserved. Start it with something else.", key);
   }
-  if (options.devices.empty()) options.devices = devices();
+  options.devices = distinct_devices("Trainer", options.devices);
   options.log = log_or_default(std::move(options.log));
   std::ranges::sort(options.frozen);
   return options;

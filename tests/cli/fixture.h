@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <random>
+#include <sstream>
+#include <string>
+
+#include <gmock/gmock.h>
+
+#include "cli/process.h"
+#include "support/files.h"
+
+namespace shoal::test {
+
+/// Runs commands in a folder that holds `images/` and `text.txt`.
+class Command : public ::testing::Test {
+ protected:
+  static constexpr std::uint32_t kSide = 8;
+  static constexpr std::uint32_t kClasses = 4;
+  static constexpr std::uint32_t kTestImages = 70;
+
+  Command() {
+    write_images("images/train", 200);
+    write_images("images/t10k", kTestImages);
+    std::string text;
+    for (int i = 0; i < 60; ++i) text += "a shoal swims über\n";
+    write_file(folder / "text.txt", text);
+  }
+
+  /// Image i is of class i % kClasses, and has a bright row there.
+  void write_images(const std::string& prefix, std::uint32_t count, std::uint32_t side = kSide) const {
+    std::minstd_rand noise(count);
+    std::string pixels;
+    std::string labels;
+    for (std::uint32_t image = 0; image < count; ++image) {
+      labels.push_back(static_cast<char>(image % kClasses));
+      for (std::uint32_t pixel = 0; pixel < side * side; ++pixel) {
+        pixels.push_back(static_cast<char>(noise() % 64 + (pixel / side == image % kClasses ? 192 : 0)));
+      }
+    }
+    write_file(folder / (prefix + "-images-idx3-ubyte"), idx_file({count, side, side}, pixels));
+    write_file(folder / (prefix + "-labels-idx1-ubyte"), idx_file({count}, labels));
+  }
+
+  static Words words(const std::string& line) {
+    std::istringstream stream(line);
+    return {std::istream_iterator<std::string>(stream), {}};
+  }
+
+  [[nodiscard]] Outcome attempt(const std::string& line, const Limits& limits = {}) const {
+    return Process(folder.path(), words(line), limits).finish();
+  }
+
+  /// Expects success.
+  Outcome run(const std::string& line) {
+    Outcome outcome = attempt(line);
+    EXPECT_EQ(outcome.status, 0) << line << '\n' << outcome.err;
+    return outcome;
+  }
+
+  [[nodiscard]] bool same_file(const std::string& name, const std::string& run,
+                               const std::string& other) const {
+    return read_file(folder / run / name) == read_file(folder / other / name);
+  }
+
+  ScratchFolder folder;
+};
+
+}  // namespace shoal::test

@@ -1,0 +1,1 @@
+shoal_test(data LABELS sanitize USES ZLIB::ZLIB)
