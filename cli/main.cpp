@@ -162,16 +162,12 @@ int report(std::string_view message, int status) {
   return status;
 }
 
-}  // namespace
-}  // namespace shoal::cli
-
-int main(int count, char** words) {
-  using namespace shoal::cli;
+int run(int count, const char* const* words) {
   // A limit on file size then fails a write, as a full disk does, instead of killing the process.
   std::signal(SIGXFSZ, SIG_IGN);
   try {
     return CommandLine().run(count, words);
-  } catch (const shoal::InvalidArgument& error) {
+  } catch (const InvalidArgument& error) {
     return report(error.what(), kBadUsage);
   } catch (const std::bad_alloc&) {
     return report("out of memory. Use a smaller --batch, model or data set.", kFailed);
@@ -179,3 +175,8 @@ int main(int count, char** words) {
     return report(error.what(), kFailed);
   }
 }
+
+}  // namespace
+}  // namespace shoal::cli
+
+int main(int count, char** words) { return shoal::cli::run(count, words); }

@@ -103,8 +103,7 @@ std::optional<fs::path> find_file(const fs::path& folder, std::string_view part,
                                   int rank) {
   for (const std::string_view extension : {"", ".gz"}) {
     for (const char separator : {'-', '.'}) {
-      const fs::path path =
-          folder / fmt::format("{}-{}{}idx{}-ubyte{}", part, content, separator, rank, extension);
+      fs::path path = folder / fmt::format("{}-{}{}idx{}-ubyte{}", part, content, separator, rank, extension);
       if (std::error_code ignored; fs::is_regular_file(path, ignored)) return path;
     }
   }
