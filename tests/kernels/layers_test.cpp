@@ -1,0 +1,240 @@
+// Pooling, normalisation, the loss and attention, each with its gradient.
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "kernels/harness.h"
+
+namespace shoal::test {
+namespace {
+
+void expect_pooling(const Tensor& x, const Shape& window, const Shape& stride, const Shape& padding) {
+  const Index height = (x.extent(1) + padding[0] + padding[1] - window[0]) / stride[0] + 1;
+  const Index width = (x.extent(2) + padding[2] + padding[3] - window[1]) / stride[1] + 1;
+  const Index channels = x.extent(3);
+  const Tensor dy = random_floats({x.extent(0), height, width, channels}, 2);
+  Tensor maxima(dy.layout.shape);
+  Tensor sums(dy.layout.shape);
+  Tensor d_maxima(x.layout.shape);
+  Tensor d_sums(x.layout.shape);
+  for (Index out = 0; out < dy.size(); ++out) {
+    const Index pixel = out / channels;
+    Index best = -1;
+    for (Index tap = 0; tap < window[0] * window[1]; ++tap) {
+      const Index row = pixel / width % height * stride[0] + tap / window[1] - padding[0];
+      const Index column = pixel % width * stride[1] + tap % window[1] - padding[2];
+      if (row < 0 || row >= x.extent(1) || column < 0 || column >= x.extent(2)) continue;
+      const Index in =
+          ((pixel / (width * height) * x.extent(1) + row) * x.extent(2) + column) * channels + out % channels;
+      sums[out] += x[in];
+      d_sums[in] += dy[out];
+      if (best < 0 || (!std::isnan(x[best]) && !(x[in] <= x[best]))) best = in;
+    }
+    maxima[out] = x[best];
+    d_maxima[best] += dy[out];
+  }
+  const detail::Attributes attributes{{"window", window}, {"stride", stride}, {"padding", padding}};
+  EXPECT_TRUE(computes("max_pool", attributes, {x}, {maxima}, 0));
+  EXPECT_TRUE(computes("max_pool_grad", attributes, {x, maxima, dy}, {d_maxima}));
+  EXPECT_TRUE(computes("sum_pool", attributes, {x}, {sums}));
+  EXPECT_TRUE(
+      computes("sum_pool_grad", attributes.with("size", Shape{x.extent(1), x.extent(2)}), {dy}, {d_sums}));
+}
+
+TEST(Pool, TiesNaNPaddingOverlapsAndGaps) {
+  for (const Shape& shape : {Shape{2, 6, 8, 1}, Shape{3, 7, 9, 19}, Shape{20, 8, 8, 32}}) {
+    // Few distinct values make ties, and negative ones show padding that counts as zero.
+    Tensor x = random_integers(shape, 1, DType::f32, -4, -1);
+    x[x.size() / 2] = kNaN;
+    expect_pooling(x, {2, 2}, {2, 2}, {0, 0, 0, 0});
+    expect_pooling(x, {2, 2}, {2, 2}, {0, 1, 0, 1});
+    expect_pooling(x, {3, 3}, {2, 1}, {1, 1, 2, 0});
+    expect_pooling(x, {1, 2}, {2, 3}, {0, 0, 0, 0});
+  }
+}
+
+void expect_normalization(const Tensor& x, bool centered, double tolerance) {
+  constexpr double kEpsilon = 1e-3;
+  const Index width = x.extent(1);
+  const auto count = static_cast<double>(width);
+  const Tensor scale = random_floats({width}, 2);
+  const Tensor bias = centered ? random_floats({width}, 3) : Tensor({width});
+  const Tensor dy = random_floats(x.layout.shape, 4);
+  Tensor y(x.layout.shape);
+  Tensor dx(x.layout.shape);
+  Tensor d_scale({width});
+  Tensor d_bias({width});
+  for (Index row = 0; row < x.size(); row += width) {
+    double mean = 0;
+    double variance = kEpsilon;
+    for (Index j = 0; centered && j < width; ++j) mean += x[row + j] / count;
+    for (Index j = 0; j < width; ++j) variance += std::pow(x[row + j] - mean, 2) / count;
+    double d_mean = 0;
+    double d_variance = 0;
+    for (Index j = 0; j < width; ++j) {
+      const double z = (x[row + j] - mean) / std::sqrt(variance);
+      y[row + j] = z * scale[j] + bias[j];
+      d_scale[j] += dy[row + j] * z;
+      d_bias[j] += dy[row + j];
+      dx[row + j] = dy[row + j] * scale[j] / std::sqrt(variance);
+      d_mean -= centered ? dx[row + j] : 0;
+      d_variance -= dy[row + j] * scale[j] * z / (2 * variance);
+    }
+    for (Index j = 0; j < width; ++j) dx[row + j] += (d_mean + 2 * (x[row + j] - mean) * d_variance) / count;
+  }
+  const detail::Attributes attributes{{"epsilon", kEpsilon}};
+  if (centered) {
+    EXPECT_TRUE(computes("layer_norm", attributes, {x, scale, bias}, {y}, tolerance));
+    EXPECT_TRUE(computes("layer_norm_grad", attributes, {x, scale, dy}, {dx, d_scale, d_bias}, tolerance));
+  } else {
+    EXPECT_TRUE(computes("rms_norm", attributes, {x, scale}, {y}, tolerance));
+    EXPECT_TRUE(computes("rms_norm_grad", attributes, {x, scale, dy}, {dx, d_scale}, tolerance));
+  }
+}
+
+TEST(Norm, ValuesAndGradients) {
+  for (const Shape& shape : {Shape{3, 1}, Shape{5, 7}, Shape{2, 128}, Shape{500, 150}, Shape{0, 5}}) {
+    for (const bool centered : {true, false}) expect_normalization(random_floats(shape, 1), centered, 2e-5);
+  }
+}
+
+TEST(Norm, ALargeMeanDoesNotCancelTheVariance) {
+  expect_normalization(random_integers({4, 70}, 1, DType::f32, 10000, 10009), true, 1e-3);
+}
+
+void expect_cross_entropy(const Tensor& logits, const Tensor& labels) {
+  const Index classes = logits.extent(1);
+  const Tensor weights = random_floats(labels.layout.shape, 3);
+  Tensor losses(labels.layout.shape);
+  Tensor gradient(logits.layout.shape);
+  for (Index row = 0; row < labels.size(); ++row) {
+    const double* const x = &logits.values[row * classes];
+    const auto label = static_cast<Index>(labels[row]);
+    double total = 0;
+    for (Index j = 0; j < classes; ++j) total += std::exp(x[j] - x[label]);
+    losses[row] = std::log(total);
+    for (Index j = 0; j < classes; ++j)
+      gradient[row * classes + j] = weights[row] * (std::exp(x[j] - x[label]) / total - (j == label ? 1 : 0));
+  }
+  EXPECT_TRUE(computes("softmax_cross_entropy", {}, {logits, labels}, {losses}));
+  EXPECT_TRUE(computes("softmax_cross_entropy_grad", {}, {logits, labels, weights}, {gradient}));
+}
+
+TEST(CrossEntropy, ValuesAndGradients) {
+  for (const Shape& shape : {Shape{3, 1}, Shape{9, 10}, Shape{600, 65}, Shape{2, 5000}}) {
+    expect_cross_entropy(random_floats(shape, 1),
+                         random_integers({shape[0]}, 2, DType::i32, 0, shape[1] - 1));
+  }
+}
+
+TEST(CrossEntropy, ExtremeLogits) {
+  expect_cross_entropy(
+      Tensor({4, 3}, DType::f32, {1e6, 1e6 + 1, 1e6 - 300, -500, -501, -502, 0, -kInfinity, 1, 0, kNaN, 1}),
+      Tensor({4}, DType::i32, {2, 0, 2, 0}));
+}
+
+struct AttentionResults {
+  Tensor out, log_totals, dq, dk, dv;
+};
+
+AttentionResults attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& d_out, double scale,
+                        bool causal) {
+  const Index queries = q.extent(1);
+  const Index keys = k.extent(1);
+  const Index heads = q.extent(2);
+  const Index depth = q.extent(3);
+  AttentionResults r{Tensor(q.layout.shape), Tensor({q.extent(0), heads, queries}), Tensor(q.layout.shape),
+                     Tensor(k.layout.shape), Tensor(v.layout.shape)};
+  for (Index index = 0; index < r.log_totals.size(); ++index) {
+    const Index example = index / (heads * queries);
+    const Index head = index / queries % heads;
+    const Index query = ((example * queries + index % queries) * heads + head) * depth;
+    const auto key = [&](Index s) { return ((example * keys + s) * heads + head) * depth; };
+    const Index seen = causal ? std::max<Index>(index % queries + 1 + keys - queries, 0) : keys;
+    std::vector<double> odds(seen);
+    std::vector<double> d_weights(seen);
+    double total = 0;
+    double weighted = 0;
+    for (Index s = 0; s < seen; ++s) {
+      double score = 0;
+      for (Index d = 0; d < depth; ++d) {
+        score += q[query + d] * k[key(s) + d];
+        d_weights[s] += d_out[query + d] * v[key(s) + d];
+      }
+      odds[s] = std::exp(score * scale);
+      total += odds[s];
+      weighted += odds[s] * d_weights[s];
+    }
+    r.log_totals[index] = std::log(total);
+    for (Index s = 0; s < seen; ++s) {
+      const double weight = odds[s] / total;
+      const double d_score = weight * (d_weights[s] - weighted / total) * scale;
+      for (Index d = 0; d < depth; ++d) {
+        r.out[query + d] += weight * v[key(s) + d];
+        r.dv[key(s) + d] += weight * d_out[query + d];
+        r.dq[query + d] += d_score * k[key(s) + d];
+        r.dk[key(s) + d] += d_score * q[query + d];
+      }
+    }
+  }
+  return r;
+}
+
+void expect_attention(const Tensor& q, const Tensor& k, const Tensor& v, double scale,
+                      double tolerance = 2e-5) {
+  const Tensor d_out = random_floats(q.layout.shape, 4);
+  for (const bool causal : {false, true}) {
+    SCOPED_TRACE(causal ? "causal" : "not causal");
+    const AttentionResults r = attend(q, k, v, d_out, scale, causal);
+    const detail::Attributes attributes{{"scale", scale}, {"causal", causal}};
+    EXPECT_TRUE(computes("attention", attributes, {q, k, v}, {r.out, r.log_totals}, tolerance));
+    EXPECT_TRUE(computes("attention_grad", attributes, {q, k, v, r.out, r.log_totals, d_out},
+                         {r.dq, r.dk, r.dv}, tolerance));
+  }
+}
+
+void expect_attention(const Shape& query_shape, Index keys, double scale = 0.7, double tolerance = 2e-5) {
+  Shape key_shape = query_shape;
+  key_shape[1] = keys;
+  expect_attention(random_floats(query_shape, 1), random_floats(key_shape, 2), random_floats(key_shape, 3),
+                   scale, tolerance);
+}
+
+TEST(Attention, WithinOneBlock) {
+  expect_attention({2, 1, 3, 5}, 1);
+  expect_attention({2, 7, 3, 20}, 7);
+  expect_attention({1, 32, 2, 32}, 32);
+}
+
+TEST(Attention, SeveralBlocksAndTasks) {
+  expect_attention({2, 70, 2, 9}, 70);
+  expect_attention({1, 530, 1, 2}, 530);
+}
+
+TEST(Attention, MoreKeysThanQueries) {
+  expect_attention({2, 1, 2, 8}, 40);
+  expect_attention({1, 37, 2, 4}, 300);
+}
+
+TEST(Attention, QueriesThatSeeNoKeyGiveZeros) {
+  expect_attention({1, 75, 2, 4}, 30);
+  expect_attention({1, 3, 2, 4}, 0);
+}
+
+TEST(Attention, NoQueries) { expect_attention({1, 0, 2, 4}, 5); }
+
+TEST(Attention, ScoresBeyondTheRangeOfExp) {
+  expect_attention({1, 40, 1, 4}, 40, 100, 1e-3);
+  expect_attention({1, 40, 1, 4}, 40, -100, 1e-3);
+}
+
+TEST(Attention, ReadsSlicesOfOneProjectionAndSharedHeads) {
+  const Shape shape{2, 35, 3, 8};
+  const Shape slice{2520, 72, 8, 1};
+  expect_attention(random_floats(shape, 1).strided(slice), random_floats(shape, 2).strided(slice),
+                   random_floats(shape, 3).strided({280, 8, 0, 1}), 0.7);
+}
+
+}  // namespace
+}  // namespace shoal::test

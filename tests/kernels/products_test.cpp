@@ -1,0 +1,188 @@
+// Matrix products and convolutions.
+
+#include <random>
+#include <vector>
+
+#include "kernels/harness.h"
+
+namespace shoal::test {
+namespace {
+
+::testing::AssertionResult multiplies(const Tensor& a, const Tensor& b, double tolerance = 5e-5) {
+  Shape shape = a.layout.shape;
+  const Index depth = shape.back();
+  const Index rows = shape[shape.size() - 2];
+  const Index columns = shape.back() = b.layout.shape.back();
+  Tensor c(shape, a.layout.dtype);
+  for (Index row = 0; row < c.size() / columns; ++row) {
+    double* const sums = &c[row * columns];
+    for (Index k = 0; k < depth; ++k) {
+      const double factor = a[row * depth + k];
+      const double* const terms = &b.values[(row / rows * depth + k) * columns];
+      for (Index j = 0; j < columns; ++j) sums[j] += factor * terms[j];
+    }
+  }
+  return computes("matmul", {}, {a, b}, {c}, tolerance);
+}
+
+void expect_every_transposition(Index rows, Index depth, Index columns) {
+  const Tensor a = random_floats({rows, depth}, 1);
+  const Tensor b = random_floats({depth, columns}, 2);
+  for (const Tensor& left : {a, a.strided({1, rows})}) {
+    for (const Tensor& right : {b, b.strided({1, depth})}) EXPECT_TRUE(multiplies(left, right));
+  }
+}
+
+TEST(Matmul, EveryEdgeOfARegisterTile) {
+  for (const Index rows : {1, 2, 3, 4, 5, 6, 7, 8, 9, 13}) {
+    for (const Index columns : {1, 7, 16, 17, 40, 65}) expect_every_transposition(rows, 11, columns);
+  }
+}
+
+TEST(Matmul, SeveralBlocksAlongEachAxis) {
+  expect_every_transposition(15, 700, 33);
+  expect_every_transposition(1700, 9, 20);
+  expect_every_transposition(14, 9, 1700);
+  expect_every_transposition(1, 3000, 1);
+  EXPECT_TRUE(multiplies(random_floats({420, 330}, 1), random_floats({330, 70}, 2)));
+}
+
+TEST(Matmul, LargeEnoughForOneDnn) { expect_every_transposition(257, 259, 258); }
+
+TEST(Matmul, ReadsAnyStrides) {
+  const Tensor a = random_floats({2, 3, 7, 9}, 1);
+  const Tensor b = random_floats({2, 3, 9, 19}, 2);
+  EXPECT_TRUE(multiplies(a, b));
+  EXPECT_TRUE(multiplies(a, b.strided({0, 0, 19, 1})));
+  EXPECT_TRUE(multiplies(a.strided({9, 18, 54, 1}), b.strided({0, 0, 1, 9})));
+  EXPECT_TRUE(multiplies(a.strided({0, 63, 9, 1}), b.strided({171, 0, 19, 1})));
+  EXPECT_TRUE(multiplies(a.strided({-600, 200, -20, 2}), b.strided({2000, -600, -60, 3})));
+  EXPECT_TRUE(multiplies(a.strided({21, 7, 1, 0}), b.strided({27, 9, 1, 0})));
+  EXPECT_TRUE(multiplies(a, random_floats({2, 3, 9, 1}, 3)));
+}
+
+TEST(Matmul, AnEmptySumIsZero) { EXPECT_TRUE(multiplies(Tensor({2, 3, 0}), Tensor({2, 0, 5}))); }
+
+TEST(Matmul, OtherDtypes) {
+  EXPECT_TRUE(multiplies(random_floats({5, 9}, 1, DType::f64),
+                         random_floats({9, 4}, 2, DType::f64).strided({1, 9}), 1e-14));
+  for (const DType dtype : {DType::i32, DType::i64}) {
+    EXPECT_TRUE(multiplies(random_integers({2, 5, 9}, 1, dtype, -99, 99),
+                           random_integers({2, 9, 4}, 2, dtype, -99, 99)));
+  }
+  const Tensor large({1, 1}, DType::i32, {65537});
+  EXPECT_TRUE(computes("matmul", {}, {large, large}, {Tensor({1, 1}, DType::i32, {131073})}));
+}
+
+struct Convolution {
+  Shape x;
+  Shape weights;
+  Shape stride{1, 1};
+  Shape dilation{1, 1};
+  Shape padding{0, 0, 0, 0};
+
+  [[nodiscard]] Index places(int axis) const {
+    const Index room =
+        x[1 + axis] + padding[2 * axis] + padding[2 * axis + 1] - (weights[axis] - 1) * dilation[axis];
+    return room <= 0 ? 0 : (room - 1) / stride[axis] + 1;
+  }
+  [[nodiscard]] Shape y() const { return {x[0], places(0), places(1), weights[3]}; }
+  [[nodiscard]] Index groups() const { return x[3] / weights[2]; }
+
+  /// Calls term(x index, weight index, y index) for every product in the definition.
+  template <class Term>
+  void for_each_term(const Term& term) const {
+    const Shape out = y();
+    const Index outputs = weights[3];
+    const Index group_outputs = outputs / groups();
+    const Index depth = weights[2];
+    for (Index pixel = 0; pixel < out[0] * out[1] * out[2]; ++pixel) {
+      for (Index tap = 0; tap < weights[0] * weights[1]; ++tap) {
+        const Index row = pixel / out[2] % out[1] * stride[0] + tap / weights[1] * dilation[0] - padding[0];
+        const Index column = pixel % out[2] * stride[1] + tap % weights[1] * dilation[1] - padding[2];
+        if (row < 0 || row >= x[1] || column < 0 || column >= x[2]) continue;
+        const Index source = ((pixel / (out[1] * out[2]) * x[1] + row) * x[2] + column) * x[3];
+        for (Index o = 0; o < outputs; ++o) {
+          for (Index i = 0; i < depth; ++i)
+            term(source + o / group_outputs * depth + i, (tap * depth + i) * outputs + o,
+                 pixel * outputs + o);
+        }
+      }
+    }
+  }
+};
+
+void expect_all_three(const Convolution& c) {
+  const Tensor x = random_floats(c.x, 1);
+  const Tensor w = random_floats(c.weights, 2);
+  const Tensor dy = random_floats(c.y(), 3);
+  Tensor y(c.y());
+  Tensor dx(c.x);
+  Tensor dw(c.weights);
+  c.for_each_term([&](Index i, Index j, Index k) {
+    y[k] += x[i] * w[j];
+    dx[i] += dy[k] * w[j];
+    dw[j] += x[i] * dy[k];
+  });
+  const detail::Attributes attributes{
+      {"stride", c.stride}, {"dilation", c.dilation}, {"padding", c.padding}, {"groups", c.groups()}};
+  SCOPED_TRACE("stride " + to_string(c.stride) + ", dilation " + to_string(c.dilation) + ", padding " +
+               to_string(c.padding));
+  if (y.size() > 0) {
+    EXPECT_TRUE(computes("conv", attributes, {x, w}, {y}));
+  }
+  if (dx.size() > 0) {
+    EXPECT_TRUE(computes("conv_input_grad", attributes.with("size", Shape{c.x[1], c.x[2]}), {dy, w}, {dx}));
+  }
+  EXPECT_TRUE(computes("conv_weight_grad", attributes.with("size", Shape{c.weights[0], c.weights[1]}),
+                       {x, dy}, {dw}, 1e-4));
+}
+
+TEST(Conv, RandomGeometries) {
+  std::mt19937 generator(7);
+  const auto pick = [&](Index low, Index high) {
+    return low + static_cast<Index>(generator() % (high - low + 1));
+  };
+  for (int trial = 0; trial < 80; ++trial) {
+    const Index groups = pick(1, 3);
+    const Index depth = pick(1, 4);
+    expect_all_three({.x = {pick(1, 3), pick(1, 9), pick(1, 9), groups * depth},
+                      .weights = {pick(1, 3), pick(1, 4), depth, groups * pick(1, 10)},
+                      .stride = {pick(1, 3), pick(1, 4)},
+                      .dilation = {pick(1, 3), pick(1, 2)},
+                      .padding = {pick(0, 3), pick(0, 3), pick(0, 3), pick(0, 3)}});
+  }
+}
+
+TEST(Conv, ManyImagesInAPatchAndManyPatches) {
+  expect_all_three({.x = {101, 7, 7, 2}, .weights = {3, 3, 2, 5}, .padding = {1, 1, 1, 1}});
+  expect_all_three({.x = {23, 11, 13, 2}, .weights = {3, 2, 2, 3}, .stride = {2, 3}});
+}
+
+TEST(Conv, LargeImagesAreCutIntoBands) {
+  expect_all_three({.x = {2, 50, 45, 1}, .weights = {3, 3, 1, 4}, .padding = {1, 1, 1, 1}});
+  expect_all_three(
+      {.x = {1, 101, 91, 2}, .weights = {3, 3, 2, 2}, .stride = {2, 2}, .padding = {0, 1, 1, 0}});
+  expect_all_three({.x = {2, 3, 2500, 1}, .weights = {2, 3, 1, 2}, .stride = {2, 1}});
+}
+
+TEST(Conv, ManyChannels) {
+  expect_all_three({.x = {2, 4, 4, 50}, .weights = {3, 3, 50, 70}, .padding = {1, 1, 1, 1}});
+}
+
+TEST(Conv, Depthwise) {
+  for (const Index channels : {2, 16, 75}) {
+    expect_all_three({.x = {3, 6, 7, channels},
+                      .weights = {3, 3, 1, channels},
+                      .stride = {1, 2},
+                      .padding = {1, 1, 1, 1}});
+  }
+}
+
+TEST(Conv, EmptyInputs) {
+  expect_all_three({.x = {0, 5, 5, 2}, .weights = {3, 3, 2, 4}});
+  expect_all_three({.x = {2, 0, 5, 2}, .weights = {1, 3, 2, 4}, .padding = {1, 1, 0, 0}});
+}
+
+}  // namespace
+}  // namespace shoal::test
