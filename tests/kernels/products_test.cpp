@@ -8,7 +8,9 @@
 namespace shoal::test {
 namespace {
 
-::testing::AssertionResult multiplies(const Tensor& a, const Tensor& b, double tolerance = 5e-5) {
+constexpr double kTolerance = 5e-5;
+
+Tensor product_of(const Tensor& a, const Tensor& b) {
   Shape shape = a.layout.shape;
   const Index depth = shape.back();
   const Index rows = shape[shape.size() - 2];
@@ -22,14 +24,21 @@ namespace {
       for (Index j = 0; j < columns; ++j) sums[j] += factor * terms[j];
     }
   }
-  return computes("matmul", {}, {a, b}, {c}, tolerance);
+  return c;
+}
+
+::testing::AssertionResult multiplies(const Tensor& a, const Tensor& b, double tolerance = kTolerance) {
+  return computes("matmul", {}, {a, b}, {product_of(a, b)}, tolerance);
 }
 
 void expect_every_transposition(Index rows, Index depth, Index columns) {
   const Tensor a = random_floats({rows, depth}, 1);
   const Tensor b = random_floats({depth, columns}, 2);
+  const Tensor c = product_of(a, b);
   for (const Tensor& left : {a, a.strided({1, rows})}) {
-    for (const Tensor& right : {b, b.strided({1, depth})}) EXPECT_TRUE(multiplies(left, right));
+    for (const Tensor& right : {b, b.strided({1, depth})}) {
+      EXPECT_TRUE(computes("matmul", {}, {left, right}, {c}, kTolerance));
+    }
   }
 }
 
@@ -47,7 +56,9 @@ TEST(Matmul, SeveralBlocksAlongEachAxis) {
   EXPECT_TRUE(multiplies(random_floats({420, 330}, 1), random_floats({330, 70}, 2)));
 }
 
-TEST(Matmul, LargeEnoughForOneDnn) { expect_every_transposition(257, 259, 258); }
+TEST(Matmul, PackedBlocksOfATransposedLeftOperand) { expect_every_transposition(215, 330, 130); }
+
+TEST(Matmul, OneTileForOneDnnAndOneThatIsTooSmall) { expect_every_transposition(1030, 257, 520); }
 
 TEST(Matmul, ReadsAnyStrides) {
   const Tensor a = random_floats({2, 3, 7, 9}, 1);

@@ -56,7 +56,14 @@ Rows<T> head_of(T* data, const Layout& layout, std::int64_t head) {
 }
 
 void copy_rows(Rows<const float> from, std::int64_t count, Rows<float> to) {
-  for (std::int64_t row = 0; row < count; ++row) copy_scaled(to[row], from[row], from.width, 1);
+  constexpr std::int64_t kRowsAhead = 8;
+  for (std::int64_t row = 0; row < count; ++row) {
+    for (std::int64_t j = 0; row + kRowsAhead < count && j < from.width; j += kLineElements) {
+      __builtin_prefetch(from[row + kRowsAhead] + j);
+      __builtin_prefetch(to[row + kRowsAhead] + j);
+    }
+    copy_scaled(to[row], from[row], from.width, 1);
+  }
 }
 
 /// Hands out the thread's scratch memory as dense matrices. A head's rows lie far apart and would crowd into
@@ -65,10 +72,12 @@ class Workspace {
  public:
   /// For `matrices` matrices with `elements` elements in all.
   Workspace(std::int64_t matrices, std::int64_t elements)
-      : next_(reinterpret_cast<float*>(thread_scratch((elements + matrices * kLine) * sizeof(float)))) {}
+      : next_(
+            reinterpret_cast<float*>(thread_scratch((elements + matrices * kLineElements) * sizeof(float)))) {
+  }
 
   Rows<float> matrix(std::int64_t rows, std::int64_t width) {
-    return {std::exchange(next_, next_ + round_up(rows * width, kLine)), width, width};
+    return {std::exchange(next_, next_ + round_up(rows * width, kLineElements)), width, width};
   }
   Rows<float> copy_of(Rows<const float> source, std::int64_t rows) {
     const Rows<float> copy = matrix(rows, source.width);
@@ -77,7 +86,6 @@ class Workspace {
   }
 
  private:
-  static constexpr std::int64_t kLine = kAlignment / sizeof(float);
   float* next_;
 };
 

@@ -25,6 +25,8 @@ using Floats = hn::Vec<FloatTag>;
 inline constexpr FloatTag kFloats;
 /// The 32-bit elements in a vector.
 inline constexpr std::int64_t kLanes = hn::MaxLanes(kFloats);
+/// The 32-bit elements in a cache line.
+inline constexpr std::int64_t kLineElements = 16;
 
 HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
 

@@ -2,7 +2,6 @@
 
 #include "backend/cpu/onednn.h"
 
-#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -14,7 +13,9 @@
 namespace shoal::detail::cpu {
 namespace {
 
-constexpr std::int64_t kSmallestExtent = 256;
+constexpr std::int64_t kSmallestDepth = 256;
+// Where rows * columns / (rows + columns) is less, oneDNN does not pack, and long strides cost it a quarter.
+constexpr std::int64_t kSmallestReuse = 270;
 
 #if defined(__x86_64__)
 constexpr bool kHasTunedKernels = true;
@@ -57,7 +58,8 @@ std::optional<BlasOperand> right_of(const Product& product) {
 }  // namespace
 
 bool suits_onednn(const Product& product) {
-  return kHasTunedKernels && std::min({product.rows, product.columns, product.depth}) >= kSmallestExtent &&
+  return kHasTunedKernels && product.depth >= kSmallestDepth &&
+         product.rows * product.columns >= kSmallestReuse * (product.rows + product.columns) &&
          left_of(product) && right_of(product) && product.c.rows.stride() >= product.columns;
 }
 

@@ -7,6 +7,9 @@
 #include <array>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
+#include <type_traits>
+#include <vector>
 
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/simd.h"
@@ -29,53 +32,99 @@ constexpr std::int64_t kPanelColumns = kTileVectors * kLanes;
 constexpr std::int64_t kPanelDepth = 320;
 // The part of `a` that meets every panel stays in the second-level cache.
 constexpr std::int64_t kBlockElements = std::int64_t{64} * 1024;
+constexpr std::int64_t kMostBlockRows = 1024;
+// A part of `b` that spans no more than this stays in the first-level cache without being packed.
 constexpr std::int64_t kCompactElements = 4096;
 
-/// Part of a product: some rows, against one panel of `b`.
-struct Sweep {
-  std::int64_t first_row;
-  std::int64_t end_row;
-  std::int64_t first_column;
-  std::int64_t columns;
-  std::int64_t first_step;
-  std::int64_t steps;
-  /// Its rows can be read to a whole number of vectors.
-  const float* panel;
-  std::int64_t panel_stride;
+/// Some columns of `b`, in rows that can be read to a whole number of vectors.
+struct Panel {
+  Range columns;
+  const float* data;
+  std::int64_t stride;
 };
 
+/// Asks for the next panel's part of `b` a few cache lines at a time, while this one is being used. Its lines
+/// lie too far apart for the hardware to foresee them.
+class PanelPrefetcher {
+ public:
+  PanelPrefetcher(const Product& product, const Panel& panel) {
+    const Product::Right& b = product.b;
+    const std::int64_t next = panel.columns.end;
+    if (next + kPanelColumns > product.columns || b.depth.offsets() != nullptr) return;
+    const bool by_steps = b.column_stride == 1;
+    run_ = b.data + next * b.column_stride;
+    run_stride_ = by_steps ? b.depth.stride() : b.column_stride;
+    run_length_ = by_steps ? kPanelColumns : b.depth.stride() == 1 ? product.depth : 0;
+    runs_left_ = by_steps ? product.depth : kPanelColumns;
+    runs_per_tile_ = ceil_div(runs_left_, ceil_div(product.rows, kTileRows));
+  }
+
+  HWY_INLINE void advance() {
+    for (std::int64_t i = 0; i < runs_per_tile_ && runs_left_ > 0; ++i, --runs_left_, run_ += run_stride_) {
+      for (std::int64_t j = 0; j < run_length_; j += kLineElements) __builtin_prefetch(run_ + j, 0, 2);
+    }
+  }
+
+ private:
+  const float* run_ = nullptr;
+  std::int64_t run_stride_ = 0;
+  std::int64_t run_length_ = 0;
+  std::int64_t runs_left_ = 0;
+  std::int64_t runs_per_tile_ = 0;
+};
+
+/// How a tile finds the elements of `a` along the depth.
 enum class Reading : std::uint8_t { strided, listed, per_column };
 
+/// The starts of a tile's rows. A tile that is one row too tall has its last row twice.
+template <int kRows, class T>
+HWY_INLINE std::array<T*, kRows> locate_rows(T* data, Axis axis, std::int64_t first, std::int64_t count) {
+  std::array<T*, kRows> starts{};
+  if (axis.offsets() != nullptr) {
+#pragma GCC unroll 6
+    for (int r = 0; r < kRows; ++r)
+      starts[r] = data + axis.offsets()[first + (r + 1 < kRows ? r : count - 1)];
+  } else {
+    starts[0] = data + first * axis.stride();
+#pragma GCC unroll 6
+    for (int r = 1; r < kRows; ++r)
+      starts[r] = starts[r - 1] + (r + 1 < kRows || count == kRows ? axis.stride() : 0);
+  }
+  return starts;
+}
+
 template <Reading kReading, int kRows, int kVectors>
-HWY_INLINE void multiply_tile(const Product& product, const Sweep& sweep, std::int64_t first_row) {
-  // A tile that is one row too tall computes its last row twice.
-  const std::int64_t rows = std::min<std::int64_t>(kRows, sweep.end_row - first_row);
-  const FirstLanes last_lanes{sweep.columns - (kVectors - 1) * kLanes};
-  const float* a[kRows];
-  float* c[kRows];
+HWY_INLINE void multiply_tile(const Product& product, const Panel& panel, std::int64_t first_row,
+                              std::int64_t rows) {
+  const FirstLanes last_lanes{panel.columns.size() - (kVectors - 1) * kLanes};
+  const auto a =
+      locate_rows<kRows>(product.a.data + (kReading == Reading::per_column ? panel.columns.begin : 0),
+                         product.a.rows, first_row, rows);
+  const auto c = locate_rows<kRows>(product.c.data + panel.columns.begin, product.c.rows, first_row, rows);
   Floats sums[kRows][kVectors];
 #pragma GCC unroll 6
   for (int r = 0; r < kRows; ++r) {
-    const std::int64_t row = first_row + (r + 1 < kRows ? r : rows - 1);
-    a[r] = product.a.data + product.a.rows[row] + (kReading == Reading::per_column ? sweep.first_column : 0);
-    c[r] = product.c.data + product.c.rows[row] + sweep.first_column;
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) {
       sums[r][v] = splat(0);
-      if (v * kLanes % 16 == 0) hwy::Prefetch(c[r] + v * kLanes);
+      if (v * kLanes % kLineElements == 0) hwy::Prefetch(c[r] + v * kLanes);
     }
   }
 
   const std::int64_t* const offsets = product.a.depth.offsets();
   const std::int64_t stride = product.a.depth.stride();
-  const float* panel_row = sweep.panel;
-#pragma GCC unroll 2
-  for (std::int64_t step = sweep.first_step; step < sweep.first_step + sweep.steps; ++step) {
-    const std::int64_t offset = kReading == Reading::strided ? step * stride : offsets[step];
+  const float* panel_row = panel.data;
+  std::int64_t offset = 0;
+#pragma GCC unroll 4
+  for (std::int64_t step = 0; step < product.depth; ++step, offset += stride) {
+    if (kReading != Reading::strided) offset = offsets[step];
+    // Hides the offset's pattern, so that the rows share one index instead of each getting arithmetic of its
+    // own.
+    asm("" : "+r"(offset));
     Floats b[kVectors];
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) b[v] = hn::LoadU(kFloats, panel_row + v * kLanes);
-    panel_row += sweep.panel_stride;
+    panel_row += panel.stride;
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
@@ -89,7 +138,7 @@ HWY_INLINE void multiply_tile(const Product& product, const Sweep& sweep, std::i
     }
   }
 
-  const bool accumulate = product.accumulate || sweep.first_step > 0;
+  const bool accumulate = product.accumulate;
   const auto write = [accumulate](Floats sum, float* to, auto lanes)
                          HWY_ATTR { lanes.store(accumulate ? hn::Add(sum, lanes.load(to)) : sum, to); };
   if (rows == kRows && last_lanes.count == kLanes) {
@@ -108,30 +157,34 @@ HWY_INLINE void multiply_tile(const Product& product, const Sweep& sweep, std::i
     for (int v = 0; v < kVectors; ++v) hn::Store(sums[r][v], kFloats, &edge[r][v * kLanes]);
   }
   for (std::int64_t r = 0; r < rows; ++r) {
-    for_each_vector(sweep.columns, [&](std::int64_t j, auto lanes)
-                                       HWY_ATTR { write(hn::Load(kFloats, &edge[r][j]), c[r] + j, lanes); });
+    for_each_vector(panel.columns.size(), [&](std::int64_t j, auto lanes) HWY_ATTR {
+      write(hn::Load(kFloats, &edge[r][j]), c[r] + j, lanes);
+    });
   }
 }
 
 template <Reading kReading, int kVectors = kTileVectors>
-HWY_NOINLINE void run_sweep(const Product& whole, const Sweep& part) {
+HWY_NOINLINE void run_sweep(const Product& whole, const Panel& part) {
   if constexpr (kVectors > 1) {
-    if (part.columns <= (kVectors - 1) * kLanes) return run_sweep<kReading, kVectors - 1>(whole, part);
+    if (part.columns.size() <= (kVectors - 1) * kLanes) return run_sweep<kReading, kVectors - 1>(whole, part);
   }
   // Vector stores may alias anything but locals.
   const Product product = whole;
-  const Sweep sweep = part;
-  for (std::int64_t row = sweep.first_row; row < sweep.end_row;) {
-    const std::int64_t left = sweep.end_row - row;
+  const Panel panel = part;
+  PanelPrefetcher prefetcher(product, panel);
+  for (std::int64_t row = 0; row < product.rows;) {
+    prefetcher.advance();
+    const std::int64_t left = product.rows - row;
     // Two rows have too few sums to keep the FMA units busy, so eight are cut into four and four.
     if (left == 5 || left == 6 || left > 8) {
-      multiply_tile<kReading, kTileRows, kVectors>(product, sweep, row);
+      multiply_tile<kReading, kTileRows, kVectors>(product, panel, row,
+                                                   std::min<std::int64_t>(left, kTileRows));
       row += kTileRows;
     } else if (left > 2) {
-      multiply_tile<kReading, 4, kVectors>(product, sweep, row);
+      multiply_tile<kReading, 4, kVectors>(product, panel, row, std::min<std::int64_t>(left, 4));
       row += 4;
     } else {
-      multiply_tile<kReading, 2, kVectors>(product, sweep, row);
+      multiply_tile<kReading, 2, kVectors>(product, panel, row, left);
       row += 2;
     }
   }
@@ -173,11 +226,11 @@ HWY_INLINE void transpose_quads(const float* from, std::int64_t column_stride, f
 #endif
 }
 
-HWY_NOINLINE void pack_panel(const Product::Right b, const Sweep sweep, float* panel) {
-  const float* const corner = b.data + sweep.first_column * b.column_stride;
-  const auto start_of = [&](std::int64_t step) { return corner + b.depth[sweep.first_step + step]; };
-  if (b.column_stride == 1 && sweep.columns == kPanelColumns) {
-    for (std::int64_t step = 0; step < sweep.steps; ++step) {
+HWY_NOINLINE void pack_panel(const Product::Right b, std::int64_t steps, Range columns, float* panel) {
+  const float* const corner = b.data + columns.begin * b.column_stride;
+  const auto start_of = [&](std::int64_t step) { return corner + b.depth[step]; };
+  if (b.column_stride == 1 && columns.size() == kPanelColumns) {
+    for (std::int64_t step = 0; step < steps; ++step) {
       const float* const from = start_of(step);
 #pragma GCC unroll 4
       for (std::int64_t j = 0; j < kPanelColumns; j += kLanes) {
@@ -187,20 +240,20 @@ HWY_NOINLINE void pack_panel(const Product::Right b, const Sweep sweep, float* p
     return;
   }
   if (b.column_stride == 1) {
-    for (std::int64_t step = 0; step < sweep.steps; ++step) {
-      for_each_vector(sweep.columns, [&](std::int64_t j, auto lanes) HWY_ATTR {
+    for (std::int64_t step = 0; step < steps; ++step) {
+      for_each_vector(columns.size(), [&](std::int64_t j, auto lanes) HWY_ATTR {
         hn::Store(lanes.load(start_of(step) + j), kFloats, panel + step * kPanelColumns + j);
       });
     }
     return;
   }
   // One vector of columns at a time: with a stride of 4 KiB, more would not fit in a cache set.
-  for (std::int64_t j = 0; j < sweep.columns; j += kLanes) {
-    const std::int64_t lanes = std::min(kLanes, sweep.columns - j);
-    for (std::int64_t step = 0; step < sweep.steps;) {
+  for (std::int64_t j = 0; j < columns.size(); j += kLanes) {
+    const std::int64_t lanes = std::min(kLanes, columns.size() - j);
+    for (std::int64_t step = 0; step < steps;) {
       const float* const from = start_of(step);
       float* const to = panel + step * kPanelColumns + j;
-      if (lanes == kLanes && step + 4 <= sweep.steps &&
+      if (lanes == kLanes && step + 4 <= steps &&
           (b.depth.stride() == 1 || (start_of(step + 1) == from + 1 && start_of(step + 2) == from + 2 &&
                                      start_of(step + 3) == from + 3))) {
         transpose_quads(from + j * b.column_stride, b.column_stride, to);
@@ -227,40 +280,104 @@ void multiply_by_dots(const Product& product) {
   }
 }
 
+/// The terms `steps` of the rows `rows`, as a product of its own.
+Product part_of(const Product& product, Range rows, Range steps) {
+  const auto skip = [](auto*& data, Axis& axis, std::int64_t count) {
+    if (axis.offsets() != nullptr) {
+      axis = Axis(axis.offsets() + count);
+    } else {
+      data += axis[count];
+    }
+  };
+  Product part = product;
+  part.rows = rows.size();
+  part.depth = steps.size();
+  part.accumulate = product.accumulate || steps.begin > 0;
+  skip(part.a.data, part.a.rows, rows.begin);
+  skip(part.a.data, part.a.depth, steps.begin);
+  skip(part.b.data, part.b.depth, steps.begin);
+  skip(part.c.data, part.c.rows, rows.begin);
+  return part;
+}
+
+/// Multiplies a block of `a` with every panel of `b`.
+void multiply_block(const Product& block) {
+  HWY_ALIGN_MAX std::array<float, kPanelDepth * kPanelColumns> panel;
+  const auto run = block.per_column                     ? run_sweep<Reading::per_column>
+                   : block.a.depth.offsets() != nullptr ? run_sweep<Reading::listed>
+                                                        : run_sweep<Reading::strided>;
+  // Packing pays only if several tiles read the panel, and it would not stay in the cache where it lies.
+  const bool in_place =
+      block.b.column_stride == 1 && block.b.depth.offsets() == nullptr &&
+      (block.rows <= 2 * kTileRows || block.depth * std::abs(block.b.depth.stride()) <= kCompactElements);
+  for (std::int64_t first = 0; first < block.columns; first += kPanelColumns) {
+    const Range columns{first, std::min(first + kPanelColumns, block.columns)};
+    if (in_place && columns.size() % kLanes == 0) {
+      run(block, {columns, block.b.data + first, block.b.depth.stride()});
+    } else {
+      pack_panel(block.b, block.depth, columns, panel.data());
+      run(block, {columns, panel.data(), kPanelColumns});
+    }
+  }
+}
+
+/// A block of a transposed `a`, copied so that each tile reads one run of memory. Where it lies, a tile would
+/// use a third of each cache line, and a long stride crowds those lines into a few cache sets.
+class PackedBlock {
+ public:
+  static bool pays_for(const Product& block) {
+    return block.a.rows.stride() == 1 && block.a.depth.stride() >= kLongStride &&
+           block.columns >= kFewestColumns;
+  }
+
+  Product::Left pack(const Product& block) {
+    constexpr std::int64_t kStepsAtOnce = 8;
+    const std::int64_t depth = block.depth;
+    const std::int64_t stride = block.a.depth.stride();
+    for (std::int64_t row = 0; row < block.rows; ++row)
+      rows_[row] = row / kTileRows * kTileRows * depth + row % kTileRows;
+    for (std::int64_t first = 0; first < depth; first += kStepsAtOnce) {
+      const std::int64_t steps = std::min(kStepsAtOnce, depth - first);
+      for (std::int64_t row = 0; row < block.rows; row += kTileRows) {
+        const float* const from = block.a.data + first * stride + row;
+        float* const to = &elements_[row * depth + first * kTileRows];
+        const auto copy = [=](auto count) {
+          for (std::int64_t step = 0; step < steps; ++step)
+            std::memcpy(to + step * kTileRows, from + step * stride, count * sizeof(float));
+        };
+        if (row + kTileRows <= block.rows) {
+          copy(std::integral_constant<int, kTileRows>());
+        } else {
+          copy(block.rows - row);
+        }
+      }
+    }
+    return {elements_.data(), Axis(rows_.data()), kTileRows};
+  }
+
+ private:
+  static constexpr std::int64_t kLongStride = 128;
+  static constexpr std::int64_t kFewestColumns = 128;
+
+  // Blocks are rounded up to whole tiles.
+  std::vector<float> elements_ = std::vector<float>(kBlockElements + kTileRows * kPanelDepth);
+  std::vector<std::int64_t> rows_ = std::vector<std::int64_t>(kMostBlockRows + kTileRows);
+};
+
 void multiply_blocks(const Product& product) {
   if (product.rows <= 2 && product.a.depth.stride() == 1 && product.b.depth.stride() == 1) {
     return multiply_by_dots(product);
   }
-  HWY_ALIGN_MAX std::array<float, kPanelDepth * kPanelColumns> panel;
-  const auto run = product.per_column                     ? run_sweep<Reading::per_column>
-                   : product.a.depth.offsets() != nullptr ? run_sweep<Reading::listed>
-                                                          : run_sweep<Reading::strided>;
-  const std::int64_t steps = Ranges(product.depth, kPanelDepth, 16).longest();
-  const std::int64_t rows =
-      Ranges(product.rows, kBlockElements / std::max<std::int64_t>(steps, 64), kTileRows).longest();
-  // Packing pays only if several tiles read the panel, and it would not stay in the cache where it lies.
-  const bool in_place =
-      product.b.column_stride == 1 && product.b.depth.offsets() == nullptr &&
-      (rows <= 2 * kTileRows || steps * std::abs(product.b.depth.stride()) <= kCompactElements);
-
-  Sweep sweep{};
-  for (sweep.first_row = 0; sweep.first_row < product.rows; sweep.first_row += rows) {
-    sweep.end_row = std::min(sweep.first_row + rows, product.rows);
-    for (sweep.first_step = 0; sweep.first_step < product.depth; sweep.first_step += steps) {
-      sweep.steps = std::min(steps, product.depth - sweep.first_step);
-      for (sweep.first_column = 0; sweep.first_column < product.columns;
-           sweep.first_column += kPanelColumns) {
-        sweep.columns = std::min(kPanelColumns, product.columns - sweep.first_column);
-        if (in_place && sweep.columns % kLanes == 0) {
-          sweep.panel = product.b.data + product.b.depth[sweep.first_step] + sweep.first_column;
-          sweep.panel_stride = product.b.depth.stride();
-        } else {
-          pack_panel(product.b, sweep, panel.data());
-          sweep.panel = panel.data();
-          sweep.panel_stride = kPanelColumns;
-        }
-        run(product, sweep);
+  const Ranges steps(product.depth, kPanelDepth, kLineElements);
+  const Ranges rows(product.rows, std::min(kBlockElements / steps.longest(), kMostBlockRows), kTileRows);
+  for (std::int64_t i = 0; i < rows.count(); ++i) {
+    for (std::int64_t k = 0; k < steps.count(); ++k) {
+      Product block = part_of(product, rows[i], steps[k]);
+      if (PackedBlock::pays_for(block)) {
+        thread_local PackedBlock packed;
+        block.a = packed.pack(block);
       }
+      multiply_block(block);
     }
   }
 }
