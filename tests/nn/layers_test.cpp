@@ -179,6 +179,7 @@ TEST(BatchNorm, TrainsOnTheBatchAndEvaluatesOnItsMemory) {
   const BatchNorm before = layer;
   EXPECT_TRUE(
       all_close(layer(x, Pass::evaluation()), (x - layer.running_mean) / sqrt(layer.running_variance)));
+  layer.options.epsilon = 1e-5;  // An empty batch has a variance of 0.
   EXPECT_TRUE(all_close(layer(x, training(2), zeros({2})), zeros({2, 1, 2})));
   EXPECT_TRUE(same_bits(layer.running_mean, before.running_mean));
   EXPECT_TRUE(same_bits(layer.running_variance, before.running_variance));
