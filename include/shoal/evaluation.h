@@ -37,7 +37,7 @@ struct Evaluation {
 namespace detail {
 
 /// A loss and its data, on flat arrays. The loss replaces those leaves of `model` that it reassigns.
-struct Task {
+struct Objective {
   std::function<nn::Loss(Arrays& model, const Arrays& batch, nn::Pass& pass)> loss;
   data::Source<Arrays> source;
 };
@@ -69,7 +69,7 @@ data::Source<Arrays> flatten_source(const data::Source<Batch>& source) {
 }
 
 template <class Model, class Loss, class Batch>
-Task make_task(const Model& model, Loss loss, const data::Source<Batch>& source) {
+Objective make_objective(const Model& model, Loss loss, const data::Source<Batch>& source) {
   return {[model_like = skeleton_of(model), batch_like = first_example(source), loss = std::move(loss)](
               Arrays& leaves, const Arrays& batch, nn::Pass& pass) {
             Model copy = tree_unflatten(model_like, leaves);
@@ -82,7 +82,7 @@ Task make_task(const Model& model, Loss loss, const data::Source<Batch>& source)
           flatten_source(source)};
 }
 
-Evaluation evaluate(const Arrays& model, const Task& task, const EvaluationOptions& options);
+Evaluation evaluate(const Arrays& model, const Objective& objective, const EvaluationOptions& options);
 
 /// `function` takes the model's leaves, then the batch's.
 FlatResult predict(const Arrays& model, const TreeFunction& function, const data::Source<Arrays>& source,
@@ -94,7 +94,8 @@ FlatResult predict(const Arrays& model, const TreeFunction& function, const data
 template <class Model, class Loss, class Batch>
 Evaluation evaluate(const Model& model, Loss loss, const data::Source<Batch>& source,
                     const EvaluationOptions& options = {}) {
-  return detail::evaluate(tree_leaves(model), detail::make_task(model, std::move(loss), source), options);
+  return detail::evaluate(tree_leaves(model), detail::make_objective(model, std::move(loss), source),
+                          options);
 }
 
 /// `function(model, batch)` for every example, in order. It returns a tree with one row per example.

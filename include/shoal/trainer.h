@@ -130,13 +130,14 @@ FlatModel flatten_model(const Model& model) {
 /// See Trainer.
 class FlatTrainer {
  public:
-  FlatTrainer(const FlatModel& model, Task task, optim::Optimizer optimizer, TrainerOptions options);
+  FlatTrainer(const FlatModel& model, Objective objective, optim::Optimizer optimizer,
+              TrainerOptions options);
   FlatTrainer(FlatTrainer&& other) noexcept;
   FlatTrainer& operator=(FlatTrainer&& other) noexcept;
   ~FlatTrainer();
 
   StepReport step();
-  TrainingSummary fit(const Task* validation);
+  TrainingSummary fit(const Objective* validation);
   void on_step(std::function<void(const StepReport&)> callback);
   void stop();
   void save_checkpoint();
@@ -170,8 +171,8 @@ class Trainer {
         loss_([loss = std::move(loss)](Model& copy, const Batch& batch, nn::Pass& pass) {
           return detail::call_loss(loss, copy, batch, pass);
         }),
-        flat_(detail::flatten_model(model), detail::make_task(like_, loss_, source), std::move(optimizer),
-              std::move(options)) {}
+        flat_(detail::flatten_model(model), detail::make_objective(like_, loss_, source),
+              std::move(optimizer), std::move(options)) {}
 
   /// Trains on the next batch. Throws Diverged, with the model unchanged, if the loss is not finite.
   StepReport step() { return flat_.step(); }
@@ -179,8 +180,8 @@ class Trainer {
   /// Takes the remaining steps, then writes a checkpoint, the final weights and the summary.
   TrainingSummary fit() { return flat_.fit(nullptr); }
   TrainingSummary fit(const data::Source<Batch>& validation) {
-    const detail::Task task = detail::make_task(like_, loss_, validation);
-    return flat_.fit(&task);
+    const detail::Objective objective = detail::make_objective(like_, loss_, validation);
+    return flat_.fit(&objective);
   }
 
   /// Adds a function to call after each step. It may use the Trainer, except to train or add callbacks.

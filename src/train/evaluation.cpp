@@ -8,7 +8,7 @@
 #include "shoal/jit.h"
 #include "shoal/math.h"
 #include "shoal/shard_sum.h"
-#include "train/task.h"
+#include "train/objective.h"
 
 namespace shoal::detail {
 namespace {
@@ -27,15 +27,16 @@ Arrays read_rows(const data::Source<Arrays>& source, RowRange rows) {
 
 }  // namespace
 
-Evaluation evaluate(const Arrays& model, const Task& task, const EvaluationOptions& options) {
+Evaluation evaluate(const Arrays& model, const Objective& objective, const EvaluationOptions& options) {
   const auto score = [&](Arrays leaves, const Arrays& batch) {
     // An f32 count stops growing at 16 million tokens.
     return tree_map([](const Array& sum) { return astype(sum, DType::f64); },
-                    compute_loss(task, leaves, batch, nn::Pass::evaluation()));
+                    compute_loss(objective, leaves, batch, nn::Pass::evaluation()));
   };
   const nn::Loss total =
-      shard_sum(score, {count_passes(task.source.size, options), options.devices, options.wait})
-          .over_rows(model, task.source.size, [&](RowRange rows) { return read_rows(task.source, rows); });
+      shard_sum(score, {count_passes(objective.source.size, options), options.devices, options.wait})
+          .over_rows(model, objective.source.size,
+                     [&](RowRange rows) { return read_rows(objective.source, rows); });
 
   Evaluation result{.count = total.count.item<double>()};
   const auto mean_of = [&](const Array& sum) {

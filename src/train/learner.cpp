@@ -10,7 +10,7 @@
 #include "shoal/autodiff.h"
 #include "shoal/math.h"
 #include "shoal/random.h"
-#include "train/task.h"
+#include "train/objective.h"
 
 namespace shoal::detail {
 namespace {
@@ -68,10 +68,11 @@ Arrays copy_of(const Arrays& arrays) {
       arrays);
 }
 
-Learner::Learner(const FlatModel& model, Task task, optim::Optimizer optimizer, const TrainerOptions& options)
-    : task_(std::move(task)),
+Learner::Learner(const FlatModel& model, Objective objective, optim::Optimizer optimizer,
+                 const TrainerOptions& options)
+    : objective_(std::move(objective)),
       optimizer_(std::move(optimizer)),
-      batches_{task_.source.size, options.batch, options.seed},
+      batches_{objective_.source.size, options.batch, options.seed},
       paths_(model.paths),
       variables_{copy_of(model.leaves), {}},
       sum_(std::bind_front(&Learner::differentiate, this), {options.shards, options.devices, options.wait}),
@@ -89,7 +90,7 @@ void Learner::assign_roles(const std::vector<std::string>& frozen) {
   check_frozen(frozen, paths_);
   const auto observe = [&](const Arrays& before, const Shard& shard) {
     Arrays after = before;
-    const nn::Loss loss = compute_loss(task_, after, shard.examples, pass_for(shard));
+    const nn::Loss loss = compute_loss(objective_, after, shard.examples, pass_for(shard));
     for (std::size_t i = 0; i < before.size(); ++i) {
       if (std::ranges::any_of(frozen, [&](const std::string& prefix) { return covers(prefix, paths_[i]); }))
         continue;
@@ -119,7 +120,7 @@ NamedArrays Learner::name_parameters(const Arrays& parameters) const {
 }
 
 Learner::Shard Learner::load(std::int64_t step, RowRange rows) const {
-  return {read_examples(task_.source, batches_.indices(step, rows)),
+  return {read_examples(objective_.source, batches_.indices(step, rows)),
           array({static_cast<std::uint32_t>(step), static_cast<std::uint32_t>(rows.begin)})};
 }
 
@@ -132,13 +133,13 @@ nn::Pass Learner::pass_for(const Shard& shard) const {
 
 Learner::Sums Learner::differentiate(const Arrays& model, const Shard& shard) const {
   const nn::Pass pass = pass_for(shard);
-  const auto objective = [&](const Arrays& parameters) {
+  const auto of_parameters = [&](const Arrays& parameters) {
     Arrays leaves = model;
     for (std::size_t i = 0; i < parameters.size(); ++i) leaves[parameters_[i]] = parameters[i];
-    const nn::Loss loss = compute_loss(task_, leaves, shard.examples, pass);
+    const nn::Loss loss = compute_loss(objective_, leaves, shard.examples, pass);
     return std::pair{loss.sum, std::pair{loss.count, pick(leaves, state_)}};
   };
-  const auto [value, gradients] = shoal::value_and_grad(objective)(pick(model, parameters_));
+  const auto [value, gradients] = shoal::value_and_grad(of_parameters)(pick(model, parameters_));
   const auto& [count, state] = value.second;
   const Array examples = full({}, row_count(shard.examples));
   return {widen(value.first), widen(count), examples, tree_map(widen, gradients),

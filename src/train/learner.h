@@ -17,7 +17,8 @@ namespace shoal::detail {
 class Learner {
  public:
   /// `options.shards` is positive. The model's arrays are copied, never donated.
-  Learner(const FlatModel& model, Task task, optim::Optimizer optimizer, const TrainerOptions& options);
+  Learner(const FlatModel& model, Objective objective, optim::Optimizer optimizer,
+          const TrainerOptions& options);
   // The compiled functions point at this object.
   Learner(const Learner&) = delete;
   Learner& operator=(const Learner&) = delete;
@@ -71,7 +72,7 @@ class Learner {
   [[nodiscard]] Sums differentiate(const Arrays& model, const Shard& shard) const;
   [[nodiscard]] Variables apply(Variables variables, const Sums& sums) const;
 
-  Task task_;
+  Objective objective_;
   optim::Optimizer optimizer_;
   Batches batches_;
   std::vector<std::string> paths_, optimizer_paths_;

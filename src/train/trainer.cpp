@@ -35,25 +35,26 @@ std::optional<std::string> find_non_finite(const NamedArrays& arrays) {
 
 class FlatTrainer::State {
  public:
-  State(const FlatModel& model, Task task, optim::Optimizer optimizer, TrainerOptions options)
+  State(const FlatModel& model, Objective objective, optim::Optimizer optimizer, TrainerOptions options)
       : options_(complete(std::move(options))),
-        total_steps_(shoal::total_steps(options_, task.source.size)),
+        total_steps_(shoal::total_steps(options_, objective.source.size)),
         folder_(open_folder(options_)) {
     const std::optional<Checkpoint> checkpoint =
         folder_ ? folder_->load_checkpoint(options_.log) : std::nullopt;
     if (options_.shards == 0) {
-      options_.shards = checkpoint ? saved_shards(*checkpoint) : default_shards(options_, task.source.size);
+      options_.shards =
+          checkpoint ? saved_shards(*checkpoint) : default_shards(options_, objective.source.size);
     }
-    identity_ = identity_of(options_, model, task.source);
+    identity_ = identity_of(options_, model, objective.source);
     if (checkpoint) check_resumable(*checkpoint, options_, identity_);
-    learner_ = std::make_unique<Learner>(model, std::move(task), std::move(optimizer), options_);
+    learner_ = std::make_unique<Learner>(model, std::move(objective), std::move(optimizer), options_);
     if (checkpoint) restore(*checkpoint);
     if (folder_) folder_->begin(step_, settings_of(options_), options_.log);
     // With a checkpoint from the start, every resume is checked against one, and every failure leaves one.
     save_checkpoint();
   }
 
-  StepReport step(const Task* validation) {
+  StepReport step(const Objective* validation) {
     if (folder_) folder_->mark_unfinished();
     const double loss = saving_if_cancelled([&] { return learner_->train(step_); });
     if (!std::isfinite(loss)) diverged(fmt::format("the loss of step {} is {}", step_ + 1, loss));
@@ -72,7 +73,7 @@ class FlatTrainer::State {
     return report;
   }
 
-  TrainingSummary fit(const Task* validation) {
+  TrainingSummary fit(const Objective* validation) {
     TrainingSummary summary;
     stopped_ = false;
     while (step_ < total_steps_ && !stopped_) summary.validation = step(validation).validation;
@@ -133,7 +134,7 @@ class FlatTrainer::State {
     }
   }
 
-  Evaluation validate(const Task& validation) {
+  Evaluation validate(const Objective& validation) {
     return saving_if_cancelled(
         [&] { return evaluate(learner_->leaves(), validation, evaluation_options()); });
   }
@@ -180,15 +181,16 @@ class FlatTrainer::State {
   bool stopped_ = false;
 };
 
-FlatTrainer::FlatTrainer(const FlatModel& model, Task task, optim::Optimizer optimizer,
+FlatTrainer::FlatTrainer(const FlatModel& model, Objective objective, optim::Optimizer optimizer,
                          TrainerOptions options)
-    : state_(std::make_unique<State>(model, std::move(task), std::move(optimizer), std::move(options))) {}
+    : state_(std::make_unique<State>(model, std::move(objective), std::move(optimizer), std::move(options))) {
+}
 FlatTrainer::FlatTrainer(FlatTrainer&& other) noexcept = default;
 FlatTrainer& FlatTrainer::operator=(FlatTrainer&& other) noexcept = default;
 FlatTrainer::~FlatTrainer() = default;
 
 StepReport FlatTrainer::step() { return state_->step(nullptr); }
-TrainingSummary FlatTrainer::fit(const Task* validation) { return state_->fit(validation); }
+TrainingSummary FlatTrainer::fit(const Objective* validation) { return state_->fit(validation); }
 void FlatTrainer::on_step(std::function<void(const StepReport&)> callback) {
   state_->on_step(std::move(callback));
 }

@@ -1,4 +1,4 @@
-#include "train/task.h"
+#include "train/objective.h"
 
 #include "base/fail.h"
 
@@ -32,8 +32,8 @@ Arrays read_examples(const data::Source<Arrays>& source, data::Indices indices) 
   return leaves;
 }
 
-nn::Loss compute_loss(const Task& task, Arrays& model, const Arrays& batch, nn::Pass pass) {
-  nn::Loss loss = task.loss(model, batch, pass);
+nn::Loss compute_loss(const Objective& objective, Arrays& model, const Arrays& batch, nn::Pass pass) {
+  nn::Loss loss = objective.loss(model, batch, pass);
   check_scalar("sum", loss.sum);
   check_scalar("count", loss.count);
   for (const auto& [name, value] : loss.metrics) check_scalar(fmt::format("metric \"{}\"", name), value);

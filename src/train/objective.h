@@ -10,6 +10,6 @@ namespace shoal::detail {
 Arrays read_examples(const data::Source<Arrays>& source, data::Indices indices);
 
 /// Throws unless the sum, the count and the metrics are scalars.
-nn::Loss compute_loss(const Task& task, Arrays& model, const Arrays& batch, nn::Pass pass);
+nn::Loss compute_loss(const Objective& objective, Arrays& model, const Arrays& batch, nn::Pass pass);
 
 }  // namespace shoal::detail
