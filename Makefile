@@ -29,7 +29,6 @@ demo: all ## Train the cnn on Fashion-MNIST over all cores, and print its test a
 	@scripts/demo.sh $(SHOAL) "$(DEMO_DATA)" $(DEMO_ARGS)
 
 test: configure ## Build and run all tests
-	@scripts/setup.sh test
 	$(COMPILE)
 	$(CTEST) --test-dir $(BUILD) --parallel $(JOBS)
 

@@ -5,15 +5,13 @@ set -euo pipefail
 case "${1:-}" in
   build)
     packages=(g++ make cmake ninja-build ccache libdnnl-dev libhwy-dev libfmt-dev nlohmann-json3-dev
-      libtomlplusplus-dev libcli11-dev libstb-dev libutfcpp-dev libxxhash-dev libspdlog-dev zlib1g-dev
-      libgtest-dev libgmock-dev)
+      libtomlplusplus-dev libcli11-dev libutfcpp-dev zlib1g-dev libgtest-dev libgmock-dev)
     ;;
-  test) packages=(python3) ;;
   demo) packages=(dataset-fashion-mnist) ;;
   lint) packages=(clang-format-19 clang-tidy-19 clang-tools-19 libomp-19-dev shellcheck python3-venv) ;;
   bench) packages=(python3-venv python3-dev) ;;
   *)
-    echo "usage: setup.sh build|test|demo|lint|bench" >&2
+    echo "usage: setup.sh build|demo|lint|bench" >&2
     exit 2
     ;;
 esac
