@@ -89,7 +89,9 @@ Array uniform(const Array& key, const Shape& shape, double minval, double maxval
       bitcast(right_shift(bits(checked_key("uniform", key), shape), 9) | 0x3F800000, DType::f32) - 1;
   if (minval == 0 && maxval == 1) return unit;
   const auto low = static_cast<float>(minval);
-  return maximum(unit * (static_cast<float>(maxval) - low) + low, low);
+  const float span = static_cast<float>(maxval) - low;
+  // JAX's multiply-add is fused. In f64 the product is exact, so this rounds as that does.
+  return maximum(astype(astype(unit, DType::f64) * span + low, DType::f32), low);
 }
 
 Array normal(const Array& key, const Shape& shape) {
