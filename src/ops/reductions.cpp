@@ -164,6 +164,7 @@ Array mean(const Array& x, const Axes& axes, bool keepdims) {
 }
 
 Array var(const Array& x, const Axes& axes, bool keepdims) {
+  resolve_axes("var", axes, x.ndim());
   return in_full_precision(
       x, [&](const Array& real) { return mean(square(real - mean(real, axes, true)), axes, keepdims); });
 }
@@ -179,6 +180,7 @@ Array all(const Array& x, const Axes& axes, bool keepdims) {
 }
 
 Array logsumexp(const Array& x, const Axes& axes, bool keepdims) {
+  resolve_axes("logsumexp", axes, x.ndim());
   return in_full_precision(x, [&](const Array& real) {
     if (real.size() == 0) return log(sum(real, axes, keepdims));
     const Array peak = max(stop_gradient(real), axes, true);
@@ -189,6 +191,7 @@ Array logsumexp(const Array& x, const Axes& axes, bool keepdims) {
 }
 
 Array softmax(const Array& x, int axis) {
+  resolve_axis("softmax", axis, x.ndim());
   return in_full_precision(x, [&](const Array& real) {
     const Array weights = exp(real - max(stop_gradient(real), axis, true));
     return weights / sum(weights, axis, true);
@@ -196,6 +199,7 @@ Array softmax(const Array& x, int axis) {
 }
 
 Array log_softmax(const Array& x, int axis) {
+  resolve_axis("log_softmax", axis, x.ndim());
   return in_full_precision(x, [&](const Array& real) {
     const Array shifted = real - max(stop_gradient(real), axis, true);
     return shifted - log(sum(exp(shifted), axis, true));
