@@ -66,7 +66,7 @@ struct StepReport {
   std::int64_t epoch = 0;
   /// The mean over the batch, before the update.
   double loss = 0;
-  /// Set every `eval_every` steps.
+  /// Set every `eval_every` steps, unless a cancellation cut it short.
   std::optional<Evaluation> validation{};
 };
 

@@ -62,7 +62,8 @@ class FlatTrainer::State {
     StepReport report{step_ + 1, batches.examples_before(step_ + 1), batches.epoch(step_), loss};
     ++step_;
 
-    if (validation != nullptr && is_due(options_.eval_every)) report.validation = validate(*validation);
+    if (validation != nullptr && is_due(options_.eval_every))
+      report.validation = try_to_validate(*validation);
     if (folder_ && (is_due(options_.log_every) || step_ == total_steps_ || report.validation))
       folder_->record(report);
     if (options_.checkpoint_every > 0 ? is_due(options_.checkpoint_every)
@@ -82,7 +83,9 @@ class FlatTrainer::State {
 
     folder_ ? save_checkpoint() : check_finite();
     if (folder_) folder_->save_model({learner_->weights(), options_.metadata});
-    if (validation != nullptr && !summary.validation) summary.validation = validate(*validation);
+    if (validation != nullptr && !summary.validation) {
+      summary.validation = saving_if_cancelled([&] { return validate(*validation); });
+    }
     if (folder_) folder_->save_summary(summary);
     return summary;
   }
@@ -134,9 +137,17 @@ class FlatTrainer::State {
     }
   }
 
-  Evaluation validate(const Objective& validation) {
-    return saving_if_cancelled(
-        [&] { return evaluate(learner_->leaves(), validation, evaluation_options()); });
+  [[nodiscard]] Evaluation validate(const Objective& validation) const {
+    return evaluate(learner_->leaves(), validation, evaluation_options());
+  }
+
+  /// Nothing if it is cancelled, so that the step is still reported. Whatever comes next stops the run.
+  [[nodiscard]] std::optional<Evaluation> try_to_validate(const Objective& validation) const {
+    try {
+      return validate(validation);
+    } catch (const Cancelled&) {
+      return std::nullopt;
+    }
   }
 
   template <class Work>

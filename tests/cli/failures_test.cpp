@@ -20,6 +20,13 @@ class Interrupted : public Command {
     const fs::path metrics = folder / run / "metrics.jsonl";
     process.wait_until([&] { return fs::exists(metrics) && lines_of(read_file(metrics)).size() >= steps; });
   }
+
+  /// The lines of metrics.jsonl without their validations, one of which a signal may cut short.
+  [[nodiscard]] Words training_metrics(const std::string& run) const {
+    Words lines = lines_of(read_file(folder / run / "metrics.jsonl"));
+    for (std::string& line : lines) line.resize(std::min(line.find(",\"val_"), line.size() - 1));
+    return lines;
+  }
 };
 
 struct Recipe {
@@ -83,7 +90,7 @@ TEST_F(Interrupted, CtrlCAndSigtermSaveAndExit) {
     EXPECT_THAT(run("train --resume --out " + out).err,
                 HasSubstr("after step " + std::to_string(done) + "."));
     EXPECT_TRUE(same_file("model.safetensors", "whole", out));
-    EXPECT_TRUE(same_file("metrics.jsonl", "whole", out));
+    EXPECT_EQ(training_metrics(out), training_metrics("whole"));
   }
 }
 

@@ -185,6 +185,19 @@ TEST_F(RunFolder, ASignalSavesTheStepsDone) {
   expect_undisturbed();
 }
 
+TEST_F(RunFolder, CancellingAValidationStillLogsItsStep) {
+  options.eval_every = 2;
+  data::Source<data::Examples> validation = points(500);
+  validation.read = [this, read = validation.read](data::Indices indices) {
+    if (indices.size() > 1) options.wait.cancellation.cancel();
+    return read(indices);
+  };
+  EXPECT_TRUE(
+      throws<Cancelled>([&] { classifier_trainer(options).fit(validation); }, {"checkpoint of step 2"}));
+  EXPECT_THAT(lines_of(read_file(run / "metrics.jsonl")),
+              ::testing::ElementsAre(HasSubstr("\"step\":1"), ::testing::Not(HasSubstr("val_loss"))));
+}
+
 TEST_F(RunFolder, ANonFiniteLossOrGradientKeepsTheLastGoodCheckpoint) {
   // Each step takes 1 from the weight. At 0, a root has a finite value and an infinite slope.
   const auto loss = [](const Array& weight, const Array& /*batch*/) {

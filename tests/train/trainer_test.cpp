@@ -171,7 +171,8 @@ TEST(Trainer, CompilesOncePerShardLengthAndThenAllocatesNothing) {
   ClassifierTrainer trainer =
       classifier_trainer({.batch = 32, .shards = 2, .epochs = 3, .devices = first_devices(1)});
   trainer.fit();
-  EXPECT_THAT(trainer.compile_reasons(), ElementsAre(::testing::_, HasSubstr("[2, 4]"), HasSubstr("update")));
+  EXPECT_THAT(trainer.compile_reasons(),
+              ElementsAre(::testing::_, HasSubstr("f32[2,4]"), HasSubstr("update")));
   const std::int64_t before = memory_counters().system_allocations;
   for (int i = 0; i < 8; ++i) trainer.step();
   EXPECT_EQ(memory_counters().system_allocations, before);
