@@ -193,6 +193,7 @@ Array logsumexp(const Array& x, const Axes& axes, bool keepdims) {
 Array softmax(const Array& x, int axis) {
   resolve_axis("softmax", axis, x.ndim());
   return in_full_precision(x, [&](const Array& real) {
+    if (real.size() == 0) return real;
     const Array weights = exp(real - max(stop_gradient(real), axis, true));
     return weights / sum(weights, axis, true);
   });
@@ -201,6 +202,7 @@ Array softmax(const Array& x, int axis) {
 Array log_softmax(const Array& x, int axis) {
   resolve_axis("log_softmax", axis, x.ndim());
   return in_full_precision(x, [&](const Array& real) {
+    if (real.size() == 0) return real;
     const Array shifted = real - max(stop_gradient(real), axis, true);
     return shifted - log(sum(exp(shifted), axis, true));
   });
