@@ -1,0 +1,1 @@
+shoal_test(reference USES nlohmann_json::nlohmann_json)
