@@ -1,0 +1,24 @@
+# shoal_example(<name> <patterns>...)
+#
+# Builds <name>.cpp into bin/<name>, with a test that its output holds the patterns in this order.
+function(shoal_example name)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE shoal::shoal)
+  target_compile_options(${name} PRIVATE -O0) # The work happens in the library.
+  add_test(NAME example_${name} COMMAND ${name})
+  list(JOIN ARGN ".*" pattern)
+  set_tests_properties(example_${name} PROPERTIES PASS_REGULAR_EXPRESSION "${pattern}" TIMEOUT 300)
+endfunction()
+
+shoal_example(convolution
+  "one row: +.11 20 29.\n"
+  "vmap, last row: +.326 335 344.\n"
+  "pmap, last row: +.326 335 344.\n"
+  "one shared w, last row: +.326 335 344.\n"
+  "fed back, first row: +. 78 138 198.\n"
+  "share of the sum, first row: +. *0.0081602[0-9]* +0.0140845[0-9]* +0.019436[0-9]*.\n")
+# NumPy's least-squares fit of the same data, drawn by JAX, is 2.01146 and -1.00980.
+shoal_example(regression
+  "gradient descent: weight 2.011[45], bias -1.0098\n"
+  "least squares: +weight 2.011[45], bias -1.0098\n")
+shoal_example(custom_model "validation accuracy (0[.]9[5-9]|1[.]00)")
