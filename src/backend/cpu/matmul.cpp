@@ -16,9 +16,10 @@
 namespace shoal::detail::cpu {
 namespace {
 
-// Every tile packs its operands anew, so sides are halved only while they stay long.
-constexpr std::int64_t kShortestSideToHalve = 384;
-constexpr std::int64_t kLongestSide = 768;
+// Threads want many tiles, but every tile packs its operands anew. These sides cost a few percent at most.
+constexpr std::int64_t kLongSide = 768;
+constexpr std::int64_t kMediumSide = 384;
+constexpr std::int64_t kShortSide = 256;
 constexpr std::int64_t kSideMultiple = 64;
 constexpr std::int64_t kTaskMultiplications = std::int64_t{4} << 20;
 
@@ -82,14 +83,20 @@ struct Tiling {
 
 Tiling cut_into_tiles(const Operands& operands) {
   const Operand& a = operands.a;
-  Ranges rows(a.rows, kLongestSide, kSideMultiple);
-  Ranges columns(operands.b.columns, kLongestSide, kSideMultiple);
+  Ranges rows(a.rows, kLongSide, kSideMultiple);
+  Ranges columns(operands.b.columns, kLongSide, kSideMultiple);
+  if (!is_large_enough_for_onednn(rows.longest(), columns.longest(), a.columns)) {
+    // A transposed `a` is packed once for each tile across, so its tiles stay wide.
+    const bool transposed = a.row_stride == 1;
+    rows = Ranges(a.rows, transposed ? kShortSide : kMediumSide, kSideMultiple);
+    if (!transposed) columns = Ranges(operands.b.columns, kShortSide, kSideMultiple);
+  }
   const std::int64_t work = rows.longest() * columns.longest() * std::max<std::int64_t>(a.columns, 16);
   // A lone tile would leave a second thread idle.
   if (a.batch.size() * rows.count() * columns.count() == 1 && work >= 2 * kTaskMultiplications) {
     Ranges& longer = rows.longest() >= columns.longest() ? rows : columns;
     const std::int64_t side = longer.longest();
-    if (side >= kShortestSideToHalve) longer = Ranges(side, ceil_div(side, 2), kSideMultiple);
+    if (side >= kShortSide) longer = Ranges(side, ceil_div(side, 2), kSideMultiple);
   }
   return {Ranges(a.batch.size(), kTaskMultiplications / work), rows, columns};
 }

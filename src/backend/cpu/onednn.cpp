@@ -57,10 +57,13 @@ std::optional<BlasOperand> right_of(const Product& product) {
 
 }  // namespace
 
+bool is_large_enough_for_onednn(std::int64_t rows, std::int64_t columns, std::int64_t depth) {
+  return kHasTunedKernels && depth >= kSmallestDepth && rows * columns >= kSmallestReuse * (rows + columns);
+}
+
 bool suits_onednn(const Product& product) {
-  return kHasTunedKernels && product.depth >= kSmallestDepth &&
-         product.rows * product.columns >= kSmallestReuse * (product.rows + product.columns) &&
-         left_of(product) && right_of(product) && product.c.rows.stride() >= product.columns;
+  return is_large_enough_for_onednn(product.rows, product.columns, product.depth) && left_of(product) &&
+         right_of(product) && product.c.rows.stride() >= product.columns;
 }
 
 void multiply_with_onednn(const Product& product) {

@@ -1,11 +1,16 @@
 #pragma once
 
+#include <cstdint>
+
 #include "backend/cpu/product.h"
 
 namespace shoal::detail::cpu {
 
-/// Whether oneDNN can read these operands and is faster than `multiply` at this size. It copies both of
-/// them into panels, which only pays when every extent is large.
+/// Whether oneDNN beats `multiply` at this size. It packs both operands, which pays only if all extents are
+/// large.
+bool is_large_enough_for_onednn(std::int64_t rows, std::int64_t columns, std::int64_t depth);
+
+/// Whether the product is large enough, and oneDNN can read its operands.
 bool suits_onednn(const Product& product);
 
 /// Computes a product that `suits_onednn` on the calling thread.
