@@ -23,9 +23,25 @@
 #include <hwy/targets.h>
 
 namespace shoal::test {
+
+namespace cpu = detail::cpu;
+using detail::Attributes;
+using detail::fail;
+using detail::FlushDenormals;
+using detail::kAlignment;
+using detail::Kernel;
+using detail::KernelSpec;
+using detail::Layout;
+using detail::round_up;
+using detail::RunContext;
+using detail::Team;
+using detail::Type;
+using detail::Types;
+using detail::visit_dtype;
+using detail::Worker;
+
 namespace {
 
-using namespace detail;
 using Bytes = std::vector<std::byte>;
 
 /// Bytes with all bits set, between two runs of memory that catch stray accesses.

@@ -43,7 +43,7 @@ class Cumsum final : public Kernel {
   using Total = std::conditional_t<std::is_floating_point_v<T>, double, T>;
 
   void sum_strip(const T* x, std::int64_t width, T* out) const {
-    std::array<Total, kWidth> totals;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+    std::array<Total, kWidth> totals;
     std::fill_n(totals.begin(), width, Total{0});
     for (std::int64_t step = 0; step < view_.extent; ++step) {
       const std::int64_t row = (reverse_ ? view_.extent - 1 - step : step) * view_.inner;

@@ -63,7 +63,7 @@ struct FirstLanes {
   HWY_INLINE void store(hn::Vec<hn::ScalableTag<T>> v, T* to) const {
     const hn::ScalableTag<T> d;
     if constexpr (HWY_MEM_OPS_MIGHT_FAULT) {
-      std::array<T, kLanes> lanes;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+      std::array<T, kLanes> lanes;
       hn::StoreU(v, d, lanes.data());
       for (std::int64_t lane = 0; lane < kLanes; ++lane) {
         if (lane < count) to[lane] = lanes[lane];
