@@ -53,6 +53,9 @@ Metadata BuiltIn::metadata() const {
 BuiltIn BuiltIn::load(const fs::path& path, const Log& log) {
   std::error_code ignored;
   const Weights weights = fs::is_regular_file(path, ignored) ? load_weights(path) : load_run(path, log);
+  if (weights.metadata.contains("shoal.checkpoint")) {
+    refuse("{} is a checkpoint. Pass its run folder, which gives the newest one.", path.string());
+  }
   const auto entry = [&](const char* key) {
     if (!weights.metadata.contains(key)) {
       refuse(

@@ -25,18 +25,13 @@ struct Data {
 /// The model that --init names. A resumed run has taken its weights already, and needs that folder no more.
 std::optional<BuiltIn> load_origin(const TrainArguments& arguments, const std::string& init) {
   if (init.empty()) return std::nullopt;
-  std::error_code missing;
-  const bool begun =
-      arguments.resume && !fs::is_empty(fs::path(arguments.out) / "checkpoints", missing) && !missing;
-  if (begun) {
-    try {
-      return BuiltIn::load(arguments.out, [](const std::string& /*line*/) {});
-    } catch (const InvalidArgument&) {
-      // The trainer says what is wrong with the checkpoints, if there are any.
-      return BuiltIn::load(init);
-    }
+  if (!arguments.resume) return BuiltIn::load(init);
+  try {
+    return BuiltIn::load(arguments.out, [](const std::string& /*line*/) {});
+  } catch (const InvalidArgument&) {
+    // Either the run has not begun, or the trainer will say what is wrong with its checkpoints.
+    return BuiltIn::load(init);
   }
-  return BuiltIn::load(init);
 }
 
 TrainSettings resolve(const Choices& choices, const std::optional<BuiltIn>& origin) {
@@ -62,6 +57,10 @@ TrainSettings resolve(const Choices& choices, const std::optional<BuiltIn>& orig
 /// Also sets the sizes of `model` that follow from the data, unless it has them from --init.
 Data read_text(const TrainSettings& settings, BuiltIn& model) {
   if (settings.classes != 0) refuse("--classes is for images: a text has one per character. Leave it out.");
+  if (std::error_code ignored; fs::is_directory(settings.data, ignored)) {
+    refuse("{} is a folder, and {} learns from text. Pass a UTF-8 file, or train mlp or cnn on images.",
+           settings.data, settings.model);
+  }
   const data::Text text(settings.data, model.vocabulary);
   model.vocabulary = text.vocabulary();
   model.spec.outputs = text.vocabulary().size();

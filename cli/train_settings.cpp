@@ -29,7 +29,13 @@ Choices::Choices(const TrainArguments& arguments) {
   add(std::move(flags));
   if (!arguments.config.empty()) add(read(arguments.config));
   const fs::path saved = fs::path(arguments.out) / "config.toml";
-  if (std::error_code ignored; arguments.resume && fs::exists(saved, ignored)) add(read(saved));
+  if (!arguments.resume) return;
+  if (std::error_code ignored; fs::exists(saved, ignored)) {
+    add(read(saved));
+  } else if (!chosen_.contains("model")) {
+    refuse("{} holds no run to resume. Check the path, or give MODEL and --data to start one.",
+           arguments.out);
+  }
 }
 
 Choices::Layer Choices::read(const fs::path& file) {
@@ -84,13 +90,15 @@ TrainSettings Choices::over(TrainSettings defaults) const {
 
 Settings to_settings(TrainSettings settings) {
   for (std::string* path : {&settings.data, &settings.init}) {
-    if (!path->empty()) *path = fs::weakly_canonical(fs::absolute(*path)).string();
+    std::error_code unnamed;  // Such as a pipe.
+    const fs::path canonical = fs::canonical(*path, unnamed);
+    if (!unnamed) *path = canonical.string();
   }
   Settings entries;
   for_each_setting(settings, [&](const SettingInfo& info, const auto& field) {
     const Setting value = to_setting(field);
-    const std::string text = to_string(value);
-    if (!text.empty() && (text != "0" || info.least == 0)) entries[info.name] = value;
+    const bool unused = value == Setting(std::string()) || (info.least > 0 && to_string(value) == "0");
+    if (!unused) entries[info.name] = value;
   });
   return entries;
 }

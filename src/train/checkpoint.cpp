@@ -83,6 +83,11 @@ std::vector<std::pair<std::int64_t, fs::path>> CheckpointStore::files() const {
   return found;
 }
 
+std::optional<std::int64_t> CheckpointStore::newest_step() const {
+  const auto all = files();
+  return all.empty() ? std::nullopt : std::optional(all.front().first);
+}
+
 void CheckpointStore::save(const Checkpoint& checkpoint) const {
   Weights content{{}, checkpoint.model.metadata};
   add_prefixed(content.arrays, kModelPrefix, checkpoint.model.arrays);

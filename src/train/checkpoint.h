@@ -28,6 +28,8 @@ class CheckpointStore {
  public:
   explicit CheckpointStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
+  [[nodiscard]] std::optional<std::int64_t> newest_step() const;
+
   /// Once the new file is on disk, removes all others but the newest.
   void save(const Checkpoint& checkpoint) const;
 

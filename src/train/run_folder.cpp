@@ -91,7 +91,7 @@ RunFolder::RunFolder(fs::path path, bool resume)
       lock_(lock_folder(path_)),
       checkpoints_(path_ / kCheckpoints),
       finished_(holds(path_, kSummary)) {
-  if (resume) return;
+  if (resume || never_stepped()) return;
   for (const char* name : {kModel, kCheckpoints, kMetrics, kSummary, kConfig}) {
     if (holds(path_, name)) {
       fail("{} already holds a run: it has {}. Continue it with --resume, or choose another folder.",
@@ -100,11 +100,17 @@ RunFolder::RunFolder(fs::path path, bool resume)
   }
 }
 
-std::optional<Checkpoint> RunFolder::load_checkpoint(const Log& log) const {
-  std::optional<Checkpoint> checkpoint = checkpoints_.load(log);
+bool RunFolder::has_results() const {
   std::error_code missing;
-  const bool logged_steps = fs::file_size(path_ / kMetrics, missing) > 0 && !missing;
-  if (!checkpoint && (logged_steps || holds(path_, kModel))) {
+  return (fs::file_size(path_ / kMetrics, missing) > 0 && !missing) || holds(path_, kModel);
+}
+
+bool RunFolder::never_stepped() const { return checkpoints_.newest_step() == 0 && !has_results(); }
+
+std::optional<Checkpoint> RunFolder::load_checkpoint(const Log& log) const {
+  if (never_stepped()) return std::nullopt;
+  std::optional<Checkpoint> checkpoint = checkpoints_.load(log);
+  if (!checkpoint && has_results()) {
     fail(
         "cannot resume {}: its checkpoints are gone. Restore them, or train in another folder; --init starts "
         "from "
@@ -115,7 +121,8 @@ std::optional<Checkpoint> RunFolder::load_checkpoint(const Log& log) const {
 }
 
 void RunFolder::begin(std::int64_t step, const Settings& settings, const Log& log) {
-  if (holds(path_, kConfig)) log_changes(read_settings(path_ / kConfig), settings, log);
+  if ((step > 0 || has_results()) && holds(path_, kConfig))
+    log_changes(read_settings(path_ / kConfig), settings, log);
   remove_partial_files(path_);
   checkpoints_.set_aside_after(step);
   write_settings(path_ / kConfig, settings);

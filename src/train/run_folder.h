@@ -34,6 +34,11 @@ class RunFolder {
   void mark_unfinished();
 
  private:
+  [[nodiscard]] bool has_results() const;
+  /// A run that failed in its first step, as for lack of memory, has nothing to lose: any other may replace
+  /// it.
+  [[nodiscard]] bool never_stepped() const;
+
   std::filesystem::path path_;
   File lock_;
   CheckpointStore checkpoints_;

@@ -161,6 +161,16 @@ TEST_F(RunFolder, RefusesAnotherRunAndLosesNothing) {
   EXPECT_TRUE(snapshot(run) == before);
 }
 
+TEST_F(RunFolder, ARunThatNeverTookAStepCanBeReplaced) {
+  for (const bool resume : {false, true}) {
+    fs::remove_all(run);
+    classifier_trainer({.batch = 100, .out = run});
+    options.resume = resume;
+    classifier_trainer(options).fit();
+    EXPECT_EQ(Json::parse(read_file(run / "summary.json")).at("examples"), 300);
+  }
+}
+
 TEST_F(RunFolder, HasOneWriterAtATime) {
   const ClassifierTrainer first = classifier_trainer(options);
   options.resume = true;
