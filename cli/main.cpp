@@ -61,7 +61,10 @@ class CommandLine {
       return app_.exit(request);
     } catch (const CLI::ParseError& error) {
       const auto chosen = app_.get_subcommands();
-      refuse("{}. See `shoal {}--help`.", error.what(),
+      // The parser would list such words backwards, and only once nothing else is missing.
+      const std::vector<std::string> unknown = app_.remaining(/*recurse=*/true);
+      refuse("{}. See `shoal {}--help`.",
+             unknown.empty() ? error.what() : fmt::format("\"{}\" is not expected", unknown.front()),
              chosen.empty() ? "" : chosen.front()->get_name() + " ");
     }
     if (app_.get_subcommands().empty()) {

@@ -19,6 +19,8 @@ namespace {
 constexpr std::chrono::milliseconds kBarInterval{100};
 constexpr std::chrono::milliseconds kLineInterval{5000};
 constexpr int kWidestBar = 30;
+/// Room is kept for this much, so that the bar does not jump as the numbers change.
+constexpr int kUsualText = 56;
 constexpr int kDefaultColumns = 80;
 
 bool write_to(std::FILE* stream, std::string_view text) {
@@ -96,7 +98,8 @@ void Progress::update(std::int64_t step, double loss) {
 void Progress::draw(double fraction, const std::string& text) {
   // A line that wraps cannot be drawn over.
   const int columns = terminal_columns() - 1;
-  const int width = std::clamp(columns - static_cast<int>(text.size()) - 3, 0, kWidestBar);
+  const int width =
+      std::clamp(columns - std::max(static_cast<int>(text.size()), kUsualText) - 3, 0, kWidestBar);
   const std::string filled(static_cast<std::size_t>(fraction * width), '=');
   const std::string line = width > 0 ? fmt::format("[{:<{}}] {}", filled, width, text) : text;
   write_to(stderr, fmt::format("\r{:.{}}\x1b[K", line, columns));
