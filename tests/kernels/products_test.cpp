@@ -53,6 +53,7 @@ TEST(Matmul, SeveralBlocksAlongEachAxis) {
   expect_every_transposition(1700, 9, 20);
   expect_every_transposition(14, 9, 1700);
   expect_every_transposition(1, 3000, 1);
+  expect_every_transposition(1, 330, 300);
   EXPECT_TRUE(multiplies(random_floats({420, 330}, 1), random_floats({330, 70}, 2)));
 }
 

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "backend/cpu/ranges.h"
@@ -280,6 +281,26 @@ void multiply_by_dots(const Product& product) {
   }
 }
 
+/// One row is bound by reading `b`, which is fastest in memory order and not panel by panel.
+void multiply_one_row(const Product product) {
+  const float* const a = product.a.data + product.a.rows[0];
+  float* const c = product.c.data + product.c.rows[0];
+  if (!product.accumulate) std::fill_n(c, product.columns, 0.0F);
+  const auto add_steps = [&](auto... steps) HWY_ATTR {
+    for_each_vector(product.columns, [=](std::int64_t j, auto lanes) HWY_ATTR {
+      Floats sum = lanes.load(c + j);
+      ((sum = hn::MulAdd(splat(steps.first), lanes.load(steps.second + j), sum)), ...);
+      lanes.store(sum, c + j);
+    });
+  };
+  const auto at = [&](std::int64_t step) {
+    return std::pair(a[product.a.depth[step]], product.b.data + product.b.depth[step]);
+  };
+  std::int64_t step = 0;
+  for (; step + 4 <= product.depth; step += 4) add_steps(at(step), at(step + 1), at(step + 2), at(step + 3));
+  for (; step < product.depth; ++step) add_steps(at(step));
+}
+
 /// The terms `steps` of the rows `rows`, as a product of its own.
 Product part_of(const Product& product, Range rows, Range steps) {
   const auto skip = [](auto*& data, Axis& axis, std::int64_t count) {
@@ -367,6 +388,10 @@ class PackedBlock {
 void multiply_blocks(const Product& product) {
   if (product.rows <= 2 && product.a.depth.stride() == 1 && product.b.depth.stride() == 1) {
     return multiply_by_dots(product);
+  }
+  if (product.rows == 1 && product.columns > kPanelColumns && product.b.column_stride == 1 &&
+      !product.per_column) {
+    return multiply_one_row(product);
   }
   const Ranges steps(product.depth, kPanelDepth, kLineElements);
   const Ranges rows(product.rows, std::min(kBlockElements / steps.longest(), kMostBlockRows), kTileRows);
