@@ -1,1 +1,1 @@
-shoal_test(transforms LABELS sanitize)
+shoal_test(transforms LABELS sanitize USES shoal_base_headers)

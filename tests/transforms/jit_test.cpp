@@ -22,7 +22,7 @@ TEST(Jit, CompilesOncePerSignatureAndSaysWhy) {
   ASSERT_EQ(compiled.compile_count(), 2);
   EXPECT_THAT(compiled.compile_reasons()[1], ::testing::AllOf(HasSubstr("f32[3,5]"), HasSubstr("f32[8,5]")));
 
-  const auto copy = compiled;
+  const Binary copy = compiled;
   copy(ones({5}), ones({8, 5}, DType::bf16));
   EXPECT_THAT(compiled.compile_reasons().at(2), HasSubstr("bf16"));
 }

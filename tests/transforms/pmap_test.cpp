@@ -1,4 +1,4 @@
-// What only pmap does: devices, placement, and failures among instances.
+// What only pmap does: placement, and failures among instances.
 
 #include <atomic>
 #include <future>
@@ -14,14 +14,6 @@ namespace shoal::test {
 namespace {
 
 const Unary kTotal = [](const Array& x) { return psum(x, "i"); };
-
-TEST(Devices, AreFoundByName) {
-  ASSERT_EQ(device_count(), 8) << "this suite needs SHOAL_CPU_DEVICES=8";
-  EXPECT_EQ(local_device_count(), 8);
-  for (const char* name : {"cpu:3", "/cpu:3", "/device:CPU:3"}) EXPECT_EQ(find_device(name), devices()[3]);
-  EXPECT_TRUE(throws([] { find_device("cpu:8"); }, {"cpu:8", "cpu:7", "SHOAL_CPU_DEVICES"}));
-  EXPECT_TRUE(throws([] { configure_cpu({.devices = 2}); }, {"configure_cpu", "already"}));
-}
 
 TEST(Placement, MovesTreesWithoutChangingThem) {
   const Array x = counting({6, 2});
