@@ -12,7 +12,10 @@
 
 namespace {
 
-using namespace shoal;
+using shoal::Array;
+namespace nn = shoal::nn;
+namespace optim = shoal::optim;
+namespace rng = shoal::random;
 
 constexpr int kArms = 3;
 
@@ -22,12 +25,11 @@ struct Points {
 };
 
 Points spirals(std::uint64_t seed, std::int64_t count) {
-  const Array keys = random::split(random::key(seed), 3);
-  const Array arms = random::randint(keys[0], {count}, 0, kArms);
-  const Array radius = random::uniform(keys[1], {count}, 0.1, 1);
-  const Array angle =
-      5 * radius + 2 * std::numbers::pi / kArms * arms + 0.2 * random::normal(keys[2], {count});
-  return {stack({radius * cos(angle), radius * sin(angle)}, 1), arms};
+  const Array keys = rng::split(rng::key(seed), 3);
+  const Array arms = rng::randint(keys[0], {count}, 0, kArms);
+  const Array radius = rng::uniform(keys[1], {count}, 0.1, 1);
+  const Array angle = 5 * radius + 2 * std::numbers::pi / kArms * arms + 0.2 * rng::normal(keys[2], {count});
+  return {shoal::stack({radius * cos(angle), radius * sin(angle)}, 1), arms};
 }
 
 /// Any struct of layers and arrays is a model. The field names become the keys in checkpoints.
@@ -38,7 +40,7 @@ struct Classifier {
   SHOAL_FIELDS(input, hidden, output, norm, dropout)
 
   static Classifier init(const Array& key, std::int64_t width) {
-    const Array keys = random::split(key, 3);
+    const Array keys = rng::split(key, 3);
     return {nn::Dense::init(keys[0], 2, width),
             nn::Dense::init(keys[1], width, width),
             nn::Dense::init(keys[2], width, kArms),
@@ -56,16 +58,16 @@ nn::Loss loss(Classifier& model, const Points& batch, nn::Pass& pass) {
 
 void train(const char* run_folder) {
   // With a fixed number of shards, the weights come out the same on any number of devices.
-  Trainer trainer(
-      Classifier::init(random::key(0), 64), loss, optim::adamw(optim::cosine_decay_schedule(0.01, 400)),
-      data::from_arrays(spirals(1, 4096)),
+  shoal::Trainer trainer(
+      Classifier::init(rng::key(0), 64), loss, optim::adamw(optim::cosine_decay_schedule(0.01, 400)),
+      shoal::data::from_arrays(spirals(1, 4096)),
       {.batch = 128, .shards = 4, .steps = 400, .out = run_folder, .resume = *run_folder != '\0'});
-  trainer.on_step([](const StepReport& report) {
+  trainer.on_step([](const shoal::StepReport& report) {
     if (report.step % 100 == 0) std::cout << "step " << report.step << ": loss " << report.loss << '\n';
   });
   trainer.fit();
 
-  const Evaluation validation = trainer.evaluate(data::from_arrays(spirals(2, 1000)));
+  const shoal::Evaluation validation = trainer.evaluate(shoal::data::from_arrays(spirals(2, 1000)));
   std::cout << "validation accuracy " << validation.metrics.at("accuracy") << '\n';
 }
 
@@ -75,7 +77,7 @@ int main(int argc, char** argv) {
   std::cout << std::fixed << std::setprecision(3);
   try {
     train(argc > 1 ? argv[1] : "");
-  } catch (const Error& error) {
+  } catch (const shoal::Error& error) {
     std::cerr << error.what() << '\n';
     return 1;
   }

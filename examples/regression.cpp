@@ -8,7 +8,8 @@
 
 namespace {
 
-using namespace shoal;
+using shoal::Array;
+namespace rng = shoal::random;
 
 struct Line {
   Array weight, bias;
@@ -21,9 +22,9 @@ Array loss(const Line& line, const Array& x, const Array& y) {
 
 /// What one device does. All apply the same mean gradient, so their copies stay equal.
 std::pair<Line, Array> update(const Line& line, const Array& x, const Array& y) {
-  const auto [value, gradient] = value_and_grad(loss)(line, x, y);
+  const auto [value, gradient] = shoal::value_and_grad(loss)(line, x, y);
   const auto descend = [](const Array& parameter, const Array& slope) { return parameter - 0.05 * slope; };
-  return {tree_map(descend, line, pmean(gradient, "data")), pmean(value, "data")};
+  return {shoal::tree_map(descend, line, shoal::pmean(gradient, "data")), shoal::pmean(value, "data")};
 }
 
 Line least_squares(const Array& x, const Array& y) {
@@ -39,19 +40,19 @@ void print(const char* label, const Line& line) {
 }  // namespace
 
 int main() {
-  configure_cpu({.devices = 8});
+  shoal::configure_cpu({.devices = 8});
   std::cout << std::fixed << std::setprecision(4);
 
-  const Array keys = random::split(random::key(0));
-  const Array x = random::normal(keys[0], {1024});
-  const Array y = 2 * x - 1 + 0.5 * random::normal(keys[1], {1024});
+  const Array keys = rng::split(rng::key(0));
+  const Array x = rng::normal(keys[0], {1024});
+  const Array y = 2 * x - 1 + 0.5 * rng::normal(keys[1], {1024});
 
   // From here on, the data and the model stay on the devices.
   const Array x_parts = shard(x);
   const Array y_parts = shard(y);
-  Line copies = replicate(Line{zeros({}), zeros({})});
+  Line copies = shoal::replicate(Line{shoal::zeros({}), shoal::zeros({})});
 
-  const auto parallel_update = pmap(update, {.axis_name = "data", .donate_argnums = {0}});
+  const auto parallel_update = shoal::pmap(update, {.axis_name = "data", .donate_argnums = {0}});
   for (int step = 0; step < 200; ++step) {
     const auto [next, value] = parallel_update(copies, x_parts, y_parts);
     copies = next;
