@@ -5,7 +5,7 @@ target_include_directories(shoal PUBLIC ${PROJECT_SOURCE_DIR}/include)
 target_compile_features(shoal PUBLIC cxx_std_20)
 target_link_options(shoal PRIVATE -Wl,-Bsymbolic-functions)
 
-shoal_layer(base USES Threads::Threads)
+shoal_layer(base USES Threads::Threads nlohmann_json::nlohmann_json)
 shoal_layer(graph ABOVE base)
 shoal_layer(runtime ABOVE graph)
 shoal_layer(ops ABOVE runtime)

@@ -123,6 +123,7 @@ class ThreadCommunicator final : public Communicator {
     rank_ = rank;
   }
 
+  [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int coordinate(int mesh_axis) const override { return circle_along(mesh_axis).self; }
 
   void run(const Collective& collective, std::span<const std::byte* const> inputs,

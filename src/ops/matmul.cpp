@@ -25,6 +25,7 @@ const Op& kMatmul = define_op({
                         b.wanted[1] ? matmul(flipped(b.x(0)), b.g()) : Array()};
         },
     .batch = [](const Batching& call) { return all_mapped({matmul(call.inputs[0], call.inputs[1])}); },
+    .flops = [](const KernelSpec& spec) { return 2.0 * spec.outputs[0].size() * spec.inputs[0].shape.back(); },
 });
 
 Array multiply_matrices(const Array& a, const Array& b) {

@@ -88,6 +88,8 @@ struct Op {
   std::function<std::optional<Layout>(const Attributes&, const Layout&, std::size_t output)> view{};
   /// For ops that bring their own kernel, which gets dense inputs.
   std::function<KernelPtr(const KernelSpec&, const Backend&)> kernel{};
+  /// The arithmetic of an op that does much of it for each element. A multiply-add counts as two.
+  double (*flops)(const KernelSpec&) = nullptr;
 
   /// Inputs broadcast, and each output element depends on the matching input elements alone.
   bool elementwise = false;

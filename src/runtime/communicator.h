@@ -43,6 +43,7 @@ class Communicator {
   Communicator& operator=(const Communicator&) = delete;
   virtual ~Communicator() = default;
 
+  [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int coordinate(int mesh_axis) const = 0;
 
   /// Blocks until the outputs are written. Throws if a member has left or is in another collective.

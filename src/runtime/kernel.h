@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/team.h"
@@ -33,6 +34,8 @@ struct RunContext {
   const WaitLimit& wait;
   /// Null outside pmap.
   Communicator* communicator = nullptr;
+  /// Where a profile shows the run: the name of its device, as a rule.
+  std::string_view track{};
 };
 
 struct KernelCall {

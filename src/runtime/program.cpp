@@ -6,6 +6,7 @@
 #include "base/denormals.h"
 #include "base/fail.h"
 #include "base/numeric.h"
+#include "base/profile.h"
 #include "base/text.h"
 
 namespace shoal::detail {
@@ -26,14 +27,42 @@ std::string operands_text(const std::vector<Address>& addresses, const std::vect
   });
 }
 
-std::string step_text(const Step& step) {
-  std::string op = step.spec.op + to_string(step.spec.attributes);
-  if (step.spec.op == kFusedOp) {
-    const auto& nodes = step.spec.attributes.graph("body")->nodes();
-    op = nodes.empty()
-             ? "copy"
-             : fmt::format("fused{{{}}}", join(nodes, [](const Node& node) { return node.op; }, " "));
+std::string step_name(const KernelSpec& spec) {
+  if (spec.op != kFusedOp) return spec.op;
+  const auto& nodes = spec.attributes.graph("body")->nodes();
+  return nodes.empty() ? "copy" : fmt::format("fused{{{}}}", join(nodes, [](const Node& node) { return node.op; }, " "));
+}
+
+Work work_of(const Step& step) {
+  const KernelSpec& spec = step.spec;
+  const bool fused = spec.op == kFusedOp;
+  Work work{step_name(spec), {}, step.scope, step.flops, 0, !fused && !nested_graphs(spec.attributes).empty()};
+  const auto operand = [](const Layout& layout) { return to_string(Type{layout.dtype, layout.shape}) + (layout.is_dense() ? "" : "'"); };
+  work.operands = fused ? std::to_string(spec.outputs.front().size()) : join(spec.inputs, operand);
+  for (const Type& output : spec.outputs) work.bytes += static_cast<double>(output.bytes());
+  for (const Layout& input : spec.inputs) {
+    // What is broadcast is read once.
+    auto bytes = static_cast<double>(size_of(input.dtype));
+    for (int axis = 0; axis < input.rank(); ++axis) bytes *= input.strides[axis] == 0 ? 1 : static_cast<double>(input.shape[axis]);
+    work.bytes += bytes;
   }
+  return work;
+}
+
+void run_profiled(const Step& step, const KernelCall& call) {
+  Work work = work_of(step);
+  const ProfileClock::time_point start = ProfileClock::now();
+  step.kernel->run(call);
+  record_work(work, call.context.track, start);
+  // Every rank's wait is on its own track. The first rank's is shown once more, and not counted again.
+  if (step.communicates && call.context.communicator->rank() == 0) {
+    work.uncounted = true;
+    record_work(work, kCommunicationTrack, start);
+  }
+}
+
+std::string step_text(const Step& step) {
+  const std::string op = step_name(step.spec) + to_string(step.spec.attributes);
   return fmt::format("{} = {}({}){}{}\n{}", operands_text(step.outputs, step.spec.outputs), op,
                      operands_text(step.inputs, step.spec.inputs), step.scope.empty() ? "" : "  # ",
                      step.scope, indent(step.kernel->details()));
@@ -58,13 +87,15 @@ void Program::run(std::span<const std::byte* const> input_data, std::span<std::b
     return writable(address);
   };
   const FlushDenormals flush;
+  const bool profiled = is_profiling();
   for (const Step& step : steps) {
     if (context.wait.cancellation.cancelled()) fail<Cancelled>("cancelled before {}.", step.spec.op);
     const std::span reads(reinterpret_cast<const std::byte**>(arena), step.inputs.size());
     const std::span writes(reinterpret_cast<std::byte**>(arena) + reads.size(), step.outputs.size());
     std::ranges::transform(step.inputs, reads.begin(), readable);
     std::ranges::transform(step.outputs, writes.begin(), writable);
-    step.kernel->run({reads, writes, arena + step.scratch_offset, context});
+    const KernelCall call{reads, writes, arena + step.scratch_offset, context};
+    profiled ? run_profiled(step, call) : step.kernel->run(call);
   }
 }
 

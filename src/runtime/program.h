@@ -29,6 +29,8 @@ struct Step {
   std::vector<Address> inputs{};
   std::vector<Address> outputs{};
   std::size_t scratch_offset = 0;
+  double flops = 0;
+  bool communicates = false;
 };
 
 /// A graph lowered to bound kernels on planned memory. It is immutable, and running it allocates nothing.

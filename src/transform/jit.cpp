@@ -40,7 +40,7 @@ FlatResult Jit::operator()(const FlatArguments& arguments, const TreeFunction& f
   if (is_tracing()) return function(arguments.leaves);
   const State::Compiled& compiled = state_->compiled(arguments, function);
   return {run_program(compiled.program, arguments.leaves, compiled.donated, *compiled.device,
-                      {compiled.team, state_->options.wait}),
+                      {compiled.team, state_->options.wait, nullptr, compiled.device->name()}),
           compiled.skeleton};
 }
 

@@ -89,7 +89,7 @@ void MeshProgram::launch(const WaitLimit& wait, FunctionRef<void(int, const RunC
   run_together(workers_, wait, [&](int rank) {
     Communicator& communicator = group->member(rank);
     try {
-      run(rank, {teams_[rank], wait, &communicator});
+      run(rank, {teams_[rank], wait, &communicator, device(rank).name()});
     } catch (...) {
       // Recorded before leaving, which makes the ranks that wait for this one throw as well.
       if (!failed.exchange(true)) cause = std::current_exception();

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/numeric.h"
+#include "base/profile.h"
 #include "compile/compile.h"
 #include "ops/rules.h"
 #include "transform/invocation.h"
@@ -138,7 +139,7 @@ FlatResult ShardSumEngine::operator()(std::int64_t rows,
       lenders.push_back(chosen[index]);
     DeviceImpl& device = lenders.front().impl();
     const Team team = team_of(lenders);
-    const RunContext context{team, options.wait};
+    const RunContext context{team, options.wait, nullptr, device.name()};
     std::vector<Partial>& own = subtrees[lane];
     const RowRange run = rows_of(lane, lanes, shards);
     for (std::int64_t shard = run.begin; shard < run.end; ++shard) {
@@ -156,7 +157,7 @@ FlatResult ShardSumEngine::operator()(std::int64_t rows,
 
   std::vector<Partial> parts;
   for (std::vector<Partial>& own : subtrees) std::ranges::move(own, std::back_inserter(parts));
-  result.leaves = state_->merge(parts, chosen.front().impl(), {team_of(chosen), options.wait}).leaves;
+  result.leaves = state_->merge(parts, chosen.front().impl(), {team_of(chosen), options.wait, nullptr, kCommunicationTrack}).leaves;
   return result;
 }
 
