@@ -51,7 +51,7 @@ sanitize: ## Run the tests labelled `sanitize` under ASan with UBSan, then under
 
 bench: all ## Time Shoal against JAX and PyTorch, and against the machine's FMA peak
 	@test "$(origin BENCH_PYTHON)" != file || { scripts/setup.sh bench && scripts/venv.sh bench bench/requirements.txt; }
-	$(COMPILE) --target fma_peak
+	$(COMPILE) --target fma_peak user_models
 	$(BENCH_PYTHON) bench/compare.py --bin $(BUILD)/bin $(BENCH_ARGS)
 
 clean: ## Remove the builds. Runs and the Python environments in .cache/ stay

@@ -1,3 +1,9 @@
 add_executable(fma_peak fma_peak.cpp)
 target_include_directories(fma_peak PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(fma_peak PRIVATE hwy::hwy fmt::fmt Threads::Threads)
+
+add_executable(user_models user_models.cpp ${PROJECT_SOURCE_DIR}/cli/timing.cpp)
+target_include_directories(user_models PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(user_models PRIVATE shoal fmt::fmt)
+# These only trace: the work happens in the library.
+target_compile_options(user_models PRIVATE -O0)

@@ -14,7 +14,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from workloads import WORKLOADS
+from workloads import WORKLOADS, UserModel
 
 HERE = Path(__file__).resolve().parent
 PEERS = ["jax-jit", "jax-pmap", "torch-eager", "torch-compile", "torch-ddp"]
@@ -45,15 +45,22 @@ def run_json(command: list[str], environment: dict[str, str]) -> Any:
 
 def run_once(contestant: str, workload: str, options: argparse.Namespace) -> Any:
     arguments = [workload, "--devices", str(options.devices)]
+    if contestant == "shoal" and isinstance(WORKLOADS[workload], UserModel):
+        return run_json([str(options.bin / "user_models"), workload], {"SHOAL_CPU_DEVICES": str(options.devices)})
     if contestant == "shoal":
         return run_json([str(options.bin / "shoal"), "bench", *arguments, "--json"], {})
     framework, mode = contestant.split("-")
     return run_json([sys.executable, str(HERE / f"peer_{framework}.py"), mode, *arguments], PEER_ENVIRONMENT)
 
 
+def contestants(workload: str, peers: list[str]) -> list[str]:
+    only_jax = isinstance(WORKLOADS[workload], UserModel)
+    return ["shoal", *(peer for peer in peers if peer.startswith("jax") or not only_jax)]
+
+
 def race(workload: str, options: argparse.Namespace) -> dict[str, Figures]:
     """The figures of the contestants that finished every round."""
-    runs: dict[str, list[Figures]] = {contestant: [] for contestant in ["shoal", *options.peers]}
+    runs: dict[str, list[Figures]] = {contestant: [] for contestant in contestants(workload, options.peers)}
     for number in range(1, options.rounds + 1):
         for contestant in list(runs):
             label = f"{workload}, round {number} of {options.rounds}, {contestant}"
@@ -93,7 +100,7 @@ def processor_name() -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--bin", type=Path, default=Path("build/release/bin"), help="holds shoal and fma_peak"
+        "--bin", type=Path, default=Path("build/release/bin"), help="holds shoal, user_models and fma_peak"
     )
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
@@ -119,7 +126,7 @@ def main() -> int:
     for workload in options.workloads:
         results = race(workload, options)
         print_table(workload, results, peak["gflops"])
-        complete &= results.keys() == {"shoal", *options.peers}
+        complete &= list(results) == contestants(workload, options.peers)
     return 0 if complete else 1
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from workloads import CLASSES, IMAGE_SIDE, VOCABULARY, WORKLOADS, Cnn, Gpt, Linreg, Mlp, Workload
+from workloads import CLASSES, IMAGE_SIDE, VOCABULARY, WORKLOADS, Cnn, Gpt, Linreg, Mlp, Rotary, ScanLstm, Workload
 
 
 def parse_options(modes: list[str]) -> argparse.Namespace:
@@ -28,7 +28,7 @@ def make_batch(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
         case Linreg(batch):
             x = random.standard_normal((batch, 1), np.float32)
             return x, 2 * x - 1
-        case Gpt(batch, context=context):
+        case Gpt(batch, context=context) | Rotary(batch, context=context) | ScanLstm(batch, context=context):
             text = random.integers(VOCABULARY, size=(batch, context + 1))
             return np.ascontiguousarray(text[:, :-1]), np.ascontiguousarray(text[:, 1:])
         case Mlp(batch) | Cnn(batch):

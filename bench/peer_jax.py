@@ -20,6 +20,8 @@ from workloads import (
     Gpt,
     Linreg,
     Mlp,
+    Rotary,
+    ScanLstm,
     Workload,
 )
 
@@ -108,6 +110,65 @@ def gpt(sizes: Gpt) -> Model:
     }, forward
 
 
+def rotary(sizes: Rotary) -> Model:
+    width, depth = sizes.width, sizes.width // sizes.heads
+
+    def make_block() -> Tree:
+        return {
+            **{name: np.ones(width, np.float32) for name in ("attention_scale", "mlp_scale")},
+            **{name: weight(width, width) for name in ("query", "key", "value", "output")},
+            **{name: weight(width, sizes.hidden) for name in ("gate", "up")},
+            "down": weight(sizes.hidden, width),
+        }
+
+    def norm(x: jax.Array, scale: jax.Array) -> jax.Array:
+        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-6) * scale
+
+    def by_heads(x: jax.Array) -> jax.Array:
+        return x.reshape(-1, sizes.context, sizes.heads, depth).swapaxes(1, 2)
+
+    def rotate(x: jax.Array) -> jax.Array:
+        angles = jnp.arange(sizes.context)[:, None] * 10000.0 ** (jnp.arange(depth // 2) * (-2 / depth))
+        cos, sin = jnp.cos(angles), jnp.sin(angles)
+        first, second = jnp.split(x, 2, -1)
+        return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], -1)
+
+    def forward(params: Tree, ids: jax.Array) -> jax.Array:
+        visible = jnp.arange(sizes.context) <= jnp.arange(sizes.context)[:, None]
+        x = params["tokens"][ids]
+        for block in params["blocks"]:
+            h = norm(x, block["attention_scale"])
+            query, key = (rotate(by_heads(h @ block[name])) for name in ("query", "key"))
+            scores = jnp.where(visible, query @ key.swapaxes(2, 3) / depth**0.5, -1e30)
+            mixed = jax.nn.softmax(scores) @ by_heads(h @ block["value"])
+            x += mixed.swapaxes(1, 2).reshape(x.shape) @ block["output"]
+            m = norm(x, block["mlp_scale"])
+            x += (jax.nn.silu(m @ block["gate"]) * (m @ block["up"])) @ block["down"]
+        return x @ params["tokens"].T
+
+    return {"tokens": weight(VOCABULARY, width), "blocks": [make_block() for _ in range(sizes.layers)]}, forward
+
+
+def scan_lstm(width: int) -> Model:
+    def forward(params: Tree, ids: jax.Array) -> jax.Array:
+        def step(state: Tree, x: jax.Array) -> Tree:
+            hidden, cell = state
+            z = jnp.split(dense(params["gates"], jnp.concatenate([x, hidden], 1)), 4, 1)
+            cell = jax.nn.sigmoid(z[1]) * cell + jax.nn.sigmoid(z[0]) * jnp.tanh(z[2])
+            hidden = jax.nn.sigmoid(z[3]) * jnp.tanh(cell)
+            return (hidden, cell), hidden
+
+        blank = jnp.zeros((ids.shape[0], width))
+        _, outputs = jax.lax.scan(step, (blank, blank), params["tokens"][ids.T])
+        return outputs.swapaxes(0, 1) @ params["head"]
+
+    return {
+        "tokens": weight(VOCABULARY, width),
+        "gates": layer(2 * width, 4 * width),
+        "head": weight(width, VOCABULARY),
+    }, forward
+
+
 def make_model(workload: Workload) -> Model:
     match workload:
         case Linreg():
@@ -118,6 +179,10 @@ def make_model(workload: Workload) -> Model:
             return cnn(workload)
         case Gpt():
             return gpt(workload)
+        case Rotary():
+            return rotary(workload)
+        case ScanLstm():
+            return scan_lstm(workload.width)
 
 
 def main() -> None:

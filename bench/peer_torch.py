@@ -70,6 +70,8 @@ def make_model(workload: Workload) -> nn.Module:
             return model.to(memory_format=torch.channels_last)
         case Gpt():
             return Transformer(workload)
+        case _:
+            raise SystemExit("This workload is written for JAX alone.")
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

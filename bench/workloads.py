@@ -64,7 +64,37 @@ class Gpt:
         return 6 * self.batch * self.context * (self.layers * block + VOCABULARY * self.width)
 
 
-Workload = Linreg | Mlp | Cnn | Gpt
+@dataclass(frozen=True)
+class Rotary:
+    """Blocks from plain ops: rotary positions, softmax attention, a hand-written norm and a gated MLP."""
+
+    batch: int = 8
+    layers: int = 2
+    heads: int = 4
+    width: int = 256
+    hidden: int = 688
+    context: int = 128
+
+    def flops(self) -> int:
+        block = self.width * (4 * self.width + 3 * self.hidden + 2 * self.context)
+        return 6 * self.batch * self.context * (self.layers * block + VOCABULARY * self.width)
+
+
+@dataclass(frozen=True)
+class ScanLstm:
+    """One LSTM layer from plain ops, through scan."""
+
+    batch: int = 32
+    width: int = 256
+    context: int = 64
+
+    def flops(self) -> int:
+        return 6 * self.batch * self.context * self.width * (8 * self.width + VOCABULARY)
+
+
+# user_models.cpp has these for Shoal. Of the peers, JAX alone has them.
+UserModel = Rotary | ScanLstm
+Workload = Linreg | Mlp | Cnn | Gpt | UserModel
 
 WORKLOADS: dict[str, Workload] = {
     "linreg": Linreg(),
@@ -72,4 +102,6 @@ WORKLOADS: dict[str, Workload] = {
     "cnn": Cnn(),
     "gpt-tiny": Gpt(batch=12, layers=4, heads=4, width=128, context=64),
     "gpt-small": Gpt(batch=8, layers=6, heads=6, width=384, context=256),
+    "rotary": Rotary(),
+    "scan-lstm": ScanLstm(),
 }

@@ -1,15 +1,14 @@
-#include <algorithm>
-#include <chrono>
 #include <cmath>
 #include <functional>
 #include <utility>
 
-#include <sys/resource.h>
-
 #include "built_in.h"
 #include "commands.h"
 #include "output.h"
+#include "profile.h"
 #include "shoal/core.h"
+#include "timing.h"
+#include "train_settings.h"
 #include "values.h"
 
 namespace shoal::cli {
@@ -21,30 +20,21 @@ constexpr std::int32_t kImageClasses = 10;
 constexpr std::int32_t kVocabularySize = 65;
 /// Enough that a step finds its examples in memory rather than in a cache, as in a real run.
 constexpr std::int64_t kBatchesOfData = 32;
-constexpr int kWarmUpSteps = 4;
-constexpr std::size_t kFewestTimedSteps = 5;
 
-struct Timing {
-  double first_step_seconds = 0, median_step_seconds = 0;
+struct Measurement {
+  Timing timing;
   int shards = 0;
 };
 
-double seconds_of(const std::function<void()>& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
-
-Timing time_steps(const std::function<void()>& step, double seconds, int shards) {
-  const double first = seconds_of(step);
-  for (int i = 0; i < kWarmUpSteps; ++i) step();
-  std::vector<double> times;
-  for (double total = 0; total < seconds || times.size() < kFewestTimedSteps; total += times.back()) {
-    times.push_back(seconds_of(step));
+/// The profile takes steps of its own, so that it neither slows the timed ones nor sees the first.
+Measurement measure(const std::function<void()>& step, const BenchArguments& arguments, int shards) {
+  const Timing timing = time_steps(step, arguments.seconds);
+  if (arguments.profile) {
+    const Profiler profiler;
+    time_steps(step, arguments.seconds);
+    report_profile(profiler, arguments.workload + "-trace.json");
   }
-  const auto middle = times.begin() + std::ssize(times) / 2;
-  std::ranges::nth_element(times, middle);
-  return {first, *middle, shards};
+  return {timing, shards};
 }
 
 struct Line {
@@ -57,10 +47,10 @@ Array line_loss(const Line& line, const Array& x, const Array& y) {
 }
 
 /// Measures the cost of a call to pmap, since the arithmetic is next to nothing.
-Timing time_regression(const BenchArguments& arguments, const std::vector<Device>& devices,
+Measurement time_regression(const BenchArguments& arguments, const std::vector<Device>& devices,
                        const WaitLimit& wait) {
   const auto count = static_cast<int>(devices.size());
-  if (arguments.shards != 0) refuse("linreg has one shard per device. Leave --shards out.");
+  if (!arguments.settings.empty()) refuse("linreg has no settings. Leave --{} out.", arguments.settings.begin()->first);
   if (kRegressionBatch % count != 0) {
     refuse("linreg cannot share {} examples evenly among {} devices. Pass a --devices that divides it.",
            kRegressionBatch, count);
@@ -85,7 +75,7 @@ Timing time_regression(const BenchArguments& arguments, const std::vector<Device
     line = std::move(next);
     if (!std::isfinite(loss.item<float>())) throw Diverged("linreg: the loss is not finite.");
   };
-  return time_steps(step, arguments.seconds, count);
+  return measure(step, arguments, count);
 }
 
 /// Random examples with the dtypes that the file readers give.
@@ -104,36 +94,33 @@ data::Source<data::Examples> random_examples(const models::Spec& spec, std::int6
   return data::from_arrays(data::Examples{pixels, random::randint(keys[1], {count}, 0, outputs)});
 }
 
-Timing time_training(const BenchArguments& arguments, const std::vector<Device>& devices,
+Measurement time_training(const BenchArguments& arguments, const std::vector<Device>& devices,
                      const WaitLimit& wait) {
-  const auto [sizes, recipe, fine_tuning_rate] = models::preset(arguments.workload);
+  const models::Preset preset = models::preset(arguments.workload);
+  const TrainSettings settings = Choices({.settings = arguments.settings}).over({.spec = preset.spec, .recipe = preset.recipe});
+  const models::Spec& sizes = settings.spec;
+  const models::Recipe& recipe = settings.recipe;
   BuiltIn model{sizes};
   if (!sizes.reads_text()) model.spec.input = {kImageSide, kImageSide, 1};
   model.spec.outputs = sizes.reads_text() ? kVocabularySize : kImageClasses;
   model.network = models::Network::init(random::key(0), model.spec);
   const data::Source<data::Examples> source = random_examples(model.spec, kBatchesOfData * recipe.batch);
   NetworkTrainer trainer =
-      make_trainer(model, recipe, source, {.shards = arguments.shards, .devices = devices, .wait = wait});
+      make_trainer(model, recipe, settings.computation, source, {.shards = settings.shards, .devices = devices, .wait = wait});
   model.network = {};
-  return time_steps([&] { trainer.step(); }, arguments.seconds, trainer.shards());
-}
-
-std::int64_t peak_rss_mib() {
-  rusage usage{};
-  ::getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_maxrss / 1024;
+  return measure([&] { trainer.step(); }, arguments, trainer.shards());
 }
 
 }  // namespace
 
 void bench(const BenchArguments& arguments, const Hardware& hardware) {
   const std::vector<Device> devices = hardware.start();
-  const Timing timing =
+  const auto [timing, shards] =
       (arguments.workload == "linreg" ? time_regression : time_training)(arguments, devices, hardware.wait());
   print_figures({{"workload", arguments.json ? '"' + arguments.workload + '"' : arguments.workload},
                  {"devices", std::to_string(devices.size())},
                  {"threads", std::to_string(devices.front().threads())},
-                 {"shards", std::to_string(timing.shards)},
+                 {"shards", std::to_string(shards)},
                  {"step_ms", figure(timing.median_step_seconds * 1e3)},
                  {"first_step_s", figure(timing.first_step_seconds)},
                  {"peak_rss_mib", std::to_string(peak_rss_mib())}},

@@ -5,6 +5,7 @@
 
 #include <fmt/format.h>
 
+#include "shoal/precision.h"
 #include "shoal/random.h"
 #include "values.h"
 
@@ -92,15 +93,21 @@ nn::Loss loss_of(const models::Network& network, const data::Examples& batch, nn
   return nn::cross_entropy(network(batch.inputs, pass), batch.targets, batch.mask);
 }
 
-NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe,
-                            const data::Source<data::Examples>& source, TrainerOptions options) {
+NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe, const Computation& computation, const data::Source<data::Examples>& source, TrainerOptions options) {
+  if (computation.dtype != "f32" && computation.dtype != "bf16") refuse("--dtype is \"{}\". Choose f32 or bf16.", computation.dtype);
+  const auto loss = [computation](const models::Network& network, const data::Examples& batch, nn::Pass& pass) {
+    pass.remat = computation.remat;
+    const auto compute = [&] { return loss_of(network, batch, pass); };
+    // Validation stays f32, so that it agrees with `shoal eval`.
+    return computation.dtype == "bf16" && pass.is_training() ? mixed_precision(compute)() : compute();
+  };
   options.batch = recipe.batch;
   options.steps = recipe.steps;
   options.epochs = recipe.epochs;
   options.min_shard_examples = model.efficient_examples();
   options.metadata = model.metadata();
   optim::Optimizer optimizer = models::make_optimizer(recipe, total_steps(options, source.size));
-  return {model.network, &loss_of, std::move(optimizer), source, std::move(options)};
+  return {model.network, loss, std::move(optimizer), source, std::move(options)};
 }
 
 }  // namespace shoal::cli

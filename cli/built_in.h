@@ -29,10 +29,15 @@ struct BuiltIn {
 
 nn::Loss loss_of(const models::Network& network, const data::Examples& batch, nn::Pass& pass);
 
+/// How a training step computes the model.
+struct Computation {
+  std::string dtype = "f32";
+  bool remat = false;
+};
+
 using NetworkTrainer = Trainer<models::Network, data::Examples>;
 
 /// The trainer of both `train` and `bench`. The batch and the length come from `recipe`.
-NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe,
-                            const data::Source<data::Examples>& source, TrainerOptions options);
+NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe, const Computation& computation, const data::Source<data::Examples>& source, TrainerOptions options);
 
 }  // namespace shoal::cli

@@ -28,10 +28,10 @@ struct Hardware {
 void list_devices(const Hardware& hardware);
 
 struct TrainArguments {
-  std::string out, config;
-  bool resume = false;
+  std::string out{}, config{};
+  bool resume = false, profile = false;
   /// Those of `for_each_setting` that the command line gives, by name.
-  std::map<std::string, std::string> settings;
+  std::map<std::string, std::string> settings{};
 };
 /// Returns the signal that stopped it, or 0.
 int train(const TrainArguments& arguments, const Hardware& hardware);
@@ -57,8 +57,9 @@ void generate(const GenerateArguments& arguments, const Hardware& hardware);
 struct BenchArguments {
   std::string workload;
   double seconds = 2;
-  int shards = 0;
-  bool json = false;
+  bool json = false, profile = false;
+  /// As for `train`.
+  std::map<std::string, std::string> settings;
 };
 void bench(const BenchArguments& arguments, const Hardware& hardware);
 

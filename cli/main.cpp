@@ -1,6 +1,7 @@
 // The `shoal` command: its flags and its exit statuses.
 
 #include <algorithm>
+#include <array>
 #include <csignal>
 #include <exception>
 #include <new>
@@ -36,6 +37,22 @@ CLI::Option* add(CLI::App& command, const std::string& name, const char* placeho
                  const char* help, int least = 0) {
   return add_text(command, name, placeholder, help,
                   [&value, name, least](const std::string& text) { parse({text, name, least}, value); });
+}
+
+void add_settings(CLI::App& command, std::map<std::string, std::string>& given, bool (*offered)(std::string_view name)) {
+  const TrainSettings any;
+  for_each_setting(any, [&]<class Field>(const SettingInfo& info, const Field& /*field*/) {
+    const std::string name = info.name;
+    if (!offered(name)) return;
+    const auto take = [&given, name](const std::string& text) { given[name] = text.empty() && std::is_same_v<Field, bool> ? "true" : text; };
+    CLI::Option* option = add_text(command, name == "model" ? "MODEL" : "--" + name, info.placeholder, info.help, take)->group(info.group);
+    if (std::is_same_v<Field, bool>) option->expected(0, 1);
+  });
+}
+
+bool changes_step_time(std::string_view setting) {
+  constexpr std::array kSettings{"batch", "shards", "dtype", "remat", "hidden", "layers", "heads", "width", "context", "dropout"};
+  return std::ranges::find(kSettings, setting) != kSettings.end();
 }
 
 class CommandLine {
@@ -100,13 +117,8 @@ class CommandLine {
     command.add_flag("--resume", train_.resume, "Continue the run in --out with its settings, or start it");
     add(command, "--config", "FILE", train_.config,
         "Settings in TOML, such as a run's config.toml; flags win");
-    const TrainSettings any;
-    for_each_setting(any, [&](const SettingInfo& info, const auto& /*field*/) {
-      const std::string name = info.name;
-      add_text(command, name == "model" ? "MODEL" : "--" + name, info.placeholder, info.help,
-               [this, name](const std::string& text) { train_.settings[name] = text; })
-          ->group(info.group);
-    });
+    command.add_flag("--profile", train_.profile, "Print the time by op, and write trace.json to --out");
+    add_settings(command, train_.settings, [](std::string_view /*name*/) { return true; });
   }
 
   void add_eval() {
@@ -145,7 +157,8 @@ class CommandLine {
         ->required()
         ->check(CLI::IsMember(workloads));
     add(command, "--seconds", "S", bench_.seconds, "How long to measure (default: 2)");
-    add(command, "--shards", "V", bench_.shards, "As for train", 1);
+    command.add_flag("--profile", bench_.profile, "Print the time by op, and write WORKLOAD-trace.json");
+    add_settings(command, bench_.settings, changes_step_time);
     command.add_flag("--json", bench_.json, "Print one JSON object");
   }
 

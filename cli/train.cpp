@@ -9,6 +9,7 @@
 #include "built_in.h"
 #include "commands.h"
 #include "output.h"
+#include "profile.h"
 #include "shoal/random.h"
 #include "train_settings.h"
 
@@ -140,7 +141,7 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
 
   const StopSignals signals;
   Progress progress;
-  NetworkTrainer trainer = make_trainer(model, settings.recipe, data.training,
+  NetworkTrainer trainer = make_trainer(model, settings.recipe, settings.computation, data.training,
                                         {.shards = settings.shards,
                                          .seed = settings.seed,
                                          .devices = devices,
@@ -161,7 +162,10 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
                            count_of(trainer.shards(), "shard"), count_of(std::ssize(devices), "device"),
                            count_of(devices.front().threads(), "thread")));
   progress.start(trainer.steps_done(), trainer.total_steps());
+  std::optional<Profiler> profiler;
   trainer.on_step([&](const StepReport& report) {
+    // The first step compiles and touches its memory for the first time.
+    if (arguments.profile && !profiler) profiler.emplace();
     if (report.validation)
       progress.log(fmt::format("step {}: validation {}", report.step, describe(*report.validation)));
     progress.update(report.step, report.loss);
@@ -171,6 +175,7 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
     const TrainingSummary summary = trainer.fit(data.validation);
     const Evaluation& validation = summary.validation.value();
     progress.log(fmt::format("Saved {}. On held-out data: {}.", arguments.out, describe(validation)));
+    if (profiler) report_profile(*profiler, fs::path(arguments.out) / "trace.json");
     print_figures({{"steps", std::to_string(summary.steps)},
                    {"val_loss", figure(validation.loss)},
                    {"val_accuracy", figure(validation.metrics.at("accuracy"))}},
@@ -178,6 +183,7 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
     return 0;
   } catch (const Cancelled& stop) {
     progress.log(fmt::format("{} To go on, run the same command with --resume.", stop.what()));
+    if (profiler) report_profile(*profiler, fs::path(arguments.out) / "trace.json");
     return signals.received();
   }
 }

@@ -14,6 +14,7 @@
 #include "shoal/manipulation.h"
 #include "shoal/maps.h"
 #include "shoal/math.h"
+#include "shoal/precision.h"
 #include "shoal/profile.h"
 #include "shoal/random.h"
 #include "shoal/shard_sum.h"

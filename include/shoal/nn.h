@@ -48,6 +48,9 @@ class Pass {
   /// One new key per example, different on every call. Throws in an evaluation pass.
   Array next_keys();
 
+  /// Asks the model to put each of its blocks under `remat`.
+  bool remat = false;
+
  private:
   explicit Pass(Array keys) : keys_(std::move(keys)) {}
 

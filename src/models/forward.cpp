@@ -7,6 +7,7 @@
 
 #include <fmt/core.h>
 
+#include "shoal/autodiff.h"
 #include "shoal/error.h"
 #include "shoal/jit.h"
 #include "shoal/manipulation.h"
@@ -26,6 +27,11 @@ void check_tokens(std::string_view model, const Array& ids) {
 /// Named as the parameters' paths are, so that a printed program reads like the checkpoint.
 NamedScope element_scope(const std::string& field, std::size_t index) {
   return NamedScope(field + '.' + std::to_string(index));
+}
+
+template <class Block>
+auto run_block(const nn::Pass& pass, const Block& block) {
+  return pass.remat ? remat(block)() : block();
 }
 
 }  // namespace
@@ -48,7 +54,7 @@ Array Cnn::operator()(const Array& images, nn::Pass& pass) const {
   Array x = images.ndim() == 3 ? expand_dims(images, 3) : images;
   for (std::size_t i = 0; i < stages.size(); ++i) {
     const NamedScope scope = element_scope("stages", i);
-    x = max_pool(relu(stages[i](x)));
+    x = run_block(pass, [&] { return max_pool(relu(stages[i](x))); });
   }
   const NamedScope scope("head");
   return head(x, pass);
@@ -66,8 +72,10 @@ Array Gpt::features(const Array& ids, nn::Pass& pass) const {
   for (std::size_t i = 0; i < blocks.size(); ++i) {
     const NamedScope scope = element_scope("blocks", i);
     const Block& block = blocks[i];
-    x = x + dropout(block.attention(block.attention_norm(x), {.causal = true}), pass);
-    x = x + dropout(block.contract(gelu(block.expand(block.mlp_norm(x)))), pass);
+    x = run_block(pass, [&] {
+      const Array y = x + dropout(block.attention(block.attention_norm(x), {.causal = true}), pass);
+      return y + dropout(block.contract(gelu(block.expand(block.mlp_norm(y)))), pass);
+    });
   }
   return norm(x);
 }
@@ -95,7 +103,7 @@ std::pair<LstmStack::State, Array> LstmStack::operator()(const Array& ids, const
   Array x = tokens(ids);
   for (std::size_t i = 0; i < layers.size(); ++i) {
     const NamedScope scope = element_scope("layers", i);
-    auto [state, outputs] = layers[i](x, initial[i]);
+    auto [state, outputs] = run_block(pass, [&] { return layers[i](x, initial[i]); });
     last.push_back(std::move(state));
     x = dropout(outputs, pass);
   }

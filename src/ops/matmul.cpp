@@ -10,36 +10,33 @@ Shape batch_axes(const Shape& shape) { return part(shape, 0, shape.size() - 2); 
 
 Array flipped(const Array& matrices) { return swapaxes(matrices, -1, -2); }
 
-// [batch..., M, K] times [batch..., K, N].
+Array multiply_matrices(const Attributes& attributes, const Array& a, const Array& b);
+
+// [batch..., M, K] times [batch..., K, N]. If there is an "operands" dtype, both are rounded to it first.
 const Op& kMatmul = define_op({
     .name = "matmul",
-    .infer =
-        [](const Attributes& /*attributes*/, const Types& inputs) {
-          Shape shape = inputs.at(0).shape;
-          shape.back() = inputs.at(1).shape.back();
-          return Types{with_shape(common_type(inputs), shape)};
-        },
-    .vjp =
-        [](const Backward& b) {
-          return Arrays{b.wanted[0] ? matmul(b.g(), flipped(b.x(1))) : Array(),
-                        b.wanted[1] ? matmul(flipped(b.x(0)), b.g()) : Array()};
-        },
-    .batch = [](const Batching& call) { return all_mapped({matmul(call.inputs[0], call.inputs[1])}); },
+    .infer = [](const Attributes& /*attributes*/, const Types& inputs) {
+      Shape shape = inputs.at(0).shape;
+      shape.back() = inputs.at(1).shape.back();
+      return Types{with_shape(common_type(inputs), shape)};
+    },
+    .vjp = [](const Backward& b) {
+      return Arrays{b.wanted[0] ? multiply_matrices(b.attributes, b.g(), flipped(b.x(1))) : Array(),
+                    b.wanted[1] ? multiply_matrices(b.attributes, flipped(b.x(0)), b.g()) : Array()};
+    },
+    .batch = [](const Batching& call) { return all_mapped({multiply_matrices(call.attributes, call.inputs[0], call.inputs[1])}); },
     .flops = [](const KernelSpec& spec) { return 2.0 * spec.outputs[0].size() * spec.inputs[0].shape.back(); },
 });
 
-Array multiply_matrices(const Array& a, const Array& b) {
+Array multiply_matrices(const Attributes& attributes, const Array& a, const Array& b) {
   if (b.ndim() == 2) {
     // One tall product is faster than a batch, and its gradient for b needs no sum.
     const Shape rows = part(a.shape(), 0, a.ndim() - 1);
-    return reshape(call(kMatmul, {}, {reshape(a, {element_count(rows), a.shape(-1)}), b}),
-                   joined(rows, {b.shape(1)}));
+    return reshape(call(kMatmul, attributes, {reshape(a, {element_count(rows), a.shape(-1)}), b}), joined(rows, {b.shape(1)}));
   }
   const Shape batch = broadcast_shapes("matmul", batch_axes(a.shape()), batch_axes(b.shape()));
-  const auto repeated = [&](const Array& x) {
-    return broadcast_to(x, joined(batch, part(x.shape(), x.ndim() - 2)));
-  };
-  return call(kMatmul, {}, {repeated(a), repeated(b)});
+  const auto repeated = [&](const Array& x) { return broadcast_to(x, joined(batch, part(x.shape(), x.ndim() - 2))); };
+  return call(kMatmul, attributes, {repeated(a), repeated(b)});
 }
 
 void check_contraction(std::string_view caller, const Array& a, const Array& b) {
@@ -64,7 +61,7 @@ using namespace detail;
 Array matmul(const Array& a, const Array& b) {
   check_contraction("matmul", a, b);
   const Arrays operands = promote_to_number({a, b});
-  Array product = multiply_matrices(a.ndim() == 1 ? expand_dims(operands[0], 0) : operands[0],
+  Array product = multiply_matrices({}, a.ndim() == 1 ? expand_dims(operands[0], 0) : operands[0],
                                     b.ndim() == 1 ? expand_dims(operands[1], 1) : operands[1]);
   if (a.ndim() == 1) product = squeeze(product, -2);
   if (b.ndim() == 1) product = squeeze(product, -1);

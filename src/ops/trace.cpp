@@ -201,6 +201,14 @@ GraphPtr rewrite(const Graph& graph, NodeRule rule) {
   return trace(graph.input_types(), [&](const Arrays& inputs) { return replay(graph, inputs, rule); }).graph;
 }
 
+Attributes rewrite_nested(const Attributes& attributes, NodeRule rule) {
+  Attributes rewritten = attributes;
+  for (const auto& [name, value] : attributes) {
+    if (const auto* graph = std::get_if<GraphPtr>(&value)) rewritten = rewritten.with(name, rewrite(**graph, rule));
+  }
+  return rewritten;
+}
+
 }  // namespace detail
 
 NamedScope::NamedScope(const std::string& name) {

@@ -36,6 +36,8 @@ Arrays replay(const Graph& graph, const Arrays& inputs, NodeRule rule);
 Arrays replay(const Graph& graph, const Arrays& inputs);
 /// The graph that `replay` records.
 GraphPtr rewrite(const Graph& graph, NodeRule rule);
+/// `attributes` with each of their graphs rewritten.
+Attributes rewrite_nested(const Attributes& attributes, NodeRule rule);
 
 Array constant_of(const Node& node);
 

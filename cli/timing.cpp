@@ -1,0 +1,41 @@
+#include "timing.h"
+
+#include <algorithm>
+#include <chrono>
+#include <vector>
+
+#include <sys/resource.h>
+
+namespace shoal::cli {
+namespace {
+
+constexpr int kWarmUpSteps = 4;
+constexpr std::size_t kFewestTimedSteps = 5;
+
+double seconds_of(const std::function<void()>& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+}  // namespace
+
+Timing time_steps(const std::function<void()>& step, double seconds) {
+  const double first = seconds_of(step);
+  for (int i = 0; i < kWarmUpSteps; ++i) step();
+  std::vector<double> times;
+  for (double total = 0; total < seconds || times.size() < kFewestTimedSteps; total += times.back()) {
+    times.push_back(seconds_of(step));
+  }
+  const auto middle = times.begin() + std::ssize(times) / 2;
+  std::ranges::nth_element(times, middle);
+  return {first, *middle};
+}
+
+std::int64_t peak_rss_mib() {
+  rusage usage{};
+  ::getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_maxrss / 1024;
+}
+
+}  // namespace shoal::cli

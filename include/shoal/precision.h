@@ -1,0 +1,24 @@
+#pragma once
+
+#include <utility>
+
+#include "shoal/detail/flat.h"
+
+namespace shoal {
+
+namespace detail {
+
+struct MixedPrecision {
+  FlatResult operator()(const FlatArguments& arguments, const TreeFunction& function) const;
+};
+
+}  // namespace detail
+
+/// `function`, with the operands of its f32 matrix products rounded to bf16, in the backward pass too. Sums,
+/// results and all other ops stay f32. It is faster where the device has bf16 dot products.
+template <class Function>
+auto mixed_precision(Function function) {
+  return detail::Transformed(std::move(function), detail::MixedPrecision{});
+}
+
+}  // namespace shoal

@@ -1,0 +1,24 @@
+#include "shoal/precision.h"
+
+#include "ops/rules.h"
+#include "transform/tree_trace.h"
+
+namespace shoal::detail {
+namespace {
+
+Arrays apply_rounded(const Node& node, const Arrays& inputs) {
+  Attributes attributes = rewrite_nested(node.attributes, &apply_rounded);
+  if (node.op == "matmul" && inputs[0].dtype() == DType::f32) attributes = attributes.with("operands", DType::bf16);
+  return apply_op(find_op(node.op), attributes, inputs);
+}
+
+}  // namespace
+
+FlatResult MixedPrecision::operator()(const FlatArguments& arguments, const TreeFunction& function) const {
+  FlatResult result;
+  const Closure closure = trace(types_of(arguments.leaves), keeping_skeleton(function, result.skeleton));
+  result.leaves = replay(*closure.graph, joined(arguments.leaves, closure.captures), &apply_rounded);
+  return result;
+}
+
+}  // namespace shoal::detail
