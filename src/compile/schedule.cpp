@@ -65,7 +65,7 @@ class Scheduler {
     const Operand copy = dense(node.inputs[0]);
     return {
         copy.block,
-        op.view(node.attributes, copy.layout, output).value()};  // NOLINT(bugprone-unchecked-optional-access)
+        op.view(node.attributes, copy.layout, output).value()};
   }
 
   Operand dense(ValueId value) {

@@ -63,7 +63,7 @@ Arrays run_view(const Op& op, const Attributes& attributes, const Array& input, 
   for (const Type& type : types) {
     // Strides can express every view of a dense array.
     const Layout layout = op.view(attributes, Layout::dense(type_of(input)), outputs.size())
-                              .value();  // NOLINT(bugprone-unchecked-optional-access)
+                              .value();
     const bool shares = layout.is_dense() && layout.size() > 0;
     outputs.push_back(shares ? make_array(type, advanced(source, layout.offset * size_of(type.dtype)))
                              : run_loop(*source.device, nullptr, {layout}, {source}, type));

@@ -1,1 +1,1 @@
-shoal_test(transforms LABELS sanitize USES shoal_base_headers)
+shoal_test(transforms LABELS sanitize USES shoal_base_headers nlohmann_json::nlohmann_json)

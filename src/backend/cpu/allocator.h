@@ -24,7 +24,7 @@ class CachingAllocator {
 
  private:
   struct Free {
-    void operator()(std::byte* data) const { std::free(data); }  // NOLINT(cppcoreguidelines-no-malloc)
+    void operator()(std::byte* data) const { std::free(data); }
   };
   using Block = std::unique_ptr<std::byte, Free>;
 

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "backend/cpu/ranges.h"
 #include "backend/cpu/registry.h"
 #include "backend/cpu/strided.h"
 #include "base/numeric.h"
@@ -12,18 +13,17 @@
 namespace shoal::detail::cpu {
 namespace {
 
-constexpr std::int64_t kTaskElements = std::int64_t{1} << 16;
+
 
 /// Writes the dense `source` to the places that `target` describes within `destination`.
 void place(const Team& team, const std::byte* source, const Layout& target, std::byte* destination) {
-  const std::int64_t size = target.size();
+  
   const std::int64_t stride = target.strides.back();
   visit_size(target.dtype, [&]<class T>(T /*tag*/) {
-    team.parallel_for(ceil_div(size, kTaskElements), [&](std::int64_t task) {
-      const std::int64_t first = task * kTaskElements;
-      for_each_run(target, first, std::min(kTaskElements, size - first),
+    Ranges(target.size(), kTaskElements).run(team, [&](Range range) {
+      for_each_run(target, range.begin, range.size(),
                    [&](std::int64_t done, std::int64_t offset, std::int64_t length) {
-                     const T* from = reinterpret_cast<const T*>(source) + first + done;
+                     const T* from = reinterpret_cast<const T*>(source) + range.begin + done;
                      T* to = reinterpret_cast<T*>(destination) + target.offset + offset;
                      if (stride == 1) {
                        std::memcpy(to, from, length * sizeof(T));

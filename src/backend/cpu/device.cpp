@@ -6,6 +6,7 @@
 
 #include "backend/cpu/allocator.h"
 #include "backend/cpu/instruction.h"
+#include "backend/cpu/onednn.h"
 #include "backend/cpu/registry.h"
 #include "base/fail.h"
 #include "base/worker.h"
@@ -72,11 +73,17 @@ class CpuDevice final : public DeviceImpl {
   std::vector<Worker*> handles_;
 };
 
+/// Empty if it is not set.
+std::string_view environment(const char* variable) {
+  const char* value = std::getenv(variable);
+  return value == nullptr ? "" : value;
+}
+
 /// `configured` if it is set, then the environment variable, then `otherwise`.
 int count_of(int configured, const char* variable, int otherwise) {
-  const char* set = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
-  if (configured > 0 || set == nullptr || *set == '\0') return configured > 0 ? configured : otherwise;
-  const std::string_view text(set);
+  if (configured > 0) return configured;
+  const std::string_view text = environment(variable);
+  if (text.empty()) return otherwise;
   int count = 0;
   const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
   if (error != std::errc() || end != text.data() + text.size() || count < 1) {
@@ -85,7 +92,16 @@ int count_of(int configured, const char* variable, int otherwise) {
   return count;
 }
 
+void limit_instruction_set() {
+  const std::string_view name = environment("SHOAL_CPU_ISA");
+  if (name.empty()) return;
+  if (name != "avx2" && name != "baseline") fail("SHOAL_CPU_ISA is \"{}\". Set it to avx2 or baseline, or unset it.", name);
+  limit_highway(name == "avx2");
+  limit_onednn(name == "avx2");
+}
+
 std::vector<std::unique_ptr<DeviceImpl>> make_devices(const CpuOptions& options) {
+  limit_instruction_set();
   const int count = count_of(options.devices, "SHOAL_CPU_DEVICES", usable_cores());
   const int threads = count_of(options.threads, "SHOAL_CPU_THREADS", std::max(usable_cores() / count, 1));
   if (std::int64_t{count} * threads > kMostThreads) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/cpu/instruction.h"
+#include "backend/cpu/ranges.h"
 #include "backend/cpu/registry.h"
 #include "backend/cpu/strided.h"
 #include "base/numeric.h"
@@ -18,7 +19,7 @@ namespace shoal::detail::cpu {
 namespace {
 
 constexpr std::int64_t kTile = 512;
-constexpr std::int64_t kTaskElements = std::int64_t{1} << 15;
+
 
 using Gather = void (*)(const Layout&, const std::byte* source, std::int64_t first, std::int64_t count,
                         std::byte* tile);
@@ -80,10 +81,7 @@ class FusedKernel final : public Kernel {
   }
 
   void run(const KernelCall& call) const override {
-    const std::int64_t per_task = round_up(kTaskElements, tile_);
-    call.context.team.parallel_for(ceil_div(size_, per_task), [&](std::int64_t task) {
-      run_range(call, task * per_task, std::min(size_, (task + 1) * per_task));
-    });
+    Ranges(size_, kTaskElements, tile_).run(call.context.team, [&](Range range) { run_range(call, range.begin, range.end); });
   }
 
   [[nodiscard]] bool can_overwrite(std::size_t input, std::size_t output) const override {

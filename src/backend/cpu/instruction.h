@@ -25,6 +25,8 @@ Instruction find_instruction(std::string_view op, const Attributes& attributes, 
 Instruction find_vector_instruction(std::string_view op, DType dtype);
 /// "AVX2" and so on.
 std::string_view instruction_set();
+/// Keeps kernels to AVX2, or to the baseline. Call it before any is bound.
+void limit_highway(bool keep_avx2);
 
 Instruction copy_instruction(DType dtype);
 

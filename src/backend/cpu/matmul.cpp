@@ -1,16 +1,19 @@
 // Batched matrix products, cut into tiles of the result.
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <type_traits>
 #include <utility>
 
+#include "backend/cpu/bf16_pairs.h"
 #include "backend/cpu/onednn.h"
 #include "backend/cpu/product.h"
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/registry.h"
+#include "backend/cpu/strided.h"
 #include "base/numeric.h"
 
 namespace shoal::detail::cpu {
@@ -43,12 +46,7 @@ struct Operand {
   [[nodiscard]] Operand transposed() const { return {batch, columns, rows, column_stride, row_stride}; }
 
   [[nodiscard]] std::int64_t start_of(std::int64_t matrix) const {
-    std::int64_t start = 0;
-    for (int axis = batch.rank() - 1; axis >= 0; --axis) {
-      start += matrix % batch.shape[axis] * batch.strides[axis];
-      matrix /= batch.shape[axis];
-    }
-    return start;
+    return offset_of(batch, matrix);
   }
 };
 
@@ -104,7 +102,7 @@ Tiling cut_into_tiles(const Operands& operands) {
 template <class T>
 class Matmul final : public Kernel {
  public:
-  explicit Matmul(const KernelSpec& spec) : operands_(arrange(spec)), tiling_(cut_into_tiles(operands_)) {}
+  explicit Matmul(const KernelSpec& spec, bool paired = false) : operands_(arrange(spec)), tiling_(cut_into_tiles(operands_)), paired_(paired) {}
 
   void run(const KernelCall& call) const override {
     const Operand& a = operands_.a;
@@ -135,7 +133,8 @@ class Matmul final : public Kernel {
                             .depth = a.columns,
                             .a = {left, a.row_stride, a.column_stride},
                             .b = {right, b.row_stride, b.column_stride},
-                            .c = {result, b.columns}};
+                            .c = {result, b.columns},
+.paired = paired_};
       (suits_onednn(product) ? multiply_with_onednn : multiply)(product);
     } else {
       for (std::int64_t row = 0; row < rows; ++row) {
@@ -153,9 +152,32 @@ class Matmul final : public Kernel {
 
   Operands operands_;
   Tiling tiling_;
+  bool paired_;
+};
+
+/// Rounds f32 operands to bf16 in scratch memory, and sums their products in f32.
+class RoundedMatmul final : public Kernel {
+ public:
+  explicit RoundedMatmul(const KernelSpec& spec)
+      : a_(spec.inputs[0], spec.inputs[0].rank() - 1), b_(spec.inputs[1], spec.inputs[1].rank() - 2),
+        product_({spec.op, {}, {a_.layout(), b_.layout()}, spec.outputs}, true) {}
+
+  [[nodiscard]] std::size_t scratch_bytes() const override { return a_.bytes() + b_.bytes(); }
+
+  void run(const KernelCall& call) const override {
+    std::byte* const b = call.scratch + a_.bytes();
+    a_.pack(call.context.team, call.input<float>(0), reinterpret_cast<float*>(call.scratch));
+    b_.pack(call.context.team, call.input<float>(1), reinterpret_cast<float*>(b));
+    product_.run({std::array<const std::byte*, 2>{call.scratch, b}, call.outputs, nullptr, call.context});
+  }
+
+ private:
+  Bf16Pairs a_, b_;
+  Matmul<float> product_;
 };
 
 KernelPtr bind_matmul(const KernelSpec& spec) {
+  if (spec.attributes.find("operands") != nullptr) return bind_kernel<RoundedMatmul>(spec);
   return visit_dtype(spec.inputs[0].dtype,
                      [&]<class T>(T) { return bind_kernel<Matmul<Wrapping<T>>>(spec); });
 }

@@ -62,8 +62,13 @@ bool is_large_enough_for_onednn(std::int64_t rows, std::int64_t columns, std::in
 }
 
 bool suits_onednn(const Product& product) {
-  return is_large_enough_for_onednn(product.rows, product.columns, product.depth) && left_of(product) &&
+  return !product.paired && is_large_enough_for_onednn(product.rows, product.columns, product.depth) && left_of(product) &&
          right_of(product) && product.c.rows.stride() >= product.columns;
+}
+
+void limit_onednn(bool keep_avx2) {
+  // It refuses once it has run, which only the user's own code can have made it do.
+  dnnl_set_max_cpu_isa(keep_avx2 ? dnnl_cpu_isa_avx2 : dnnl_cpu_isa_sse41);
 }
 
 void multiply_with_onednn(const Product& product) {

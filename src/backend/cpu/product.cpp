@@ -74,8 +74,27 @@ class PanelPrefetcher {
   std::int64_t runs_per_tile_ = 0;
 };
 
-/// How a tile finds the elements of `a` along the depth.
-enum class Reading : std::uint8_t { strided, listed, per_column };
+/// How a tile finds the elements of `a` along the depth, and what they hold.
+enum class Reading : std::uint8_t { strided, listed, per_column, paired, paired_natively };
+
+/// sum + a * b. Where the processor has no bf16 dot product, the halves of the words are multiplied apart.
+template <Reading kReading>
+HWY_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
+  if constexpr (kReading == Reading::paired) {
+    const hn::RebindToUnsigned<FloatTag> words;
+    const Floats upper = hn::BitCast(kFloats, hn::Set(words, 0xFFFF0000U));
+    const auto lower = [&](Floats x) HWY_ATTR { return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::BitCast(words, x))); };
+    return hn::MulAdd(lower(a), lower(b), hn::MulAdd(hn::And(a, upper), hn::And(b, upper), sum));
+#if HWY_TARGET == HWY_AVX3
+  } else if constexpr (kReading == Reading::paired_natively) {
+    // Debian's Highway has no target with this instruction.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+#endif
+  } else {
+    return hn::MulAdd(a, b, sum);
+  }
+}
 
 /// The starts of a tile's rows. A tile that is one row too tall has its last row twice.
 template <int kRows, class T>
@@ -118,7 +137,7 @@ HWY_INLINE void multiply_tile(const Product& product, const Panel& panel, std::i
   std::int64_t offset = 0;
 #pragma GCC unroll 4
   for (std::int64_t step = 0; step < product.depth; ++step, offset += stride) {
-    if (kReading != Reading::strided) offset = offsets[step];
+    if (kReading == Reading::listed || kReading == Reading::per_column) offset = offsets[step];
     // Hides the offset's pattern, so that the rows share one index instead of each getting arithmetic of its
     // own.
     asm("" : "+r"(offset));
@@ -134,7 +153,7 @@ HWY_INLINE void multiply_tile(const Product& product, const Panel& panel, std::i
         const Floats factor = kReading != Reading::per_column ? splat(*from)
                               : v + 1 < kVectors              ? AllLanes().load(from + v * kLanes)
                                                               : last_lanes.load(from + v * kLanes);
-        sums[r][v] = hn::MulAdd(factor, b[v], sums[r][v]);
+        sums[r][v] = add_product<kReading>(sums[r][v], factor, b[v]);
       }
     }
   }
@@ -321,12 +340,19 @@ Product part_of(const Product& product, Range rows, Range steps) {
   return part;
 }
 
+auto sweep_for(const Product& block) {
+#if HWY_TARGET == HWY_AVX3
+  if (block.paired && __builtin_cpu_supports("avx512bf16")) return &run_sweep<Reading::paired_natively>;
+#endif
+  if (block.paired) return &run_sweep<Reading::paired>;
+  if (block.per_column) return &run_sweep<Reading::per_column>;
+  return block.a.depth.offsets() != nullptr ? &run_sweep<Reading::listed> : &run_sweep<Reading::strided>;
+}
+
 /// Multiplies a block of `a` with every panel of `b`.
 void multiply_block(const Product& block) {
   HWY_ALIGN_MAX std::array<float, kPanelDepth * kPanelColumns> panel;
-  const auto run = block.per_column                     ? run_sweep<Reading::per_column>
-                   : block.a.depth.offsets() != nullptr ? run_sweep<Reading::listed>
-                                                        : run_sweep<Reading::strided>;
+  const auto run = sweep_for(block);
   // Packing pays only if several tiles read the panel, and it would not stay in the cache where it lies.
   const bool in_place =
       block.b.column_stride == 1 && block.b.depth.offsets() == nullptr &&
@@ -386,7 +412,7 @@ class PackedBlock {
 };
 
 void multiply_blocks(const Product& product) {
-  if (product.rows <= 2 && product.a.depth.stride() == 1 && product.b.depth.stride() == 1) {
+  if (product.rows <= 2 && !product.paired && product.a.depth.stride() == 1 && product.b.depth.stride() == 1) {
     return multiply_by_dots(product);
   }
   if (product.rows == 1 && product.columns > kPanelColumns && product.b.column_stride == 1 &&

@@ -52,6 +52,8 @@ struct Product {
   bool accumulate = false;
   /// Column j of `c` reads `a` j elements further on, as in a depthwise convolution. Needs listed `a.depth`.
   bool per_column = false;
+  /// Each element of `a` and `b` holds two bf16 terms; see Bf16Pairs. Needs an evenly spaced `a.depth`.
+  bool paired = false;
 };
 
 /// Computes `product` on the calling thread. It leaves `thread_scratch` to the caller.

@@ -144,7 +144,8 @@ Instruction vector_instruction(std::string_view op, DType dtype) {
   return nullptr;
 }
 
-const char* target_name() { return HWY_TARGET == HWY_AVX3 ? "AVX-512" : hwy::TargetName(HWY_TARGET); }
+const char* target_name() { if (HWY_TARGET == HWY_AVX3) return "AVX-512";
+  return HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128 ? "baseline" : hwy::TargetName(HWY_TARGET); }
 
 }  // namespace shoal::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -158,6 +159,9 @@ HWY_EXPORT(target_name);
 Instruction find_vector_instruction(std::string_view op, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(vector_instruction)(op, dtype);
 }
+
+// A better target has a lower bit.
+void limit_highway(bool keep_avx2) { hwy::DisableTargets((keep_avx2 ? HWY_AVX2 : HWY_STATIC_TARGET) - 1); }
 
 std::string_view instruction_set() { return HWY_DYNAMIC_DISPATCH(target_name)(); }
 
