@@ -40,7 +40,9 @@ struct Rotary {
   std::vector<Block> blocks = std::vector<Block>(kLayers);
   SHOAL_FIELDS(tokens, blocks)
 
-  static Array norm(const Array& x, const Array& scale) { return x * rsqrt(mean(square(x), -1, true) + 1e-6) * scale; }
+  static Array norm(const Array& x, const Array& scale) {
+    return x * rsqrt(mean(square(x), -1, true) + 1e-6) * scale;
+  }
 
   /// To [batch, heads, time, depth].
   static Array by_heads(const Array& x) { return swapaxes(reshape(x, {-1, kContext, kHeads, kDepth}), 1, 2); }
@@ -49,7 +51,9 @@ struct Rotary {
     const Array frequencies = pow(10000.0, arange(kDepth / 2, DType::f32) * (-2.0 / kDepth));
     const Array angles = expand_dims(arange(kContext, DType::f32), 1) * frequencies;
     const Arrays halves = split(x, 2, -1);
-    return concatenate({halves[0] * cos(angles) - halves[1] * sin(angles), halves[0] * sin(angles) + halves[1] * cos(angles)}, -1);
+    return concatenate({halves[0] * cos(angles) - halves[1] * sin(angles),
+                        halves[0] * sin(angles) + halves[1] * cos(angles)},
+                       -1);
   }
 
   Array operator()(const Array& ids) const {
@@ -92,9 +96,12 @@ struct ScanLstm {
 
 template <class Model>
 void time_training(bool profile) {
-  const Array text = random::randint(random::key(0), {32 * Model::kBatch, Model::kContext + 1}, 0, kVocabulary);
+  const Array text =
+      random::randint(random::key(0), {32 * Model::kBatch, Model::kContext + 1}, 0, kVocabulary);
   const data::Examples examples{slice_in_dim(text, 0, -1, 1), slice_in_dim(text, 1, Model::kContext + 1, 1)};
-  const auto loss = [](const Model& model, const data::Examples& batch) { return nn::cross_entropy(model(batch.inputs), batch.targets); };
+  const auto loss = [](const Model& model, const data::Examples& batch) {
+    return nn::cross_entropy(model(batch.inputs), batch.targets);
+  };
   Trainer trainer(Model{}, loss, optim::adamw(1e-3, {.weight_decay = 0.01}), data::from_arrays(examples),
                   {.batch = Model::kBatch, .min_shard_examples = 1});
   const cli::Timing timing = cli::time_steps([&] { trainer.step(); }, 2);
@@ -103,7 +110,8 @@ void time_training(bool profile) {
     cli::time_steps([&] { trainer.step(); }, 1);
     fmt::print(stderr, "{}", profiler.summary());
   }
-  fmt::print("{{\"step_ms\": {}, \"first_step_s\": {}, \"peak_rss_mib\": {}}}\n", 1e3 * timing.median_step_seconds, timing.first_step_seconds, cli::peak_rss_mib());
+  fmt::print("{{\"step_ms\": {}, \"first_step_s\": {}, \"peak_rss_mib\": {}}}\n",
+             1e3 * timing.median_step_seconds, timing.first_step_seconds, cli::peak_rss_mib());
 }
 
 }  // namespace

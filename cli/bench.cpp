@@ -48,9 +48,10 @@ Array line_loss(const Line& line, const Array& x, const Array& y) {
 
 /// Measures the cost of a call to pmap, since the arithmetic is next to nothing.
 Measurement time_regression(const BenchArguments& arguments, const std::vector<Device>& devices,
-                       const WaitLimit& wait) {
+                            const WaitLimit& wait) {
   const auto count = static_cast<int>(devices.size());
-  if (!arguments.settings.empty()) refuse("linreg has no settings. Leave --{} out.", arguments.settings.begin()->first);
+  if (!arguments.settings.empty())
+    refuse("linreg has no settings. Leave --{} out.", arguments.settings.begin()->first);
   if (kRegressionBatch % count != 0) {
     refuse("linreg cannot share {} examples evenly among {} devices. Pass a --devices that divides it.",
            kRegressionBatch, count);
@@ -95,9 +96,10 @@ data::Source<data::Examples> random_examples(const models::Spec& spec, std::int6
 }
 
 Measurement time_training(const BenchArguments& arguments, const std::vector<Device>& devices,
-                     const WaitLimit& wait) {
+                          const WaitLimit& wait) {
   const models::Preset preset = models::preset(arguments.workload);
-  const TrainSettings settings = Choices({.settings = arguments.settings}).over({.spec = preset.spec, .recipe = preset.recipe});
+  const TrainSettings settings =
+      Choices({.settings = arguments.settings}).over({.spec = preset.spec, .recipe = preset.recipe});
   const models::Spec& sizes = settings.spec;
   const models::Recipe& recipe = settings.recipe;
   BuiltIn model{sizes};
@@ -105,8 +107,8 @@ Measurement time_training(const BenchArguments& arguments, const std::vector<Dev
   model.spec.outputs = sizes.reads_text() ? kVocabularySize : kImageClasses;
   model.network = models::Network::init(random::key(0), model.spec);
   const data::Source<data::Examples> source = random_examples(model.spec, kBatchesOfData * recipe.batch);
-  NetworkTrainer trainer =
-      make_trainer(model, recipe, settings.computation, source, {.shards = settings.shards, .devices = devices, .wait = wait});
+  NetworkTrainer trainer = make_trainer(model, recipe, settings.computation, source,
+                                        {.shards = settings.shards, .devices = devices, .wait = wait});
   model.network = {};
   return measure([&] { trainer.step(); }, arguments, trainer.shards());
 }

@@ -93,9 +93,13 @@ nn::Loss loss_of(const models::Network& network, const data::Examples& batch, nn
   return nn::cross_entropy(network(batch.inputs, pass), batch.targets, batch.mask);
 }
 
-NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe, const Computation& computation, const data::Source<data::Examples>& source, TrainerOptions options) {
-  if (computation.dtype != "f32" && computation.dtype != "bf16") refuse("--dtype is \"{}\". Choose f32 or bf16.", computation.dtype);
-  const auto loss = [computation](const models::Network& network, const data::Examples& batch, nn::Pass& pass) {
+NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe,
+                            const Computation& computation, const data::Source<data::Examples>& source,
+                            TrainerOptions options) {
+  if (computation.dtype != "f32" && computation.dtype != "bf16")
+    refuse("--dtype is \"{}\". Choose f32 or bf16.", computation.dtype);
+  const auto loss = [computation](const models::Network& network, const data::Examples& batch,
+                                  nn::Pass& pass) {
     pass.remat = computation.remat;
     const auto compute = [&] { return loss_of(network, batch, pass); };
     // Validation stays f32, so that it agrees with `shoal eval`.

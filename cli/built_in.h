@@ -38,6 +38,8 @@ struct Computation {
 using NetworkTrainer = Trainer<models::Network, data::Examples>;
 
 /// The trainer of both `train` and `bench`. The batch and the length come from `recipe`.
-NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe, const Computation& computation, const data::Source<data::Examples>& source, TrainerOptions options);
+NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe,
+                            const Computation& computation, const data::Source<data::Examples>& source,
+                            TrainerOptions options);
 
 }  // namespace shoal::cli

@@ -39,19 +39,25 @@ CLI::Option* add(CLI::App& command, const std::string& name, const char* placeho
                   [&value, name, least](const std::string& text) { parse({text, name, least}, value); });
 }
 
-void add_settings(CLI::App& command, std::map<std::string, std::string>& given, bool (*offered)(std::string_view name)) {
+void add_settings(CLI::App& command, std::map<std::string, std::string>& given,
+                  bool (*offered)(std::string_view name)) {
   const TrainSettings any;
   for_each_setting(any, [&]<class Field>(const SettingInfo& info, const Field& /*field*/) {
     const std::string name = info.name;
     if (!offered(name)) return;
-    const auto take = [&given, name](const std::string& text) { given[name] = text.empty() && std::is_same_v<Field, bool> ? "true" : text; };
-    CLI::Option* option = add_text(command, name == "model" ? "MODEL" : "--" + name, info.placeholder, info.help, take)->group(info.group);
+    const auto take = [&given, name](const std::string& text) {
+      given[name] = text.empty() && std::is_same_v<Field, bool> ? "true" : text;
+    };
+    CLI::Option* option =
+        add_text(command, name == "model" ? "MODEL" : "--" + name, info.placeholder, info.help, take)
+            ->group(info.group);
     if (std::is_same_v<Field, bool>) option->expected(0, 1);
   });
 }
 
 bool changes_step_time(std::string_view setting) {
-  constexpr std::array kSettings{"batch", "shards", "dtype", "remat", "hidden", "layers", "heads", "width", "context", "dropout"};
+  constexpr std::array kSettings{"batch",  "shards", "dtype", "remat",   "hidden",
+                                 "layers", "heads",  "width", "context", "dropout"};
   return std::ranges::find(kSettings, setting) != kSettings.end();
 }
 

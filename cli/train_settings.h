@@ -51,8 +51,11 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
   visit(Info{"batch", "B", group, "Examples per step, over all devices", 1}, recipe.batch);
   visit(Info{"shards", "V", group, "Parts per batch; the result depends on this, not on the devices", 1},
         settings.shards);
-  visit(Info{"dtype", "f32|bf16", group, "bf16 rounds the operands of matrix products; weights and sums stay f32"}, settings.computation.dtype);
-  visit(Info{"remat", "BOOL", group, "Compute each block again in the backward pass, to save memory"}, settings.computation.remat);
+  visit(Info{"dtype", "f32|bf16", group,
+             "bf16 rounds the operands of matrix products; weights and sums stay f32"},
+        settings.computation.dtype);
+  visit(Info{"remat", "BOOL", group, "Compute each block again in the backward pass, to save memory"},
+        settings.computation.remat);
   visit(Info{"seed", "S", group, "Decides first weights, data order and dropout"}, settings.seed);
   visit(Info{"lr", "R", group, "The peak learning rate"}, recipe.learning_rate);
   visit(Info{"warmup-steps", "N", group, "Steps over which the rate rises"}, recipe.warmup_steps);

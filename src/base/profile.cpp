@@ -18,25 +18,33 @@ namespace detail {
 
 class Recording {
  public:
-  void add(const Work& work, std::string_view track, ProfileClock::time_point start, ProfileClock::time_point end) {
+  void add(const Work& work, std::string_view track, ProfileClock::time_point start,
+           ProfileClock::time_point end) {
     const std::lock_guard lock(mutex_);
-    Total& total = totals_.try_emplace({work.uncounted, work.name, work.operands, work.scope}, Total{work}).first->second;
+    Total& total = totals_.try_emplace({work.uncounted, work.name, work.operands, work.scope}, Total{work})
+                       .first->second;
     ++total.calls;
     total.seconds += seconds(end - start);
     auto known = std::ranges::find(tracks_, track);
     if (known == tracks_.end()) known = tracks_.emplace(known, track);
-    if (events_.size() < kMostEvents) events_.push_back({&total.work, known - tracks_.begin(), seconds(start - began_), seconds(end - start)});
+    if (events_.size() < kMostEvents)
+      events_.push_back(
+          {&total.work, known - tracks_.begin(), seconds(start - began_), seconds(end - start)});
   }
 
   [[nodiscard]] std::string summary() const {
     const std::vector<Total> rows = totals_by_shape();
     double all = 0;
     for (const Total& row : rows) all += row.seconds;
-    std::string text = fmt::format("{:>6} {:>10} {:>8} {:>10} {:>8} {:>6}  op\n", "share", "total ms", "calls", "us a call", "GFLOP/s", "GB/s");
+    std::string text = fmt::format("{:>6} {:>10} {:>8} {:>10} {:>8} {:>6}  op\n", "share", "total ms",
+                                   "calls", "us a call", "GFLOP/s", "GB/s");
     for (const Total& row : rows) {
       const double each = row.seconds / static_cast<double>(row.calls);
-      const auto rate = [&](double amount) { return amount > 0 ? fmt::format("{:.1f}", amount / each / 1e9) : ""; };
-      text += fmt::format("{:>5.1f}% {:>10.2f} {:>8} {:>10.1f} {:>8} {:>6}  {}({})\n", 100 * row.seconds / all, 1e3 * row.seconds, row.calls, 1e6 * each,
+      const auto rate = [&](double amount) {
+        return amount > 0 ? fmt::format("{:.1f}", amount / each / 1e9) : "";
+      };
+      text += fmt::format("{:>5.1f}% {:>10.2f} {:>8} {:>10.1f} {:>8} {:>6}  {}({})\n",
+                          100 * row.seconds / all, 1e3 * row.seconds, row.calls, 1e6 * each,
                           rate(row.work.flops), rate(row.work.bytes), row.work.name, row.work.operands);
     }
     return text + fmt::format("{:>6} {:>10.2f}  on all devices together\n", "", 1e3 * all);
@@ -44,14 +52,22 @@ class Recording {
 
   [[nodiscard]] std::string chrome_trace() const {
     const std::lock_guard lock(mutex_);
-    const auto quoted = [](const std::string& text) { return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace); };
+    const auto quoted = [](const std::string& text) {
+      return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+    };
     std::string text = R"({"traceEvents":[{"ph":"M","pid":1,"name":"process_name","args":{"name":"shoal"}})";
     for (std::size_t track = 0; track < tracks_.size(); ++track) {
-      text += fmt::format(",\n" R"({{"ph":"M","pid":1,"tid":{},"name":"thread_name","args":{{"name":{}}}}})", track + 1, quoted(tracks_[track]));
+      text += fmt::format(
+          ",\n"
+          R"({{"ph":"M","pid":1,"tid":{},"name":"thread_name","args":{{"name":{}}}}})",
+          track + 1, quoted(tracks_[track]));
     }
     for (const Event& event : events_) {
-      text += fmt::format(",\n" R"({{"ph":"X","pid":1,"tid":{},"ts":{:.3f},"dur":{:.3f},"name":{},"args":{{"operands":{},"scope":{}}}}})", event.track + 1,
-                          1e6 * event.start, 1e6 * event.duration, quoted(event.work->name), quoted(event.work->operands), quoted(event.work->scope));
+      text += fmt::format(
+          ",\n"
+          R"({{"ph":"X","pid":1,"tid":{},"ts":{:.3f},"dur":{:.3f},"name":{},"args":{{"operands":{},"scope":{}}}}})",
+          event.track + 1, 1e6 * event.start, 1e6 * event.duration, quoted(event.work->name),
+          quoted(event.work->operands), quoted(event.work->scope));
     }
     return text + "]}\n";
   }
@@ -71,7 +87,9 @@ class Recording {
     double start, duration;
   };
 
-  static double seconds(ProfileClock::duration duration) { return std::chrono::duration<double>(duration).count(); }
+  static double seconds(ProfileClock::duration duration) {
+    return std::chrono::duration<double>(duration).count();
+  }
 
   /// Scopes are added together, which the order of the map makes adjacent.
   [[nodiscard]] std::vector<Total> totals_by_shape() const {
@@ -79,7 +97,9 @@ class Recording {
     std::vector<Total> rows;
     for (const auto& [key, total] : totals_) {
       if (total.work.uncounted) continue;
-      if (rows.empty() || rows.back().work.name != total.work.name || rows.back().work.operands != total.work.operands) rows.push_back({total.work});
+      if (rows.empty() || rows.back().work.name != total.work.name ||
+          rows.back().work.operands != total.work.operands)
+        rows.push_back({total.work});
       rows.back().calls += total.calls;
       rows.back().seconds += total.seconds;
     }
@@ -114,7 +134,8 @@ void record_work(const Work& work, std::string_view track, ProfileClock::time_po
 
 Profiler::Profiler() : recording_(std::make_shared<detail::Recording>()) {
   const std::lock_guard lock(detail::current_mutex);
-  if (detail::profiling.exchange(true)) detail::fail("Profiler: another one is alive. Let it end first, or share it.");
+  if (detail::profiling.exchange(true))
+    detail::fail("Profiler: another one is alive. Let it end first, or share it.");
   detail::current = recording_;
 }
 

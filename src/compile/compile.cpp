@@ -9,7 +9,8 @@ namespace shoal::detail {
 namespace {
 
 Step step_of(const Task& task, const Backend& backend) {
-  Step step{task.spec, task.scope, bind_op(backend, task.spec), std::vector<Address>(task.reads.size()), std::vector<Address>(task.writes.size())};
+  Step step{task.spec, task.scope, bind_op(backend, task.spec), std::vector<Address>(task.reads.size()),
+            std::vector<Address>(task.writes.size())};
   if (task.spec.op == kFusedOp) return step;
   if (const Op& op = find_op(task.spec.op); op.flops != nullptr) step.flops = op.flops(task.spec);
   step.communicates = task.spec.attributes.find(kMeshAxis) != nullptr && !task.reads.empty();

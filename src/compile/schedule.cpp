@@ -63,9 +63,7 @@ class Scheduler {
     if (auto layout = op.view(node.attributes, source.layout, output))
       return {source.block, std::move(*layout)};
     const Operand copy = dense(node.inputs[0]);
-    return {
-        copy.block,
-        op.view(node.attributes, copy.layout, output).value()};
+    return {copy.block, op.view(node.attributes, copy.layout, output).value()};
   }
 
   Operand dense(ValueId value) {

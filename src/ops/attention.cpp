@@ -35,7 +35,8 @@ Array weighted_values(const Array& scores, const Array& value) {
 template <int kProducts>
 double count_flops(const KernelSpec& spec) {
   const auto queries = static_cast<double>(spec.inputs[0].shape[1]);
-  const double seen = static_cast<double>(spec.inputs[1].shape[1]) - (spec.attributes.flag("causal") ? (queries - 1) / 2 : 0);
+  const double seen =
+      static_cast<double>(spec.inputs[1].shape[1]) - (spec.attributes.flag("causal") ? (queries - 1) / 2 : 0);
   return 2 * kProducts * seen * static_cast<double>(spec.inputs[0].size());
 }
 
@@ -58,8 +59,8 @@ const Op& kAttentionGrad = define_op({
                           swap_heads(matmul(flipped(by_scores), swap_heads(inputs[0]))),
                           swap_heads(matmul(flipped(weights), g))},
                          types_of(inputs));
-},
-.flops = count_flops<4>,
+        },
+    .flops = count_flops<4>,
 });
 
 // Also gives the log-sum of each row of scores, from which the backward kernel rebuilds the weights.
@@ -80,8 +81,8 @@ const Op& kAttention = define_op({
         [](const Attributes& attributes, const Arrays& inputs) {
           const Array all = scores(attributes, inputs[0], inputs[1]);
           return Arrays{weighted_values(all, inputs[2]), logsumexp(all, -1)};
-},
-.flops = count_flops<2>,
+        },
+    .flops = count_flops<2>,
 });
 
 void check_shapes(const Shape& query, const Shape& key, const Shape& value, bool causal) {

@@ -65,7 +65,9 @@ std::optional<Batched> batch_images(const Batching& call) {
 }
 
 /// Every pixel of the output meets every weight once.
-double count_flops(const Shape& output, const Shape& kernel) { return 2.0 * element_count(part(output, 0, 3)) * element_count(kernel); }
+double count_flops(const Shape& output, const Shape& kernel) {
+  return 2.0 * element_count(part(output, 0, 3)) * element_count(kernel);
+}
 
 const Op& kConv = define_op({
     .name = "conv",
@@ -86,8 +88,8 @@ const Op& kConv = define_op({
                            output_shape(attributes, inputs[0].shape(), inputs[1].shape()));
           return Arrays{
               Matrices::merge_groups(matmul(m.of_input(inputs[0]), m.of_kernel(inputs[1])), m.output)};
-},
-.flops = [](const KernelSpec& spec) { return count_flops(spec.outputs[0].shape, spec.inputs[1].shape); },
+        },
+    .flops = [](const KernelSpec& spec) { return count_flops(spec.outputs[0].shape, spec.inputs[1].shape); },
 });
 
 // From the output's cotangent and the kernel; "size" is the input's.
@@ -111,8 +113,8 @@ const Op& kInputGrad = define_op({
           const Matrices m(attributes, inputs[1].shape(), inputs[0].shape());
           return Arrays{m.to_input(matmul(m.of_output(inputs[0]), swapaxes(m.of_kernel(inputs[1]), 1, 2)),
                                    attributes.integers("size"))};
-},
-.flops = [](const KernelSpec& spec) { return count_flops(spec.inputs[0].shape, spec.inputs[1].shape); },
+        },
+    .flops = [](const KernelSpec& spec) { return count_flops(spec.inputs[0].shape, spec.inputs[1].shape); },
 });
 
 // From the input and the output's cotangent; "size" is the kernel's.
@@ -134,8 +136,8 @@ const Op& kWeightGrad = define_op({
                            inputs[1].shape());
           return Arrays{Matrices::merge_groups(
               matmul(swapaxes(m.of_input(inputs[0]), 1, 2), m.of_output(inputs[1])), m.kernel)};
-},
-.flops = [](const KernelSpec& spec) { return count_flops(spec.inputs[1].shape, spec.outputs[0].shape); },
+        },
+    .flops = [](const KernelSpec& spec) { return count_flops(spec.inputs[1].shape, spec.outputs[0].shape); },
 });
 
 Attributes attributes_of(const Window& window, std::int64_t groups) {

@@ -62,8 +62,7 @@ Arrays run_view(const Op& op, const Attributes& attributes, const Array& input, 
   Arrays outputs;
   for (const Type& type : types) {
     // Strides can express every view of a dense array.
-    const Layout layout = op.view(attributes, Layout::dense(type_of(input)), outputs.size())
-                              .value();
+    const Layout layout = op.view(attributes, Layout::dense(type_of(input)), outputs.size()).value();
     const bool shares = layout.is_dense() && layout.size() > 0;
     outputs.push_back(shares ? make_array(type, advanced(source, layout.offset * size_of(type.dtype)))
                              : run_loop(*source.device, nullptr, {layout}, {source}, type));

@@ -15,27 +15,36 @@ Array multiply_matrices(const Attributes& attributes, const Array& a, const Arra
 // [batch..., M, K] times [batch..., K, N]. If there is an "operands" dtype, both are rounded to it first.
 const Op& kMatmul = define_op({
     .name = "matmul",
-    .infer = [](const Attributes& /*attributes*/, const Types& inputs) {
-      Shape shape = inputs.at(0).shape;
-      shape.back() = inputs.at(1).shape.back();
-      return Types{with_shape(common_type(inputs), shape)};
-    },
-    .vjp = [](const Backward& b) {
-      return Arrays{b.wanted[0] ? multiply_matrices(b.attributes, b.g(), flipped(b.x(1))) : Array(),
-                    b.wanted[1] ? multiply_matrices(b.attributes, flipped(b.x(0)), b.g()) : Array()};
-    },
-    .batch = [](const Batching& call) { return all_mapped({multiply_matrices(call.attributes, call.inputs[0], call.inputs[1])}); },
-    .flops = [](const KernelSpec& spec) { return 2.0 * spec.outputs[0].size() * spec.inputs[0].shape.back(); },
+    .infer =
+        [](const Attributes& /*attributes*/, const Types& inputs) {
+          Shape shape = inputs.at(0).shape;
+          shape.back() = inputs.at(1).shape.back();
+          return Types{with_shape(common_type(inputs), shape)};
+        },
+    .vjp =
+        [](const Backward& b) {
+          return Arrays{b.wanted[0] ? multiply_matrices(b.attributes, b.g(), flipped(b.x(1))) : Array(),
+                        b.wanted[1] ? multiply_matrices(b.attributes, flipped(b.x(0)), b.g()) : Array()};
+        },
+    .batch =
+        [](const Batching& call) {
+          return all_mapped({multiply_matrices(call.attributes, call.inputs[0], call.inputs[1])});
+        },
+    .flops =
+        [](const KernelSpec& spec) { return 2.0 * spec.outputs[0].size() * spec.inputs[0].shape.back(); },
 });
 
 Array multiply_matrices(const Attributes& attributes, const Array& a, const Array& b) {
   if (b.ndim() == 2) {
     // One tall product is faster than a batch, and its gradient for b needs no sum.
     const Shape rows = part(a.shape(), 0, a.ndim() - 1);
-    return reshape(call(kMatmul, attributes, {reshape(a, {element_count(rows), a.shape(-1)}), b}), joined(rows, {b.shape(1)}));
+    return reshape(call(kMatmul, attributes, {reshape(a, {element_count(rows), a.shape(-1)}), b}),
+                   joined(rows, {b.shape(1)}));
   }
   const Shape batch = broadcast_shapes("matmul", batch_axes(a.shape()), batch_axes(b.shape()));
-  const auto repeated = [&](const Array& x) { return broadcast_to(x, joined(batch, part(x.shape(), x.ndim() - 2))); };
+  const auto repeated = [&](const Array& x) {
+    return broadcast_to(x, joined(batch, part(x.shape(), x.ndim() - 2)));
+  };
   return call(kMatmul, attributes, {repeated(a), repeated(b)});
 }
 

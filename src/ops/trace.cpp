@@ -204,7 +204,8 @@ GraphPtr rewrite(const Graph& graph, NodeRule rule) {
 Attributes rewrite_nested(const Attributes& attributes, NodeRule rule) {
   Attributes rewritten = attributes;
   for (const auto& [name, value] : attributes) {
-    if (const auto* graph = std::get_if<GraphPtr>(&value)) rewritten = rewritten.with(name, rewrite(**graph, rule));
+    if (const auto* graph = std::get_if<GraphPtr>(&value))
+      rewritten = rewritten.with(name, rewrite(**graph, rule));
   }
   return rewritten;
 }

@@ -30,20 +30,26 @@ std::string operands_text(const std::vector<Address>& addresses, const std::vect
 std::string step_name(const KernelSpec& spec) {
   if (spec.op != kFusedOp) return spec.op;
   const auto& nodes = spec.attributes.graph("body")->nodes();
-  return nodes.empty() ? "copy" : fmt::format("fused{{{}}}", join(nodes, [](const Node& node) { return node.op; }, " "));
+  return nodes.empty()
+             ? "copy"
+             : fmt::format("fused{{{}}}", join(nodes, [](const Node& node) { return node.op; }, " "));
 }
 
 Work work_of(const Step& step) {
   const KernelSpec& spec = step.spec;
   const bool fused = spec.op == kFusedOp;
-  Work work{step_name(spec), {}, step.scope, step.flops, 0, !fused && !nested_graphs(spec.attributes).empty()};
-  const auto operand = [](const Layout& layout) { return to_string(Type{layout.dtype, layout.shape}) + (layout.is_dense() ? "" : "'"); };
+  Work work{step_name(spec), {}, step.scope,
+            step.flops,      0,  !fused && !nested_graphs(spec.attributes).empty()};
+  const auto operand = [](const Layout& layout) {
+    return to_string(Type{layout.dtype, layout.shape}) + (layout.is_dense() ? "" : "'");
+  };
   work.operands = fused ? std::to_string(spec.outputs.front().size()) : join(spec.inputs, operand);
   for (const Type& output : spec.outputs) work.bytes += static_cast<double>(output.bytes());
   for (const Layout& input : spec.inputs) {
     // What is broadcast is read once.
     auto bytes = static_cast<double>(size_of(input.dtype));
-    for (int axis = 0; axis < input.rank(); ++axis) bytes *= input.strides[axis] == 0 ? 1 : static_cast<double>(input.shape[axis]);
+    for (int axis = 0; axis < input.rank(); ++axis)
+      bytes *= input.strides[axis] == 0 ? 1 : static_cast<double>(input.shape[axis]);
     work.bytes += bytes;
   }
   return work;

@@ -29,7 +29,9 @@ class MeshBinder {
  private:
   Arrays bind_node(const Node& node, const Arrays& inputs, const std::vector<std::string>& names) {
     if (node.op == kPmapOp) return dissolve(PmapForm(node.attributes), inputs, names);
-    Attributes attributes = rewrite_nested(node.attributes, [&](const Node& inner, const Arrays& operands) { return bind_node(inner, operands, names); });
+    Attributes attributes = rewrite_nested(node.attributes, [&](const Node& inner, const Arrays& operands) {
+      return bind_node(inner, operands, names);
+    });
     for (std::int64_t axis = std::ssize(names) - 1; axis >= 0; --axis) {
       if (is_along(attributes, names[axis])) attributes = attributes.with(kMeshAxis, axis);
     }

@@ -8,7 +8,8 @@ namespace {
 
 Arrays apply_rounded(const Node& node, const Arrays& inputs) {
   Attributes attributes = rewrite_nested(node.attributes, &apply_rounded);
-  if (node.op == "matmul" && inputs[0].dtype() == DType::f32) attributes = attributes.with("operands", DType::bf16);
+  if (node.op == "matmul" && inputs[0].dtype() == DType::f32)
+    attributes = attributes.with("operands", DType::bf16);
   return apply_op(find_op(node.op), attributes, inputs);
 }
 

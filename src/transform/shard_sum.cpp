@@ -157,7 +157,10 @@ FlatResult ShardSumEngine::operator()(std::int64_t rows,
 
   std::vector<Partial> parts;
   for (std::vector<Partial>& own : subtrees) std::ranges::move(own, std::back_inserter(parts));
-  result.leaves = state_->merge(parts, chosen.front().impl(), {team_of(chosen), options.wait, nullptr, kCommunicationTrack}).leaves;
+  result.leaves =
+      state_
+          ->merge(parts, chosen.front().impl(), {team_of(chosen), options.wait, nullptr, kCommunicationTrack})
+          .leaves;
   return result;
 }
 

@@ -76,22 +76,26 @@ TEST(Matmul, ReadsAnyStrides) {
 }
 
 Tensor rounded_to_bf16(Tensor x) {
-  for (double& value : x.values) value = detail::bf16_to_float(detail::float_to_bf16(static_cast<float>(value)));
+  for (double& value : x.values)
+    value = detail::bf16_to_float(detail::float_to_bf16(static_cast<float>(value)));
   return x;
 }
 
 ::testing::AssertionResult multiplies_rounded(const Tensor& a, const Tensor& b) {
-  return computes("matmul", {{"operands", DType::bf16}}, {a, b}, {product_of(rounded_to_bf16(a), rounded_to_bf16(b))}, kTolerance);
+  return computes("matmul", {{"operands", DType::bf16}}, {a, b},
+                  {product_of(rounded_to_bf16(a), rounded_to_bf16(b))}, kTolerance);
 }
 
 TEST(Matmul, RoundsOperandsToBf16) {
-  for (const auto [rows, depth, columns] : {std::array<Index, 3>{1, 1, 1}, {2, 37, 1}, {7, 64, 17}, {5, 0, 3}, {135, 671, 130}}) {
+  for (const auto [rows, depth, columns] :
+       {std::array<Index, 3>{1, 1, 1}, {2, 37, 1}, {7, 64, 17}, {5, 0, 3}, {135, 671, 130}}) {
     const Tensor a = random_floats({rows, depth}, 1);
     const Tensor b = random_floats({depth, columns}, 2);
     EXPECT_TRUE(multiplies_rounded(a, b));
     EXPECT_TRUE(multiplies_rounded(a.strided({1, rows}), b.strided({1, depth})));
   }
-  EXPECT_TRUE(multiplies_rounded(random_floats({2, 7, 9}, 1).strided({-200, 20, 2}), random_floats({2, 9, 19}, 2).strided({0, 19, 1})));
+  EXPECT_TRUE(multiplies_rounded(random_floats({2, 7, 9}, 1).strided({-200, 20, 2}),
+                                 random_floats({2, 9, 19}, 2).strided({0, 19, 1})));
 }
 
 TEST(Matmul, AnEmptySumIsZero) { EXPECT_TRUE(multiplies(Tensor({2, 3, 0}), Tensor({2, 0, 5}))); }

@@ -33,7 +33,9 @@ TEST(MixedPrecision, ReachesIntoLoopsAndSurvivesVmap) {
   const Array rows = draw(1, {3, 4, 5, 17});
   const Array b = draw(2, {17, 6});
   const auto each_step = [&](const Array& xs) {
-    return scan([&](const Array& carry, const Array& x) { return std::pair{carry, matmul(x, b)}; }, Array(0), xs).second;
+    return scan([&](const Array& carry, const Array& x) { return std::pair{carry, matmul(x, b)}; }, Array(0),
+                xs)
+        .second;
   };
   EXPECT_LT(distance(vmap(mixed_precision(each_step))(rows), matmul(rounded(rows), rounded(b))), 2e-5);
 }

@@ -22,7 +22,8 @@ std::map<std::string, std::vector<std::string>> events_by_track(const Profiler& 
   for (const nlohmann::json& event : trace.at("traceEvents")) {
     if (event.at("name") == "thread_name") names[event.at("tid")] = event.at("args").at("name");
     if (event.at("ph") != "X") continue;
-    events[names.at(event.at("tid"))].push_back(event.at("args").value("scope", "") + event.value("name", ""));
+    events[names.at(event.at("tid"))].push_back(event.at("args").value("scope", "") +
+                                                event.value("name", ""));
   }
   return events;
 }
@@ -48,7 +49,8 @@ TEST(Profiler, HasATrackForEachDeviceAndOneForCommunication) {
 
 TEST(Profiler, CountsTheStepsOfALoopAndNotTheLoop) {
   const auto total = jit([](const Array& xs) {
-    return scan([](const Array& sum, const Array& x) { return std::pair{sum + x, Array()}; }, zeros({}), xs).first;
+    return scan([](const Array& sum, const Array& x) { return std::pair{sum + x, Array()}; }, zeros({}), xs)
+        .first;
   });
   const Array xs = ones({5});
   const Profiler profiler;

@@ -13,11 +13,8 @@
 namespace shoal::detail::cpu {
 namespace {
 
-
-
 /// Writes the dense `source` to the places that `target` describes within `destination`.
 void place(const Team& team, const std::byte* source, const Layout& target, std::byte* destination) {
-  
   const std::int64_t stride = target.strides.back();
   visit_size(target.dtype, [&]<class T>(T /*tag*/) {
     Ranges(target.size(), kTaskElements).run(team, [&](Range range) {

@@ -95,7 +95,8 @@ int count_of(int configured, const char* variable, int otherwise) {
 void limit_instruction_set() {
   const std::string_view name = environment("SHOAL_CPU_ISA");
   if (name.empty()) return;
-  if (name != "avx2" && name != "baseline") fail("SHOAL_CPU_ISA is \"{}\". Set it to avx2 or baseline, or unset it.", name);
+  if (name != "avx2" && name != "baseline")
+    fail("SHOAL_CPU_ISA is \"{}\". Set it to avx2 or baseline, or unset it.", name);
   limit_highway(name == "avx2");
   limit_onednn(name == "avx2");
 }

@@ -20,7 +20,6 @@ namespace {
 
 constexpr std::int64_t kTile = 512;
 
-
 using Gather = void (*)(const Layout&, const std::byte* source, std::int64_t first, std::int64_t count,
                         std::byte* tile);
 
@@ -81,7 +80,9 @@ class FusedKernel final : public Kernel {
   }
 
   void run(const KernelCall& call) const override {
-    Ranges(size_, kTaskElements, tile_).run(call.context.team, [&](Range range) { run_range(call, range.begin, range.end); });
+    Ranges(size_, kTaskElements, tile_).run(call.context.team, [&](Range range) {
+      run_range(call, range.begin, range.end);
+    });
   }
 
   [[nodiscard]] bool can_overwrite(std::size_t input, std::size_t output) const override {

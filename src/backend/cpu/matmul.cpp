@@ -45,9 +45,7 @@ struct Operand {
 
   [[nodiscard]] Operand transposed() const { return {batch, columns, rows, column_stride, row_stride}; }
 
-  [[nodiscard]] std::int64_t start_of(std::int64_t matrix) const {
-    return offset_of(batch, matrix);
-  }
+  [[nodiscard]] std::int64_t start_of(std::int64_t matrix) const { return offset_of(batch, matrix); }
 };
 
 struct Operands {
@@ -102,7 +100,8 @@ Tiling cut_into_tiles(const Operands& operands) {
 template <class T>
 class Matmul final : public Kernel {
  public:
-  explicit Matmul(const KernelSpec& spec, bool paired = false) : operands_(arrange(spec)), tiling_(cut_into_tiles(operands_)), paired_(paired) {}
+  explicit Matmul(const KernelSpec& spec, bool paired = false)
+      : operands_(arrange(spec)), tiling_(cut_into_tiles(operands_)), paired_(paired) {}
 
   void run(const KernelCall& call) const override {
     const Operand& a = operands_.a;
@@ -134,7 +133,7 @@ class Matmul final : public Kernel {
                             .a = {left, a.row_stride, a.column_stride},
                             .b = {right, b.row_stride, b.column_stride},
                             .c = {result, b.columns},
-.paired = paired_};
+                            .paired = paired_};
       (suits_onednn(product) ? multiply_with_onednn : multiply)(product);
     } else {
       for (std::int64_t row = 0; row < rows; ++row) {
@@ -159,7 +158,8 @@ class Matmul final : public Kernel {
 class RoundedMatmul final : public Kernel {
  public:
   explicit RoundedMatmul(const KernelSpec& spec)
-      : a_(spec.inputs[0], spec.inputs[0].rank() - 1), b_(spec.inputs[1], spec.inputs[1].rank() - 2),
+      : a_(spec.inputs[0], spec.inputs[0].rank() - 1),
+        b_(spec.inputs[1], spec.inputs[1].rank() - 2),
         product_({spec.op, {}, {a_.layout(), b_.layout()}, spec.outputs}, true) {}
 
   [[nodiscard]] std::size_t scratch_bytes() const override { return a_.bytes() + b_.bytes(); }

@@ -62,8 +62,8 @@ bool is_large_enough_for_onednn(std::int64_t rows, std::int64_t columns, std::in
 }
 
 bool suits_onednn(const Product& product) {
-  return !product.paired && is_large_enough_for_onednn(product.rows, product.columns, product.depth) && left_of(product) &&
-         right_of(product) && product.c.rows.stride() >= product.columns;
+  return !product.paired && is_large_enough_for_onednn(product.rows, product.columns, product.depth) &&
+         left_of(product) && right_of(product) && product.c.rows.stride() >= product.columns;
 }
 
 void limit_onednn(bool keep_avx2) {

@@ -83,7 +83,9 @@ HWY_INLINE Floats add_product(Floats sum, Floats a, Floats b) {
   if constexpr (kReading == Reading::paired) {
     const hn::RebindToUnsigned<FloatTag> words;
     const Floats upper = hn::BitCast(kFloats, hn::Set(words, 0xFFFF0000U));
-    const auto lower = [&](Floats x) HWY_ATTR { return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::BitCast(words, x))); };
+    const auto lower = [&](Floats x) HWY_ATTR {
+      return hn::BitCast(kFloats, hn::ShiftLeft<16>(hn::BitCast(words, x)));
+    };
     return hn::MulAdd(lower(a), lower(b), hn::MulAdd(hn::And(a, upper), hn::And(b, upper), sum));
 #if HWY_TARGET == HWY_AVX3
   } else if constexpr (kReading == Reading::paired_natively) {
@@ -412,7 +414,8 @@ class PackedBlock {
 };
 
 void multiply_blocks(const Product& product) {
-  if (product.rows <= 2 && !product.paired && product.a.depth.stride() == 1 && product.b.depth.stride() == 1) {
+  if (product.rows <= 2 && !product.paired && product.a.depth.stride() == 1 &&
+      product.b.depth.stride() == 1) {
     return multiply_by_dots(product);
   }
   if (product.rows == 1 && product.columns > kPanelColumns && product.b.column_stride == 1 &&

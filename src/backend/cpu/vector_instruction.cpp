@@ -144,8 +144,10 @@ Instruction vector_instruction(std::string_view op, DType dtype) {
   return nullptr;
 }
 
-const char* target_name() { if (HWY_TARGET == HWY_AVX3) return "AVX-512";
-  return HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128 ? "baseline" : hwy::TargetName(HWY_TARGET); }
+const char* target_name() {
+  if (HWY_TARGET == HWY_AVX3) return "AVX-512";
+  return HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128 ? "baseline" : hwy::TargetName(HWY_TARGET);
+}
 
 }  // namespace shoal::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -37,7 +37,7 @@ template <class D>
 HWY_INLINE hn::Vec<D> exp(D d, hn::Vec<D> x) {
   constexpr float kLowest = -87.33654F;   // The result is the smallest normal number.
   constexpr float kHighest = 88.722832F;  // The result is the largest finite one.
-  constexpr float kLog2E = 1.44269504F;   
+  constexpr float kLog2E = 1.44269504F;
   const hn::RebindToUnsigned<D> bits;
 
   // x = n ln 2 + r with |r| <= ln 2 / 2. Adding 1.5 * 2^23 rounds n and leaves it in the low bits.
