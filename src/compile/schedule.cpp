@@ -1,6 +1,7 @@
 #include "compile/schedule.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <utility>
 #include <variant>
@@ -50,12 +51,31 @@ class Scheduler {
     } else if (op.elementwise) {
       const Type& type = graph_.type(node.outputs[0]);
       std::vector<Operand> inputs;
-      for (const ValueId input : node.inputs)
-        inputs.push_back({values_[input].block, values_[input].layout.broadcast(type.shape)});
+      for (const ValueId input : node.inputs) {
+        const Operand operand = for_loop(input);
+        inputs.push_back({operand.block, operand.layout.broadcast(type.shape)});
+      }
+      if (scales_an_input(node, inputs)) scalings_[node.outputs[0]] = {&node, inputs};
       values_[node.outputs[0]] = add_to_loop(&node, std::move(inputs), type);
     } else {
       add_kernel(op, node);
     }
+  }
+
+  [[nodiscard]] bool scales_an_input(const Node& node, const std::vector<Operand>& inputs) const {
+    return node.op == "multiply" && graph_.type(node.inputs[0]).size() > 1 &&
+           graph_.type(node.inputs[1]).size() == 1 &&
+           schedule_.blocks[inputs[0].block].address.space == Address::Space::input;
+  }
+
+  /// A loop scales an input of the program again rather than read a stored result, which could stay alive for
+  /// long: every gradient would, from its norm to its update.
+  Operand for_loop(ValueId value) {
+    const auto scaling = scalings_.find(value);
+    if (scaling != scalings_.end() && !open_loop_[values_[value].block]) {
+      values_[value] = add_to_loop(scaling->second.first, scaling->second.second, graph_.type(value));
+    }
+    return values_[value];
   }
 
   Operand view(const Op& op, const Node& node, std::size_t output) {
@@ -165,6 +185,7 @@ class Scheduler {
   /// By value: where it lies, and its dense copy if one was needed.
   std::vector<Operand> values_;
   std::vector<std::optional<Operand>> copies_;
+  std::map<ValueId, std::pair<const Node*, std::vector<Operand>>> scalings_;
   /// Loops that were closed or merged are left empty.
   std::vector<Loop> loops_;
   /// By block.

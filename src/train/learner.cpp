@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "shoal/autodiff.h"
+#include "shoal/maps.h"
 #include "shoal/math.h"
 #include "shoal/random.h"
 #include "train/objective.h"
@@ -60,12 +61,8 @@ void check_assignment(const std::string& path, const Array& before, const Array&
 }  // namespace
 
 Arrays copy_of(const Arrays& arrays) {
-  return tree_map(
-      [](const Array& x) {
-        return Array::build(x.dtype(), x.shape(),
-                            [&](std::span<std::byte> bytes) { x.read(x.dtype(), bytes); });
-      },
-      arrays);
+  // A new array over the same memory will do: an update never writes over memory that another array shares.
+  return tree_map([](const Array& x) { return device_get(astype(x, x.dtype())); }, arrays);
 }
 
 Learner::Learner(const FlatModel& model, Objective objective, optim::Optimizer optimizer,

@@ -1,106 +1,18 @@
 #include "transform/scan.h"
 
-#include <algorithm>
 #include <utility>
 
 #include "ops/promotion.h"
 #include "ops/rules.h"
 #include "shoal/control_flow.h"
 #include "transform/batching.h"
-#include "transform/linearize.h"
 #include "transform/tree_trace.h"
 
 namespace shoal::detail {
 namespace {
 
 Types infer_scan(const Attributes& attributes, const Types& /*inputs*/) {
-  const ScanForm form(attributes);
-  Types types = form.body->output_types();
-  for (std::size_t i = form.carried; i < types.size(); ++i)
-    types[i] = stacked_type(types[i], form.steps.length);
-  return types;
-}
-
-/// A scan that also stacks its residuals, and one in the other direction that reads them.
-class ScanVjp {
- public:
-  ScanVjp(const Attributes& attributes, Arrays inputs, const Activity& activity)
-      : form_(attributes),
-        inputs_(std::move(inputs)),
-        first_capture_(form_.carried + form_.scanned),
-        output_types_(infer_scan(attributes, {})),
-        // Any floating-point carry may pass a gradient from one step to the next.
-        carry_active_(floating(part(output_types_, 0, form_.carried))),
-        activity_{joined(carry_active_, part(activity.wanted, form_.carried)),
-                  joined(carry_active_, part(activity.seeded, form_.carried))},
-        split_(*form_.body, activity_) {
-    for (const std::size_t source : split_.sources) {
-      stacked_.push_back(source < form_.carried || source >= inputs_.size());
-      varies_.push_back(source < first_capture_ || source >= inputs_.size());
-    }
-  }
-
-  Arrays forward() {
-    const std::size_t outputs = output_types_.size();
-    const Arrays results =
-        scan_arrays(form_.steps, part(inputs_, 0, form_.carried), part(inputs_, form_.carried, form_.scanned),
-                    [&](const Arrays& own) {
-                      const Arrays inputs = joined(own, part(inputs_, first_capture_));
-                      const Arrays values = replay(*split_.forward, inputs);
-                      return joined(part(values, 0, outputs),
-                                    selected(split_.residuals(inputs, part(values, outputs)), stacked_));
-                    });
-    residuals_ = scattered(part(results, outputs), stacked_);
-    for (std::size_t i = 0; i < residuals_.size(); ++i)
-      residuals_[i] = stacked_[i] ? residuals_[i] : inputs_[split_.sources[i]];
-    return part(results, 0, outputs);
-  }
-
-  /// Carries the cotangents of the carry and the running sums for the captures.
-  Arrays operator()(const Arrays& cotangents) const {
-    const Arrays seeds =
-        filled(selected(cotangents, activity_.seeded), selected(output_types_, activity_.seeded));
-    const Types summed =
-        selected(types_of(part(inputs_, first_capture_)), part(activity_.wanted, first_capture_));
-    const auto passed = static_cast<std::size_t>(std::ranges::count(carry_active_, true));
-    const std::size_t carried = passed + summed.size();
-
-    const auto step = [&](const Arrays& own) {
-      const Arrays row_seeds = part(own, carried, seeds.size() - passed);
-      const Arrays residuals = replaced(residuals_, varies_, part(own, carried + row_seeds.size()));
-      const Arrays terms =
-          replay(*split_.backward, joined(joined(part(own, 0, passed), row_seeds), residuals));
-      Arrays carry = part(terms, 0, passed);
-      for (std::size_t i = 0; i < summed.size(); ++i)
-        carry.push_back(own[passed + i] + terms[terms.size() - summed.size() + i]);
-      return joined(carry, part(terms, passed, terms.size() - carried));
-    };
-    const Arrays results = scan_arrays({form_.steps.length, !form_.steps.reverse},
-                                       joined(part(seeds, 0, passed), filled(Arrays(summed.size()), summed)),
-                                       joined(part(seeds, passed), selected(residuals_, varies_)), step);
-    return scattered(joined(joined(part(results, 0, passed), part(results, carried)),
-                            part(results, passed, summed.size())),
-                     activity_.wanted);
-  }
-
- private:
-  ScanForm form_;
-  Arrays inputs_;
-  std::size_t first_capture_;
-  Types output_types_;
-  Mask carry_active_;
-  Activity activity_;
-  SplitVjp split_;
-  /// By residual: whether the forward scan stacks it, and whether it has one row per step, as the xs have
-  /// too.
-  Mask stacked_, varies_;
-  Arrays residuals_;
-};
-
-Linearization linearize_scan(const Attributes& attributes, const Arrays& inputs, const Activity& activity) {
-  ScanVjp vjp(attributes, inputs, activity);
-  Arrays outputs = vjp.forward();
-  return {std::move(outputs), std::move(vjp)};
+  return ScanForm(attributes).output_types();
 }
 
 Batched batch_scan(const Batching& call) {
@@ -151,6 +63,12 @@ ScanForm::ScanForm(const Attributes& attributes)
       carried(attributes.integer("carried")),
       scanned(attributes.integer("scanned")),
       body(attributes.graph("body")) {}
+
+Types ScanForm::output_types() const {
+  Types types = body->output_types();
+  for (std::size_t i = carried; i < types.size(); ++i) types[i] = stacked_type(types[i], steps.length);
+  return types;
+}
 
 Arrays scan_arrays(const Steps& steps, Arrays carry, const Arrays& xs,
                    FunctionRef<Arrays(const Arrays&)> body) {

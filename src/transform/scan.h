@@ -21,6 +21,7 @@ Arrays scan_arrays(const Steps& steps, Arrays carry, const Arrays& xs,
 /// The attributes of the scan op. Its inputs, and its body's, are the carry, the xs and the captures.
 struct ScanForm {
   explicit ScanForm(const Attributes& attributes);
+  [[nodiscard]] Types output_types() const;
 
   Steps steps;
   std::size_t carried;
@@ -28,6 +29,7 @@ struct ScanForm {
   GraphPtr body;
 };
 
+Linearization linearize_scan(const Attributes& attributes, const Arrays& inputs, const Activity& activity);
 KernelPtr bind_scan(const KernelSpec& spec, const Backend& backend);
 
 }  // namespace shoal::detail

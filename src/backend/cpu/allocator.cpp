@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdint>
+#include <cstdlib>
 
 #include <sys/mman.h>
 
@@ -12,6 +14,8 @@ namespace shoal::detail::cpu {
 namespace {
 
 constexpr std::size_t kHugePage = std::size_t{2} << 20;
+/// Blocks this large are pages of their own, so that freeing one gives its memory back, as malloc may not.
+constexpr std::size_t kSmallestMapping = std::size_t{512} << 10;
 constexpr std::size_t kAlwaysCached = std::size_t{32} << 20;
 
 /// Eight classes for each power of two.
@@ -19,24 +23,44 @@ std::size_t size_class(std::size_t bytes) {
   return round_up(std::max(bytes, kAlignment), std::max(std::bit_floor(bytes) / 8, kAlignment));
 }
 
-std::byte* from_system(std::size_t size) {
-  const std::size_t alignment = size >= kHugePage ? kHugePage : kAlignment;
-  void* data = nullptr;
-  if (posix_memalign(&data, alignment, size) != 0) return nullptr;
+/// Null if the system refuses.
+void* map_pages(std::size_t size) {
+  // Starting on a huge page's boundary means fewer page faults on first use, and fewer TLB misses after.
+  const std::size_t slack = size >= kHugePage ? kHugePage : 0;
+  void* mapped = mmap(nullptr, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  if (slack == 0) return mapped;
+  const std::size_t lead = -reinterpret_cast<std::uintptr_t>(mapped) % kHugePage;
+  std::byte* data = static_cast<std::byte*>(mapped) + lead;
+  if (lead > 0) munmap(mapped, lead);
+  munmap(data + size, slack - lead);
 #ifdef MADV_HUGEPAGE
-  // Fewer page faults on first use, and fewer TLB misses after. The system is free to refuse.
-  if (size >= kHugePage) madvise(data, size, MADV_HUGEPAGE);
+  madvise(data, size, MADV_HUGEPAGE);
 #endif
-  count_system_allocation();
-  return static_cast<std::byte*>(data);
+  return data;
 }
 
 }  // namespace
 
+void CachingAllocator::Free::operator()(std::byte* data) const {
+  if (size >= kSmallestMapping) {
+    munmap(data, size);
+  } else {
+    std::free(data);
+  }
+}
+
+CachingAllocator::Block CachingAllocator::from_system(std::size_t size) {
+  count_system_allocation();
+  return {static_cast<std::byte*>(size >= kSmallestMapping ? map_pages(size)
+                                                           : std::aligned_alloc(kAlignment, size)),
+          {size}};
+}
+
 Buffer CachingAllocator::allocate(std::size_t bytes) {
   const std::size_t size = size_class(bytes);
   return {take(size, bytes).release(), [this, size](std::byte* data) {
-            Block block(data);
+            Block block(data, {size});
             const std::lock_guard lock(mutex_);
             cached_[size].push_back(std::move(block));
             cached_bytes_ += size;
@@ -46,19 +70,21 @@ Buffer CachingAllocator::allocate(std::size_t bytes) {
 
 CachingAllocator::Block CachingAllocator::take(std::size_t size, std::size_t asked) {
   const std::lock_guard lock(mutex_);
-  Block block;
+  Block block(nullptr, {size});
   if (const auto found = cached_.find(size); found != cached_.end() && !found->second.empty()) {
     block = std::move(found->second.back());
     found->second.pop_back();
     cached_bytes_ -= size;
   } else {
-    // Sizes that keep changing must not pile up; the phases of a repeating step stay well below this.
-    if (cached_bytes_ > 2 * peak_bytes_ + kAlwaysCached) drop_cache();
-    block.reset(from_system(size));
+    // What is left from a phase that has passed must not add to a new peak, and sizes that keep changing
+    // must not pile up. A repeating step meets neither condition.
+    const bool sets_peak = size >= kHugePage && live_bytes_ + size > peak_bytes_;
+    if (sets_peak || cached_bytes_ > 2 * peak_bytes_ + kAlwaysCached) drop_cache();
+    block = from_system(size);
   }
   if (!block) {
     drop_cache();
-    block.reset(from_system(size));
+    block = from_system(size);
   }
   if (!block) {
     fail<OutOfMemory>(

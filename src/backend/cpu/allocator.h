@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdlib>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -24,10 +23,12 @@ class CachingAllocator {
 
  private:
   struct Free {
-    void operator()(std::byte* data) const { std::free(data); }
+    void operator()(std::byte* data) const;
+    std::size_t size;
   };
   using Block = std::unique_ptr<std::byte, Free>;
 
+  static Block from_system(std::size_t size);
   Block take(std::size_t size, std::size_t asked);
   void drop_cache();
 
