@@ -46,7 +46,9 @@ def run_json(command: list[str], environment: dict[str, str]) -> Any:
 def run_once(contestant: str, workload: str, options: argparse.Namespace) -> Any:
     arguments = [workload, "--devices", str(options.devices)]
     if contestant == "shoal" and isinstance(WORKLOADS[workload], UserModel):
-        return run_json([str(options.bin / "user_models"), workload], {"SHOAL_CPU_DEVICES": str(options.devices)})
+        return run_json(
+            [str(options.bin / "user_models"), workload], {"SHOAL_CPU_DEVICES": str(options.devices)}
+        )
     if contestant == "shoal":
         return run_json([str(options.bin / "shoal"), "bench", *arguments, "--json"], {})
     framework, mode = contestant.split("-")

@@ -9,7 +9,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from workloads import CLASSES, IMAGE_SIDE, VOCABULARY, WORKLOADS, Cnn, Gpt, Linreg, Mlp, Rotary, ScanLstm, Workload
+from workloads import (
+    CLASSES,
+    IMAGE_SIDE,
+    VOCABULARY,
+    WORKLOADS,
+    Cnn,
+    Gpt,
+    Linreg,
+    Mlp,
+    Rotary,
+    ScanLstm,
+    Workload,
+)
 
 
 def parse_options(modes: list[str]) -> argparse.Namespace:

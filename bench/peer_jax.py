@@ -146,7 +146,10 @@ def rotary(sizes: Rotary) -> Model:
             x += (jax.nn.silu(m @ block["gate"]) * (m @ block["up"])) @ block["down"]
         return x @ params["tokens"].T
 
-    return {"tokens": weight(VOCABULARY, width), "blocks": [make_block() for _ in range(sizes.layers)]}, forward
+    return {
+        "tokens": weight(VOCABULARY, width),
+        "blocks": [make_block() for _ in range(sizes.layers)],
+    }, forward
 
 
 def scan_lstm(width: int) -> Model:

@@ -61,8 +61,7 @@ BuiltIn BuiltIn::load(const fs::path& path, const Log& log) {
     if (!weights.metadata.contains(key)) {
       refuse(
           "{} is not a built-in model: its metadata has no \"{}\". Pass a run of `shoal train`, or load "
-          "these "
-          "weights from C++.",
+          "these weights from C++.",
           path.string(), key);
     }
     return Written{weights.metadata.at(key), fmt::format("{}: {}", path.string(), key)};

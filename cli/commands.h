@@ -13,7 +13,7 @@
 
 namespace shoal::cli {
 
-/// Where a command computes. None of it changes a result.
+/// Where a command computes. With a given number of shards, none of it changes a result.
 struct Hardware {
   /// A count, or names with commas between them. All devices when empty.
   std::string devices;

@@ -45,13 +45,15 @@ void add_settings(CLI::App& command, std::map<std::string, std::string>& given,
   for_each_setting(any, [&]<class Field>(const SettingInfo& info, const Field& /*field*/) {
     const std::string name = info.name;
     if (!offered(name)) return;
-    const auto take = [&given, name](const std::string& text) {
-      given[name] = text.empty() && std::is_same_v<Field, bool> ? "true" : text;
-    };
     CLI::Option* option =
-        add_text(command, name == "model" ? "MODEL" : "--" + name, info.placeholder, info.help, take)
-            ->group(info.group);
-    if (std::is_same_v<Field, bool>) option->expected(0, 1);
+        std::is_same_v<Field, bool>
+            ? command.add_flag_function(
+                  "--" + name,
+                  [&given, name](std::int64_t count) { given[name] = count > 0 ? "true" : "false"; },
+                  info.help)
+            : add_text(command, name == "model" ? "MODEL" : "--" + name, info.placeholder, info.help,
+                       [&given, name](const std::string& text) { given[name] = text; });
+    option->group(info.group);
   });
 }
 

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 #include <optional>
 #include <utility>
 
@@ -23,15 +25,39 @@ struct Data {
   std::string description;
 };
 
+bool has_stepped(const fs::path& run) {
+  std::error_code missing;
+  return fs::file_size(run / "metrics.jsonl", missing) > 0 && !missing;
+}
+
 /// The model that --init names. A resumed run has taken its weights already, and needs that folder no more.
 std::optional<BuiltIn> load_origin(const TrainArguments& arguments, const std::string& init) {
   if (init.empty()) return std::nullopt;
-  if (!arguments.resume) return BuiltIn::load(init);
+  if (!arguments.resume || !has_stepped(arguments.out)) return BuiltIn::load(init);
+  const std::string began_from = Choices({.out = arguments.out, .resume = true}).text("init");
+  if (began_from.empty() ||
+      fs::weakly_canonical(fs::absolute(began_from)) != fs::weakly_canonical(fs::absolute(init))) {
+    refuse("cannot resume {}: it did not start from --init {}. Leave that out, or train in another folder.",
+           arguments.out, init);
+  }
   try {
     return BuiltIn::load(arguments.out, [](const std::string& /*line*/) {});
   } catch (const InvalidArgument&) {
-    // Either the run has not begun, or the trainer will say what is wrong with its checkpoints.
+    // The trainer says what is wrong with the checkpoints.
     return BuiltIn::load(init);
+  }
+}
+
+/// A config file may hold every setting, but a flag that does nothing is a mistake.
+void check_optimizer_flags(const TrainArguments& arguments, const std::string& optimizer) {
+  const bool adam = optimizer.starts_with("adam");
+  for (const auto& [flag, used] : {std::pair{"weight-decay", optimizer == "adamw"},
+                                   {"decay-matrices-only", optimizer == "adamw"},
+                                   {"beta1", adam || optimizer == "momentum" || optimizer == "nesterov"},
+                                   {"beta2", adam}}) {
+    if (!used && arguments.settings.contains(flag))
+      refuse("--{} has no effect on the optimizer {}. Leave it out, or pass --optimizer adamw.", flag,
+             optimizer);
   }
 }
 
@@ -85,15 +111,22 @@ Data read_images(const TrainSettings& settings, BuiltIn& model) {
                       count_of(validation.examples.size, "image"))};
 }
 
-/// The system grants memory that it does not have, and then kills the process without a word.
-void check_memory(const models::Spec& spec) {
-  constexpr double kGibibyte = 1 << 30;
-  // The first weights, the trainer's copy and one gradient are the least that any optimizer needs.
-  constexpr double kBytesPerParameter = 3 * sizeof(float);
-  const std::int64_t parameters = models::parameter_count(spec);
-  const double needed = static_cast<double>(parameters) * kBytesPerParameter;
-  const double present =
+/// The machine's memory, or the container's share of it.
+double memory_limit() {
+  const double physical =
       static_cast<double>(::sysconf(_SC_PHYS_PAGES)) * static_cast<double>(::sysconf(_SC_PAGESIZE));
+  double quota = 0;
+  return std::ifstream("/sys/fs/cgroup/memory.max") >> quota ? std::min(physical, quota) : physical;
+}
+
+/// The system grants memory that it does not have, and then kills the process without a word.
+void check_memory(const models::Spec& spec, const std::string& optimizer) {
+  constexpr double kGibibyte = 1 << 30;
+  // The weights, one gradient and the optimizer's state. Activations come on top.
+  const int copies = optimizer == "sgd" ? 2 : optimizer.starts_with("adam") ? 4 : 3;
+  const std::int64_t parameters = models::parameter_count(spec);
+  const double needed = static_cast<double>(parameters) * copies * sizeof(float);
+  const double present = memory_limit();
   if (present > 0 && needed > present) {
     throw OutOfMemory(
         fmt::format("out of memory: training {} needs at least {:.1f} GiB, and this machine has {:.1f} "
@@ -103,7 +136,7 @@ void check_memory(const models::Spec& spec) {
 }
 
 void initialize(BuiltIn& model, const TrainSettings& settings, const std::optional<BuiltIn>& origin) {
-  check_memory(model.spec);
+  check_memory(model.spec, settings.recipe.optimizer);
   model.network = models::Network::init(random::key(settings.seed), model.spec);
   if (!origin) return;
   BuiltIn expected{origin->spec, origin->vocabulary};
@@ -134,6 +167,7 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
   const Choices choices(arguments);
   std::optional<BuiltIn> origin = load_origin(arguments, choices.text("init"));
   const TrainSettings settings = resolve(choices, origin);
+  check_optimizer_flags(arguments, settings.recipe.optimizer);
   BuiltIn model{settings.spec, origin ? origin->vocabulary : std::nullopt};
   const Data data = model.spec.reads_text() ? read_text(settings, model) : read_images(settings, model);
   initialize(model, settings, origin);
@@ -161,6 +195,8 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
                            count_of(trainer.total_steps(), "step"), settings.recipe.batch,
                            count_of(trainer.shards(), "shard"), count_of(std::ssize(devices), "device"),
                            count_of(devices.front().threads(), "thread")));
+  if (settings.shards == 0)
+    progress.log(fmt::format("For the same bits on other devices, pass --shards {}.", trainer.shards()));
   progress.start(trainer.steps_done(), trainer.total_steps());
   std::optional<Profiler> profiler;
   trainer.on_step([&](const StepReport& report) {

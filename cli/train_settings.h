@@ -54,7 +54,7 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
   visit(Info{"dtype", "f32|bf16", group,
              "bf16 rounds the operands of matrix products; weights and sums stay f32"},
         settings.computation.dtype);
-  visit(Info{"remat", "BOOL", group, "Compute each block again in the backward pass, to save memory"},
+  visit(Info{"remat", "", group, "Compute each block again in the backward pass, to save memory"},
         settings.computation.remat);
   visit(Info{"seed", "S", group, "Decides first weights, data order and dropout"}, settings.seed);
   visit(Info{"lr", "R", group, "The peak learning rate"}, recipe.learning_rate);
@@ -66,7 +66,8 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
   visit(Info{"beta1", "R", group, "Adam's first decay rate, or the momentum"}, recipe.beta1);
   visit(Info{"beta2", "R", group, "Adam's second decay rate"}, recipe.beta2);
   visit(Info{"weight-decay", "R", group, "For adamw"}, recipe.weight_decay);
-  visit(Info{"decay-matrices-only", "BOOL", group, "Spare biases and norms"}, recipe.decay_matrices_only);
+  visit(Info{"decay-matrices-only", "", group, "Spare biases and norms; =false turns it off"},
+        recipe.decay_matrices_only);
   visit(Info{"clip", "NORM", group, "The limit on the gradient norm; 0 for none"}, recipe.clip_norm);
 
   auto& spec = settings.spec;

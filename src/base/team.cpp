@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <atomic>
 #include <cstddef>
+#include <cstdio>
 #include <exception>
+#include <utility>
 
+#include "base/denormals.h"
+#include "base/fail.h"
 #include "base/worker.h"
 
 namespace shoal::detail {
@@ -46,6 +50,30 @@ void share(std::span<Worker* const> workers, std::int64_t wanted, Worker::Job jo
   job(0);
 }
 
+/// Whether this thread is running a task of `run_together`.
+thread_local bool in_launch = false;
+
+void claim(Worker& worker, const WaitLimit& limit) {
+  if (!in_launch) return worker.claim(limit);
+  // Waiting would be in vain, since the enclosing launch keeps its workers until this one ends.
+  if (!worker.try_claim()) {
+    fail(
+        "a pmap or shard_sum was called from a data source or a kernel that runs on busy devices. Use jit or "
+        "vmap there.");
+  }
+}
+
+void await_all(std::span<Worker* const> workers, const WaitLimit& limit) {
+  try {
+    for (Worker* worker : workers) worker->await(limit);
+  } catch (const DeadlineExceeded& error) {
+    // A thread cannot be interrupted, so the exception is held up until the late task returns, if it ever
+    // does.
+    std::fprintf(stderr, "shoal: %s The call fails as soon as that part returns.\n", error.what());
+    throw;
+  }
+}
+
 }  // namespace
 
 void Team::parallel_for(std::int64_t count, FunctionRef<void(std::int64_t)> task) const {
@@ -56,6 +84,7 @@ void Team::parallel_for(std::int64_t count, FunctionRef<void(std::int64_t)> task
   std::atomic<std::int64_t> next = 0;
   FirstError error;
   const auto drain = [&](int /*number*/) {
+    const FlushDenormals flush;
     error.guard([&] {
       for (std::int64_t index = next++; index < count && !error.failed(); index = next++) task(index);
     });
@@ -71,12 +100,19 @@ void run_together(std::span<Worker* const> workers, const WaitLimit& limit, Func
   FirstError error;
   std::size_t claimed = 0;
   error.guard([&] {
-    for (; claimed < ordered.size(); ++claimed) ordered[claimed]->claim(limit);
+    for (; claimed < ordered.size(); ++claimed) claim(*ordered[claimed], limit);
   });
-  const auto guarded = [&](int number) { error.guard([&] { task(number); }); };
+  const auto guarded = [&](int number) {
+    // Users' code runs here too, and has to round alike whichever thread it lands on.
+    const FlushDenormals flush;
+    const bool outer = std::exchange(in_launch, true);
+    error.guard([&] { task(number); });
+    in_launch = outer;
+  };
   if (!error.failed()) {
     for (std::size_t i = 0; i < workers.size(); ++i) workers[i]->post(guarded, static_cast<int>(i) + 1);
     guarded(0);
+    error.guard([&] { await_all(workers, limit); });
   }
   for (std::size_t i = 0; i < claimed; ++i) ordered[i]->release();
   error.rethrow();

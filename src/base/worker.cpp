@@ -2,7 +2,6 @@
 
 #include <system_error>
 
-#include "base/denormals.h"
 #include "base/fail.h"
 
 namespace shoal::detail {
@@ -45,6 +44,11 @@ void Worker::revoke() {
   state_.compare_exchange_strong(expected, State::claimed);
 }
 
+void Worker::await(const WaitLimit& limit) {
+  changed_.wait([this] { return state_ == State::claimed; }, limit,
+                [this] { return fmt::format("{} to finish its part", owner_); });
+}
+
 void Worker::release() {
   changed_.wait([this] { return state_ == State::claimed; });
   enter(State::idle);
@@ -56,7 +60,6 @@ void Worker::enter(State state) {
 }
 
 void Worker::serve() {
-  const FlushDenormals flush;
   while (state_ != State::stopped) {
     changed_.wait([this] {
       const State state = state_;

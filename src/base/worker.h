@@ -30,6 +30,8 @@ class alignas(64) Worker {
   void post(Job job, int number);
   /// Takes the job back if it has not begun.
   void revoke();
+  /// Waits within `limit` for a posted job to end. The job goes on if this throws.
+  void await(const WaitLimit& limit);
   /// Waits for a posted job to end, and gives up the claim.
   void release();
 

@@ -83,9 +83,13 @@ std::vector<std::pair<std::int64_t, fs::path>> CheckpointStore::files() const {
   return found;
 }
 
-std::optional<std::int64_t> CheckpointStore::newest_step() const {
-  const auto all = files();
-  return all.empty() ? std::nullopt : std::optional(all.front().first);
+std::optional<std::int64_t> CheckpointStore::newest_step() const { return newest_step_before(INT64_MAX); }
+
+std::optional<std::int64_t> CheckpointStore::newest_step_before(std::int64_t step) const {
+  for (const auto& [earlier, file] : files()) {
+    if (earlier < step) return earlier;
+  }
+  return std::nullopt;
 }
 
 void CheckpointStore::save(const Checkpoint& checkpoint) const {

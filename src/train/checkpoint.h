@@ -29,6 +29,7 @@ class CheckpointStore {
   explicit CheckpointStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
 
   [[nodiscard]] std::optional<std::int64_t> newest_step() const;
+  [[nodiscard]] std::optional<std::int64_t> newest_step_before(std::int64_t step) const;
 
   /// Once the new file is on disk, removes all others but the newest.
   void save(const Checkpoint& checkpoint) const;
@@ -36,7 +37,7 @@ class CheckpointStore {
   /// The newest one that is intact, with a warning for each that is not. Throws DataLoss if all are damaged.
   [[nodiscard]] std::optional<Checkpoint> load(const Log& log) const;
 
-  /// Renames the files past `step`, which `load` found damaged, so that they never count as the newest.
+  /// Renames the files past `step`, which are of no use, so that they never count as the newest.
   void set_aside_after(std::int64_t step) const;
 
  private:

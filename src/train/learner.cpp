@@ -105,8 +105,7 @@ void Learner::assign_roles(const std::vector<std::string>& frozen) {
   if (parameters_.empty()) {
     fail(
         "the model has nothing to train. Leave a floating-point array that is not frozen, and that the loss "
-        "does "
-        "not assign.");
+        "does not assign.");
   }
 }
 
@@ -172,6 +171,8 @@ double Learner::train(std::int64_t step) {
 }
 
 NamedArrays Learner::weights() const { return by_name(paths_, variables_.model); }
+
+NamedArrays Learner::parameters() const { return name_parameters(pick(variables_.model, parameters_)); }
 
 NamedArrays Learner::optimizer_state() const { return by_name(optimizer_paths_, variables_.optimizer); }
 

@@ -33,6 +33,8 @@ class Learner {
   [[nodiscard]] const Arrays& leaves() const { return variables_.model; }
   [[nodiscard]] NamedArrays weights() const;
   [[nodiscard]] NamedArrays optimizer_state() const;
+  /// The weights that get gradients.
+  [[nodiscard]] NamedArrays parameters() const;
 
   /// Takes the arrays over. Throws, naming the difference, unless they are built like the present ones.
   void restore(const NamedArrays& weights, const NamedArrays& optimizer_state);
@@ -83,7 +85,7 @@ class Learner {
   Transformed<std::function<Variables(const Variables&, const Sums&)>, Jit> update_;
 };
 
-/// The same values in memory of their own.
+/// Arrays with the same values, which donating the originals leaves alone.
 Arrays copy_of(const Arrays& arrays);
 
 }  // namespace shoal::detail

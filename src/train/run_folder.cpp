@@ -66,11 +66,14 @@ std::size_t length_through(std::string_view metrics, std::int64_t step) {
 }
 
 void log_changes(const Settings& before, const Settings& now, const Log& log) {
-  for (const auto& [key, value] : now) {
-    const auto old = before.find(key);
-    if (old != before.end() && to_string(old->second) != to_string(value)) {
-      log(fmt::format("{} changes from {} to {}.", key, to_string(old->second), to_string(value)));
-    }
+  const auto text = [](const Settings& settings, const std::string& key) {
+    return settings.contains(key) ? to_string(settings.at(key)) : "unset";
+  };
+  Settings all = now;
+  all.insert(before.begin(), before.end());
+  for (const auto& [key, value] : all) {
+    if (text(before, key) != text(now, key))
+      log(fmt::format("{} changes from {} to {}.", key, text(before, key), text(now, key)));
   }
 }
 
@@ -105,7 +108,11 @@ bool RunFolder::has_results() const {
   return (fs::file_size(path_ / kMetrics, missing) > 0 && !missing) || holds(path_, kModel);
 }
 
-bool RunFolder::never_stepped() const { return checkpoints_.newest_step() == 0 && !has_results(); }
+bool RunFolder::never_stepped() const {  // Without a checkpoint, only the empty metrics show that the files
+                                         // are from a run whose first save failed.
+  const std::optional<std::int64_t> newest = checkpoints_.newest_step();
+  return (newest ? *newest == 0 : holds(path_, kMetrics)) && !has_results();
+}
 
 std::optional<Checkpoint> RunFolder::load_checkpoint(const Log& log) const {
   if (never_stepped()) return std::nullopt;
@@ -113,8 +120,7 @@ std::optional<Checkpoint> RunFolder::load_checkpoint(const Log& log) const {
   if (!checkpoint && has_results()) {
     fail(
         "cannot resume {}: its checkpoints are gone. Restore them, or train in another folder; --init starts "
-        "from "
-        "a run's final weights.",
+        "from a run's final weights.",
         path_.string());
   }
   return checkpoint;
@@ -142,6 +148,12 @@ void RunFolder::record(const StepReport& report) {
 void RunFolder::save_checkpoint(const Checkpoint& checkpoint) {
   metrics_.value().sync();
   checkpoints_.save(checkpoint);
+}
+
+std::int64_t RunFolder::retreat_from(std::int64_t step) {
+  const std::int64_t kept = checkpoints_.newest_step_before(step).value_or(step);
+  checkpoints_.set_aside_after(kept);
+  return kept;
 }
 
 void RunFolder::save_model(const Weights& weights) const { save_weights(path_ / kModel, weights); }

@@ -28,6 +28,9 @@ class RunFolder {
 
   void record(const StepReport& report);
   void save_checkpoint(const Checkpoint& checkpoint);
+  /// Sets the checkpoint of `step` aside if there is an earlier one. Gives the step of the newest that is
+  /// left.
+  std::int64_t retreat_from(std::int64_t step);
   void save_model(const Weights& weights) const;
   /// Marks the run as finished, until it takes another step.
   void save_summary(const TrainingSummary& summary);

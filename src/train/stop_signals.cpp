@@ -1,6 +1,7 @@
 #include <array>
 #include <atomic>
 #include <csignal>
+#include <ctime>
 
 #include "base/fail.h"
 #include "shoal/trainer.h"
@@ -9,12 +10,14 @@ namespace shoal {
 namespace {
 
 constexpr std::array kSignals{SIGINT, SIGTERM};
+constexpr std::time_t kPatienceSeconds = 2;
 
 /// All that the handler touches. It outlives each StopSignals, since a handler may still be running on
 /// another thread when one ends.
 struct Receiver {
   std::atomic<bool> in_use = false;
   std::atomic<int> received = 0;
+  std::atomic<std::time_t> received_at = 0;
   CancellationToken token;
 };
 
@@ -24,7 +27,14 @@ Receiver& receiver() {
 }
 
 void handle(int signal) {
-  receiver().received = signal;
+  const std::time_t now = std::time(nullptr);
+  if (receiver().received.exchange(signal) == 0) receiver().received_at = now;
+  // A user who asks again wants out, even if a data source is stuck. Launchers may send a signal twice at
+  // once.
+  if (const std::time_t first = receiver().received_at; first != 0 && now - first >= kPatienceSeconds) {
+    std::signal(signal, SIG_DFL);
+    std::raise(signal);
+  }
   receiver().token.cancel();
 }
 
@@ -39,6 +49,7 @@ StopSignals::StopSignals() : state_(std::make_unique<State>()) {
   if (receiver().in_use.exchange(true))
     detail::fail("StopSignals: another one is alive. Share its token instead.");
   receiver().received = 0;
+  receiver().received_at = 0;
   receiver().token = state_->token;
   struct sigaction action{};
   action.sa_handler = handle;

@@ -23,14 +23,6 @@ std::optional<RunFolder> open_folder(const TrainerOptions& options) {
   return RunFolder(options.out, options.resume);
 }
 
-/// The name of an array that holds a NaN or an infinity.
-std::optional<std::string> find_non_finite(const NamedArrays& arrays) {
-  for (const auto& [name, array] : arrays) {
-    if (is_floating(array.dtype()) && !all(isfinite(array)).item<bool>()) return name;
-  }
-  return std::nullopt;
-}
-
 }  // namespace
 
 class FlatTrainer::State {
@@ -57,7 +49,7 @@ class FlatTrainer::State {
   StepReport step(const Objective* validation) {
     if (folder_) folder_->mark_unfinished();
     const double loss = saving_if_cancelled([&] { return learner_->train(step_); });
-    if (!std::isfinite(loss)) diverged(fmt::format("the loss of step {} is {}", step_ + 1, loss));
+    check_loss(loss, "loss of", step_ + 1);
     const Batches& batches = learner_->batches();
     StepReport report{step_ + 1, batches.examples_before(step_ + 1), batches.epoch(step_), loss};
     ++step_;
@@ -82,11 +74,15 @@ class FlatTrainer::State {
     summary.examples = learner_->batches().examples_before(step_);
 
     folder_ ? save_checkpoint() : check_finite();
-    if (folder_) folder_->save_model({learner_->weights(), options_.metadata});
     if (validation != nullptr && !summary.validation) {
       summary.validation = saving_if_cancelled([&] { return validate(*validation); });
     }
-    if (folder_) folder_->save_summary(summary);
+    if (summary.validation && summary.validation->count > 0)
+      check_loss(summary.validation->loss, "validation loss after", step_);
+    if (folder_) {
+      folder_->save_model({learner_->weights(), options_.metadata});
+      folder_->save_summary(summary);
+    }
     return summary;
   }
 
@@ -164,11 +160,22 @@ class FlatTrainer::State {
   /// A step looks only at its loss, which a bad gradient spoils one step later. This closes that gap before
   /// anything is saved, at no cost to the steps between.
   void check_finite() const {
-    for (const NamedArrays& arrays : {learner_->weights(), learner_->optimizer_state()}) {
-      if (const auto name = find_non_finite(arrays)) {
-        diverged(fmt::format("\"{}\" is not finite after step {}", *name, step_));
-      }
-    }
+    const NamedArrays parameters = learner_->parameters();
+    const auto check = [&](const std::string& name, const Array& x, bool may_be_infinite) {
+      if (!is_floating(x.dtype()) || !any(may_be_infinite ? isnan(x) : ~isfinite(x)).item<bool>()) return;
+      diverged(fmt::format("\"{}\" is not finite after step {}", name, step_));
+    };
+    // What is not trained may be infinite on purpose, as a mask or a running maximum is.
+    for (const auto& [name, x] : learner_->weights()) check(name, x, !parameters.contains(name));
+    for (const auto& [name, x] : learner_->optimizer_state()) check(name, x, false);
+  }
+
+  /// Finite weights can still give a loss that is not. If they were just saved, a resume must not start
+  /// there.
+  void check_loss(double loss, std::string_view which, std::int64_t step) {
+    if (std::isfinite(loss)) return;
+    if (folder_ && saved_step_ == step_) saved_step_ = folder_->retreat_from(step_);
+    diverged(fmt::format("the {} step {} is {}", which, step, loss));
   }
 
   [[noreturn]] void diverged(std::string_view symptom) const {

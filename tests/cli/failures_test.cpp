@@ -122,6 +122,22 @@ TEST_F(Interrupted, ANonFiniteLossStopsTheRunAndALowerRateGoesOn) {
   EXPECT_TRUE(same_file("model.safetensors", "calm", "run"));
 }
 
+TEST_F(Interrupted, ACheckpointThatGivesNoFiniteLossIsSetAside) {
+  for (const std::string steps : {"1", "9"}) {
+    const std::string command = kMlp + ("--checkpoint-every 1 --steps " + steps + " --out run" + steps);
+    const Outcome diverged = attempt(command + " --lr 1e25");
+    EXPECT_EQ(diverged.status, 1);
+    EXPECT_THAT(diverged.err, HasSubstr("checkpoint of step 0"));
+    run(command + " --resume --lr 0.001");
+  }
+}
+
+TEST_F(Interrupted, ARunWhoseFirstSaveFailedCanBeTriedAgain) {
+  const std::string command = kMlp + std::string("--steps 2 --out run");
+  EXPECT_EQ(attempt(command, {.file_size = 10'000}).status, 1);
+  run(command);
+}
+
 TEST_F(Interrupted, RunningOutOfMemoryNamesTheSize) {
   const Outcome outcome = attempt("train mlp --data images --hidden 1000000,1000000 --out run");
   EXPECT_EQ(outcome.status, 1);

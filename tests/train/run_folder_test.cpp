@@ -225,6 +225,19 @@ TEST_F(RunFolder, ANonFiniteLossOrGradientKeepsTheLastGoodCheckpoint) {
   EXPECT_EQ(load_run(scratch / "gradient", options.log).arrays.at("").item<float>(), 2);
 }
 
+TEST_F(RunFolder, AFrozenLeafMayBeInfinite) {
+  const auto loss = [](const Arrays& model, const Array& /*batch*/) {
+    return nn::Loss{sum(exp(model[0] + model[1])), ones({})};
+  };
+  options.frozen = {"1"};
+  options.shards = 1;
+  const Array mask = shoal::log(arange(2, DType::f32));
+  Trainer trainer(Arrays{zeros({2}), mask}, loss, optim::sgd(0.1), data::from_arrays(arange(1)), options);
+  trainer.fit();
+  EXPECT_TRUE(same_bits(trainer.model()[1], mask));
+  EXPECT_LT(trainer.model()[0][1].item<float>(), 0);
+}
+
 using RunFolderDeathTest = RunFolder;
 
 TEST_F(RunFolderDeathTest, KilledProcessesWithOtherDevicesAndThreadsGiveTheSameBits) {

@@ -45,6 +45,26 @@ TEST(Scan, StaysOneLoopInTheProgram) {
             occurrences(compiled.program_text(ones({50})), "\n"));
 }
 
+TEST(Scan, MultipliesOutTheGradientOfARecurrentWeightAfterTheLoop) {
+  const Array xs = noise({5, 2, 8}, 1, DType::f64);
+  const auto loss = [&](bool unrolled) {
+    return [=](const Arrays& weights) {
+      const Step cell = [&](const Array& h, const Array& x) {
+        return std::pair{tanh(matmul(h, weights[0]) + weights[1] + matmul(x, weights[2])), Array()};
+      };
+      Array state = ones({2, 8}, DType::f64);
+      for (int t = 0; unrolled && t < 5; ++t) state = cell(state, xs[t]).first;
+      return sum(unrolled ? state : scan(cell, state, xs).first);
+    };
+  };
+  const Arrays weights{noise({8, 8}, 2, DType::f64), noise({8}, 3, DType::f64), noise({8, 8}, 4, DType::f64)};
+  const auto looped = jit(grad(loss(false)));
+  const Arrays expected = grad(loss(true))(weights);
+  for (std::size_t i = 0; i < weights.size(); ++i)
+    EXPECT_LT(max(abs(looped(weights)[i] - expected[i])).item<double>(), 1e-12);
+  EXPECT_EQ(occurrences(looped.program_text(weights), "f64[8,10]"), 2);
+}
+
 TEST(Scan, DifferentiatesAndMapsLikeTheUnrolledLoop) {
   // The arguments are a captured weight, the first state and the inputs.
   const auto recurrence = [](bool unrolled, bool reverse) {

@@ -67,6 +67,20 @@ TEST(Jit, FusesElementwiseChainsAndDropsWhatIsUnused) {
   EXPECT_EQ(occurrences(text, "tanh"), 1) << text;
 }
 
+TEST(Jit, DoesNotKeepScaledInputsBetweenTheirUses) {
+  const auto normalized = [](const Arrays& leaves, const Array& scale) {
+    const Arrays scaled = tree_map([&](const Array& x) { return x * scale; }, leaves);
+    Array total = 0;
+    for (const Array& x : scaled) total = total + sum(x);
+    return tree_map([&](const Array& x) { return x / total; }, scaled);
+  };
+  const Arrays leaves(8, counting({1024}));
+  const auto compiled = jit(normalized);
+  EXPECT_TRUE(same_bits(compiled(leaves, full({}, 3))[7], normalized(leaves, full({}, 3))[7]));
+  EXPECT_THAT(compiled.program_text(leaves, full({}, 3)),
+              ::testing::ContainsRegex("arena: [45]\\.[0-9] KiB"));
+}
+
 TEST(Jit, PrintsTheGraphWithItsScopes) {
   const Unary layer = [](const Array& x) {
     const NamedScope outer("encoder");

@@ -1,5 +1,8 @@
+#include <array>
 #include <future>
 #include <stdexcept>
+
+#include <unistd.h>
 
 #include "transforms/helpers.h"
 
@@ -35,6 +38,41 @@ TEST(ShardSum, AddsShardsPairwiseOnAnyNumberOfDevices) {
           << shards << " shards on " << count << " devices";
     }
   }
+}
+
+TEST(ShardSum, LoadsInOneFloatingPointModeOnEveryDevice) {
+  const auto load = [](RowRange /*rows*/) {
+    const volatile float tiny = 1e-30F;
+    return full({1}, tiny * 1e-10F > 0);
+  };
+  const auto on = [&](int count) {
+    return shard_sum(kColumnSums, {2, first_devices(count)}).over_rows(ones({}), 2, load);
+  };
+  EXPECT_TRUE(same_bits(on(1), on(2)));
+}
+
+TEST(ShardSum, RefusesAPmapInItsLoaderAtOnce) {
+  const auto load = [](RowRange /*rows*/) { return pmap(Unary(std::identity()))(ones({2})); };
+  EXPECT_TRUE(throws([&] { shard_sum(kColumnSums, {2, first_devices(2)}).over_rows(ones({}), 2, load); },
+                     {"busy", "jit or vmap"}));
+}
+
+TEST(ShardSum, NamesADeviceThatIsLate) {
+  // The late device goes on once the caller has said on stderr that it gave up.
+  std::array<int, 2> ends{};
+  ASSERT_EQ(::pipe(ends.data()), 0);
+  const int saved = ::dup(STDERR_FILENO);
+  ::dup2(ends[1], STDERR_FILENO);
+  const auto load = [&](RowRange rows) {
+    char letter = 0;
+    return full({1}, rows.begin == 0 ? 1 : ::read(ends[0], &letter, 1));
+  };
+  const auto total = shard_sum(kColumnSums, {2, first_devices(2), {std::chrono::milliseconds(1)}});
+  const auto result =
+      throws<DeadlineExceeded>([&] { total.over_rows(ones({}), 2, load); }, {"cpu:1 to finish its part"});
+  ::dup2(saved, STDERR_FILENO);
+  for (const int descriptor : {saved, ends[0], ends[1]}) ::close(descriptor);
+  EXPECT_TRUE(result);
 }
 
 TEST(ShardSum, LeavesEmptyShardsOut) {
