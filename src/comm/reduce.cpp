@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "base/numeric.h"
 
@@ -25,11 +26,12 @@ class BlockReduction {
     const auto half = static_cast<int>(pairwise_left_count(members));
     const T* left = over(first, half, space);
     const T* right = over(first + half, members - half, right_space.data());
-    // "a != a" lets NaN through.
     if (kind_ == Collective::Kind::all_max) {
-      std::transform(left, left + count_, right, space, [](T a, T b) { return a > b || a != a ? a : b; });
+      std::transform(left, left + count_, right, space,
+                     [](T a, T b) { return a > b || std::isnan(a) ? a : b; });
     } else if (kind_ == Collective::Kind::all_min) {
-      std::transform(left, left + count_, right, space, [](T a, T b) { return a < b || a != a ? a : b; });
+      std::transform(left, left + count_, right, space,
+                     [](T a, T b) { return a < b || std::isnan(a) ? a : b; });
     } else {
       std::transform(left, left + count_, right, space, [](T a, T b) {
         return static_cast<T>(static_cast<Wrapping<T>>(a) + static_cast<Wrapping<T>>(b));

@@ -98,8 +98,7 @@ void check_fingerprints(const Circle& circle) {
     if (other == first) continue;
     fail(
         "ranks disagree: rank {} is in {}, but rank {} is in {}. Every rank has to make the same collectives "
-        "in the "
-        "same order.",
+        "in the same order.",
         circle.rank(0), first, circle.rank(member), other);
   }
 }

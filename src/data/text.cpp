@@ -62,8 +62,7 @@ std::vector<Token> tokenize(std::string_view text, const std::vector<char32_t>& 
       append_character(code_point < ' ' ? U'\uFFFD' : code_point, character);
       fail(
           "{}:{}: the character \"{}\" (U+{:04X}) is not among the {} that the model knows. Replace it, or "
-          "train a "
-          "new model on text that has it.",
+          "train a new model on text that has it.",
           name, line_at(text, offset), character, static_cast<std::uint32_t>(code_point), code_points.size());
     }
     tokens.push_back(static_cast<Token>(tokens_by_code_point[code_point]));

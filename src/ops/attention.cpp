@@ -90,8 +90,7 @@ void check_shapes(const Shape& query, const Shape& key, const Shape& value, bool
       query != Shape{key[0], query[1], key[2], key[3]}) {
     fail(
         "attention: the query is {}, the key {} and the value {}. Give [batch, queries, heads, depth] and "
-        "twice "
-        "[batch, keys, heads, depth], with at least one key.",
+        "twice [batch, keys, heads, depth], with at least one key.",
         to_string(query), to_string(key), to_string(value));
   }
   if (causal && query[1] > key[1]) {

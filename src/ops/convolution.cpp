@@ -173,8 +173,7 @@ Attributes checked_attributes(std::string_view caller, std::size_t axes, const S
       kernel.back() % groups != 0) {
     fail(
         "{}: the input {} has {} channels, which the kernel {} does not cover in {} groups. End the kernel's "
-        "shape in "
-        "[in / groups, out], with an out that the groups divide.",
+        "shape in [in / groups, out], with an out that the groups divide.",
         caller, to_string(x), x.back(), to_string(kernel), groups);
   }
   return attributes_of(

@@ -45,10 +45,11 @@ bool Batching::only_mapped(std::size_t index) const {
 const Op& define_op(Op op) {
   const std::unique_lock lock(registry().mutex);
   const std::string name = op.name;
-  const auto [entry, is_new] = registry().ops.try_emplace(name, std::move(op));
+  const auto [entry, is_new] = registry().ops.insert({name, Op{}});
   if (!is_new)
     fail("there is already an op named \"{}\". Choose another name, or define the op once and share it.",
          name);
+  entry->second = std::move(op);
   return entry->second;
 }
 

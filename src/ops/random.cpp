@@ -31,7 +31,7 @@ const Op& kRandomBits = define_op({
     .batch = batch_leading_axes,
 });
 
-const Array& checked_key(std::string_view caller, const Array& key) {
+Array checked_key(std::string_view caller, const Array& key) {
   if (!type_of(key).matches({DType::u32, {2}})) {
     fail(
         "random::{}: the key is {}, but has to be u32[2]. Make one with random::key, or take one row of "
@@ -85,8 +85,7 @@ Array uniform(const Array& key, const Shape& shape, double minval, double maxval
   if (!(minval <= maxval))
     fail("random::uniform: the range [{}, {}) is reversed. Give minval first.", minval, maxval);
   // 23 random bits under the exponent of 1 give [1, 2).
-  const Array unit =
-      bitcast(right_shift(bits(checked_key("uniform", key), shape), 9) | 0x3F800000, DType::f32) - 1;
+  Array unit = bitcast(right_shift(bits(checked_key("uniform", key), shape), 9) | 0x3F800000, DType::f32) - 1;
   if (minval == 0 && maxval == 1) return unit;
   const auto low = static_cast<float>(minval);
   const float span = static_cast<float>(maxval) - low;

@@ -121,8 +121,7 @@ void check_not_leaked(const Array& x) {
   if (traced == nullptr || (is_tracing() && innermost->is_within(traced->trace))) return;
   fail(
       "the tracer {} has leaked out of the transformed function that made it, or to another thread. Return "
-      "it "
-      "from that function instead of storing it.",
+      "it from that function instead of storing it.",
       to_string(type_of(x)));
 }
 

@@ -25,8 +25,7 @@ Setting to_setting(const toml::node& node, const fs::path& file, std::string_vie
   if (!node.is_array()) {
     detail::fail(
         "{}:{}: \"{}\" is a table or a date. Write `key = value` lines of numbers, quoted text or lists, "
-        "with "
-        "no [section].",
+        "with no [section].",
         file.string(), node.source().begin.line, key);
   }
   std::vector<std::int64_t> numbers;

@@ -6,19 +6,21 @@
 namespace shoal::detail {
 namespace {
 
-Arrays apply_rounded(const Node& node, const Arrays& inputs) {
-  Attributes attributes = rewrite_nested(node.attributes, &apply_rounded);
-  if (node.op == "matmul" && inputs[0].dtype() == DType::f32)
-    attributes = attributes.with("operands", DType::bf16);
-  return apply_op(find_op(node.op), attributes, inputs);
-}
+struct ApplyRounded {
+  Arrays operator()(const Node& node, const Arrays& inputs) const {
+    Attributes attributes = rewrite_nested(node.attributes, ApplyRounded{});
+    if (node.op == "matmul" && inputs[0].dtype() == DType::f32)
+      attributes = attributes.with("operands", DType::bf16);
+    return apply_op(find_op(node.op), attributes, inputs);
+  }
+};
 
 }  // namespace
 
 FlatResult MixedPrecision::operator()(const FlatArguments& arguments, const TreeFunction& function) const {
   FlatResult result;
   const Closure closure = trace(types_of(arguments.leaves), keeping_skeleton(function, result.skeleton));
-  result.leaves = replay(*closure.graph, joined(arguments.leaves, closure.captures), &apply_rounded);
+  result.leaves = replay(*closure.graph, joined(arguments.leaves, closure.captures), ApplyRounded{});
   return result;
 }
 

@@ -1,4 +1,9 @@
-shoal_test(ops LABELS sanitize)
+# Under TSan this suite would take longer than all others together, and `kernels` covers the threads that it uses.
+if(SHOAL_SANITIZE STREQUAL "thread")
+  shoal_test(ops)
+else()
+  shoal_test(ops LABELS sanitize)
+endif()
 # Every element that the suite draws or compares passes through this file.
 set_source_files_properties(tensor.cpp PROPERTIES COMPILE_OPTIONS -O2)
 
