@@ -29,6 +29,9 @@ struct Source {
   std::function<Batch(Indices indices)> read{};
   /// Differs when the content does, so that a run refuses to resume on other data.
   std::string fingerprint{};
+  /// For data on a disk: how many consecutive examples are cheap to read together. Training then shuffles the
+  /// blocks, and the examples within a window of 256 of them. 0 shuffles all examples freely.
+  std::int64_t block = 0;
 };
 
 }  // namespace shoal::data
@@ -59,11 +62,12 @@ Source<Batch> from_arrays(const Batch& arrays) {
 
 /// What the file readers give.
 struct Examples {
-  /// u8 images [n, height, width, channels], or i32 tokens [n, context].
+  /// u8 images [n, height, width, channels], i32 tokens [n, context], or f32 features [n, ...].
   Array inputs{};
-  /// i32 classes [n], or the i32 tokens that follow the inputs [n, context]. No array for unlabelled data.
+  /// i32 classes [n], f32 values [n, 1], or the i32 tokens that follow the inputs [n, context]. No array for
+  /// unlabelled data.
   Array targets{};
-  /// False where a target is padding. No array when every target counts.
+  /// False where a target is padding, or each target's f32 weight. No array when every target counts.
   Array mask{};
   SHOAL_FIELDS(inputs, targets, mask)
 };

@@ -65,7 +65,7 @@ Batch first_example(const data::Source<Batch>& source) {
 template <class Batch>
 data::Source<Arrays> flatten_source(const data::Source<Batch>& source) {
   return {source.size, [read = source.read](data::Indices indices) { return tree_leaves(read(indices)); },
-          source.fingerprint};
+          source.fingerprint, source.block};
 }
 
 template <class Model, class Loss, class Batch>

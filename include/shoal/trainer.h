@@ -48,6 +48,9 @@ struct TrainerOptions {
   std::int64_t log_every = 1;
   /// Steps between the validations of `fit`. 0 validates only at the end.
   std::int64_t eval_every = 0;
+  /// When positive, `fit` stops after this many validations without a lower loss, and its result is the
+  /// weights that had the lowest. Without `eval_every` it then validates once an epoch.
+  std::int64_t patience = 0;
   /// Describes the model. It is saved with the weights, and must be the same on a resume.
   Metadata metadata{};
   /// More entries for config.toml. A resume reports those that changed.
@@ -73,7 +76,10 @@ struct StepReport {
 struct TrainingSummary {
   std::int64_t steps = 0;
   std::int64_t examples = 0;
+  /// Of the final weights.
   std::optional<Evaluation> validation{};
+  /// With `patience`: the step whose weights are the final ones.
+  std::optional<std::int64_t> best_step{};
 };
 
 /// The steps that `fit` takes on that many examples, as a learning-rate schedule needs to know.
@@ -191,7 +197,7 @@ class Trainer {
   /// For loops around `step`. It does nothing without a run folder.
   void save_checkpoint() { flat_.save_checkpoint(); }
 
-  /// A copy of the current weights, which later steps leave alone.
+  /// A copy of the current weights, which later steps leave alone. After `fit`, its final weights.
   [[nodiscard]] Model model() const { return tree_unflatten(like_, flat_.leaves()); }
 
   /// See `shoal::evaluate` and `shoal::predict`. A forward pass takes as many examples as a shard.

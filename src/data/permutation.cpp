@@ -10,15 +10,16 @@ namespace {
 /// Narrower halves reach some orders far more often than others.
 constexpr unsigned kMinHalfBits = 3;
 
-/// One step of SplitMix64.
+constexpr std::int64_t kWindowBlocks = 256;
+
+}  // namespace
+
 std::uint64_t mix(std::uint64_t x) {
   x += 0x9e3779b97f4a7c15;
   x = (x ^ (x >> 30U)) * 0xbf58476d1ce4e5b9;
   x = (x ^ (x >> 27U)) * 0x94d049bb133111eb;
   return x ^ (x >> 31U);
 }
-
-}  // namespace
 
 Permutation::Permutation(std::int64_t size, std::uint64_t seed, std::int64_t epoch)
     : size_(static_cast<std::uint64_t>(size)),
@@ -37,6 +38,23 @@ std::int64_t Permutation::operator[](std::int64_t position) const {
     value = left << half_bits_ | right;
   } while (value >= size_);
   return static_cast<std::int64_t>(value);
+}
+
+BlockPermutation::BlockPermutation(std::int64_t size, std::int64_t block, std::uint64_t seed,
+                                   std::int64_t epoch)
+    : size_(size),
+      block_(std::min(block, size)),
+      window_seed_(mix(mix(~seed) + static_cast<std::uint64_t>(epoch))),
+      blocks_(size / block_, seed, epoch) {}
+
+std::int64_t BlockPermutation::operator[](std::int64_t position) const {
+  const std::int64_t window = position / block_ / kWindowBlocks;
+  const std::int64_t start = window * kWindowBlocks * block_;
+  const Permutation within(std::min(kWindowBlocks * block_, size_ - start), window_seed_, window);
+  const std::int64_t place = start + within[position - start];
+  // A short last block stays last, so that all windows but one are equally long.
+  if (place / block_ == size_ / block_) return place;
+  return blocks_[place / block_] * block_ + place % block_;
 }
 
 }  // namespace shoal::detail

@@ -25,4 +25,20 @@ class Permutation {
   std::array<std::uint64_t, kRounds> keys_{};
 };
 
+/// A Permutation that keeps to a few blocks of consecutive examples at a time: see `Source::block`.
+class BlockPermutation {
+ public:
+  BlockPermutation(std::int64_t size, std::int64_t block, std::uint64_t seed, std::int64_t epoch);
+
+  [[nodiscard]] std::int64_t operator[](std::int64_t position) const;
+
+ private:
+  std::int64_t size_, block_;
+  std::uint64_t window_seed_;
+  Permutation blocks_;
+};
+
+/// One step of SplitMix64, for random numbers that are the same with every standard library.
+std::uint64_t mix(std::uint64_t x);
+
 }  // namespace shoal::detail

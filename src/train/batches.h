@@ -14,6 +14,8 @@ struct Batches {
   std::int64_t examples = 0;
   std::int64_t batch = 0;
   std::uint64_t seed = 0;
+  /// See `Source::block`.
+  std::int64_t block = 0;
 
   [[nodiscard]] std::int64_t per_epoch() const { return (examples - 1) / batch + 1; }
   [[nodiscard]] std::int64_t epoch(std::int64_t step) const { return step / per_epoch(); }
@@ -28,7 +30,13 @@ struct Batches {
 
   /// The examples in `rows` of the step's batch.
   [[nodiscard]] std::vector<std::int64_t> indices(std::int64_t step, RowRange rows) const {
-    const Permutation order(examples, seed, epoch(step));
+    return block > 0 ? pick(BlockPermutation(examples, block, seed, epoch(step)), step, rows)
+                     : pick(Permutation(examples, seed, epoch(step)), step, rows);
+  }
+
+ private:
+  template <class Order>
+  [[nodiscard]] std::vector<std::int64_t> pick(const Order& order, std::int64_t step, RowRange rows) const {
     std::vector<std::int64_t> chosen(static_cast<std::size_t>(rows.end - rows.begin));
     std::ranges::generate(chosen,
                           [&, position = start(step) + rows.begin]() mutable { return order[position++]; });

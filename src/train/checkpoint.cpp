@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 #include <functional>
+#include <sstream>
 #include <system_error>
 
 #include "base/fail.h"
@@ -18,6 +19,8 @@ constexpr const char* kVersionKey = "shoal.checkpoint";
 constexpr const char* kStepKey = "shoal.step";
 constexpr const char* kProcessorKey = "shoal.processor";
 constexpr std::string_view kIdentityPrefix = "shoal.run.";
+constexpr const char* kBestKey = "shoal.best";
+constexpr std::string_view kBestPrefix = "best.";
 constexpr std::string_view kModelPrefix = "model.";
 constexpr std::string_view kOptimizerPrefix = "optimizer.";
 constexpr std::string_view kFilePrefix = "step-";
@@ -63,7 +66,12 @@ Checkpoint read_checkpoint(const fs::path& file, std::int64_t step) {
                         take_prefixed(arrays, kOptimizerPrefix),
                         take_prefixed(metadata, kIdentityPrefix),
                         metadata[kProcessorKey]};
-  for (const char* key : {kVersionKey, kStepKey, kProcessorKey}) metadata.erase(key);
+  BestWeights& best = checkpoint.best = {take_prefixed(arrays, kBestPrefix)};
+  std::istringstream figures(metadata[kBestKey]);
+  figures.imbue(std::locale::classic());
+  if (!best.arrays.empty() && !(figures >> best.loss >> best.step >> best.validated))
+    fail<DataLoss>("{}: {} is malformed. Restore the file from a copy.", file.string(), kBestKey);
+  for (const char* key : {kVersionKey, kStepKey, kProcessorKey, kBestKey}) metadata.erase(key);
   checkpoint.model.metadata = std::move(metadata);
   return checkpoint;
 }
@@ -97,6 +105,10 @@ void CheckpointStore::save(const Checkpoint& checkpoint) const {
   add_prefixed(content.arrays, kModelPrefix, checkpoint.model.arrays);
   add_prefixed(content.arrays, kOptimizerPrefix, checkpoint.optimizer);
   add_prefixed(content.metadata, kIdentityPrefix, checkpoint.identity);
+  if (const BestWeights& best = checkpoint.best; !best.arrays.empty()) {
+    add_prefixed(content.arrays, kBestPrefix, best.arrays);
+    content.metadata[kBestKey] = fmt::format("{} {} {}", best.loss, best.step, best.validated);
+  }
   content.metadata[kVersionKey] = kVersion;
   content.metadata[kStepKey] = std::to_string(checkpoint.step);
   content.metadata[kProcessorKey] = checkpoint.processor;

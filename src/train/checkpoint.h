@@ -11,6 +11,16 @@
 
 namespace shoal::detail {
 
+/// What early stopping has seen.
+struct BestWeights {
+  /// Empty until the first validation.
+  NamedArrays arrays{};
+  double loss = 0;
+  std::int64_t step = 0;
+  /// The last step that was validated.
+  std::int64_t validated = 0;
+};
+
 /// All that a run needs to go on. Nothing in it depends on the devices.
 struct Checkpoint {
   /// Steps done.
@@ -21,6 +31,7 @@ struct Checkpoint {
   Metadata identity{};
   /// `Device::description` of the writer.
   std::string processor{};
+  BestWeights best{};
 };
 
 /// A folder of checkpoints, one file each. It need not exist before the first save.

@@ -69,7 +69,7 @@ Learner::Learner(const FlatModel& model, Objective objective, optim::Optimizer o
                  const TrainerOptions& options)
     : objective_(std::move(objective)),
       optimizer_(std::move(optimizer)),
-      batches_{objective_.source.size, options.batch, options.seed},
+      batches_{objective_.source.size, options.batch, options.seed, objective_.source.block},
       paths_(model.paths),
       variables_{copy_of(model.leaves), {}},
       sum_(std::bind_front(&Learner::differentiate, this), {options.shards, options.devices, options.wait}),

@@ -46,6 +46,7 @@ TrainerOptions complete(TrainerOptions options) {
   check_at_least(0, "checkpoint_every", options.checkpoint_every);
   check_at_least(1, "log_every", options.log_every);
   check_at_least(0, "eval_every", options.eval_every);
+  check_at_least(0, "patience", options.patience);
   if (options.resume && options.out.empty()) fail("resume is set, but out is empty. Name the run's folder.");
   for (const auto& [key, value] : options.metadata) {
     if (key.starts_with("shoal."))
@@ -81,6 +82,7 @@ Settings settings_of(const TrainerOptions& options) {
   settings["checkpoint-every"] = options.checkpoint_every;
   settings["log-every"] = options.log_every;
   settings["eval-every"] = options.eval_every;
+  if (options.patience > 0) settings["patience"] = options.patience;
   return settings;
 }
 
@@ -92,6 +94,7 @@ Metadata identity_of(const TrainerOptions& options, const FlatModel& model,
       {"frozen", to_string(Setting(options.frozen))},
       {"seed", std::to_string(options.seed)},
       {"shards", std::to_string(options.shards)}};
+  if (source.block > 0) identity["block"] = std::to_string(source.block);
   for (const auto& [path, value] : model.statics) identity["static." + path] = to_string(value);
   return identity;
 }

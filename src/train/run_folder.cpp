@@ -164,6 +164,7 @@ void RunFolder::save_summary(const TrainingSummary& summary) {
                  {"val_loss", nullptr},
                  {"val_accuracy", nullptr}};
   if (summary.validation) add_validation(object, *summary.validation);
+  if (summary.best_step) object["best_step"] = *summary.best_step;
   // Devices in one process share memory, and none can be lost.
   object["bytes_sent"] = 0;
   object["recoveries"] = 0;

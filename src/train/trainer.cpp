@@ -37,6 +37,9 @@ class FlatTrainer::State {
       options_.shards =
           checkpoint ? saved_shards(*checkpoint) : default_shards(options_, objective.source.size);
     }
+    if (options_.patience > 0 && options_.eval_every == 0)
+      options_.eval_every = Batches{objective.source.size, options_.batch}.per_epoch();
+    paths_ = model.paths;
     identity_ = identity_of(options_, model, objective.source);
     if (checkpoint) check_resumable(*checkpoint, options_, identity_);
     learner_ = std::make_unique<Learner>(model, std::move(objective), std::move(optimizer), options_);
@@ -48,6 +51,7 @@ class FlatTrainer::State {
 
   StepReport step(const Objective* validation) {
     if (folder_) folder_->mark_unfinished();
+    final_leaves_.clear();
     const double loss = saving_if_cancelled([&] { return learner_->train(step_); });
     check_loss(loss, "loss of", step_ + 1);
     const Batches& batches = learner_->batches();
@@ -56,6 +60,7 @@ class FlatTrainer::State {
 
     if (validation != nullptr && is_due(options_.eval_every))
       report.validation = try_to_validate(*validation);
+    if (report.validation) keep_if_best(best_, *report.validation);
     if (folder_ && (is_due(options_.log_every) || step_ == total_steps_ || report.validation))
       folder_->record(report);
     if (options_.checkpoint_every > 0 ? is_due(options_.checkpoint_every)
@@ -69,7 +74,15 @@ class FlatTrainer::State {
   TrainingSummary fit(const Objective* validation) {
     TrainingSummary summary;
     stopped_ = false;
-    while (step_ < total_steps_ && !stopped_) summary.validation = step(validation).validation;
+    final_leaves_.clear();
+    const bool stops_early = options_.patience > 0;
+    if (stops_early && validation == nullptr)
+      fail("patience is set, but there is nothing to validate on. Pass a source to fit.");
+    // A cancellation may have cut this step's validation short before the checkpoint was written.
+    if (stops_early && is_due(options_.eval_every) && best_.validated < step_)
+      keep_if_best(best_, saving_if_cancelled([&] { return validate(*validation); }));
+    while (step_ < total_steps_ && !stopped_ && !out_of_patience())
+      summary.validation = step(validation).validation;
     summary.steps = step_;
     summary.examples = learner_->batches().examples_before(step_);
 
@@ -79,8 +92,10 @@ class FlatTrainer::State {
     }
     if (summary.validation && summary.validation->count > 0)
       check_loss(summary.validation->loss, "validation loss after", step_);
+    NamedArrays weights = learner_->weights();
+    if (stops_early) weights = choose_best(summary, *validation);
     if (folder_) {
-      folder_->save_model({learner_->weights(), options_.metadata});
+      folder_->save_model({std::move(weights), options_.metadata});
       folder_->save_summary(summary);
     }
     return summary;
@@ -93,7 +108,8 @@ class FlatTrainer::State {
                               {learner_->weights(), options_.metadata},
                               learner_->optimizer_state(),
                               identity_,
-                              processor()});
+                              processor(),
+                              best_});
     saved_step_ = step_;
     saved_at_ = Clock::now();
   }
@@ -105,6 +121,9 @@ class FlatTrainer::State {
   void on_step(std::function<void(const StepReport&)> callback) { callbacks_.push_back(std::move(callback)); }
   void stop() { stopped_ = true; }
   [[nodiscard]] const Learner& learner() const { return *learner_; }
+  [[nodiscard]] const Arrays& leaves() const {
+    return final_leaves_.empty() ? learner_->leaves() : final_leaves_;
+  }
   [[nodiscard]] std::int64_t steps_done() const { return step_; }
   [[nodiscard]] std::int64_t total_steps() const { return total_steps_; }
   [[nodiscard]] int shards() const { return options_.shards; }
@@ -125,6 +144,7 @@ class FlatTrainer::State {
       fail("cannot resume {}: it has another model or optimizer. {}", folder, error.what());
     }
     saved_step_ = step_ = checkpoint.step;
+    if (options_.patience > 0) best_ = checkpoint.best;
     options_.log(fmt::format("Resuming {} after step {}.", folder, step_));
     if (checkpoint.processor != processor()) {
       options_.log(
@@ -134,7 +154,29 @@ class FlatTrainer::State {
   }
 
   [[nodiscard]] Evaluation validate(const Objective& validation) const {
-    return evaluate(learner_->leaves(), validation, evaluation_options());
+    return evaluate(leaves(), validation, evaluation_options());
+  }
+
+  void keep_if_best(BestWeights& best, const Evaluation& validation) const {
+    if (options_.patience == 0) return;
+    best.validated = step_;
+    if (!std::isfinite(validation.loss) || (!best.arrays.empty() && validation.loss >= best.loss)) return;
+    const NamedArrays weights = learner_->weights();
+    best = {tree_unflatten(weights, copy_of(tree_leaves(weights))), validation.loss, step_, step_};
+  }
+
+  [[nodiscard]] bool out_of_patience() const {
+    return !best_.arrays.empty() && (best_.validated - best_.step) / options_.eval_every >= options_.patience;
+  }
+
+  /// The last step competes too, but off the record, since a longer run would not have validated it.
+  NamedArrays choose_best(TrainingSummary& summary, const Objective& validation) {
+    BestWeights best = best_;
+    keep_if_best(best, *summary.validation);
+    final_leaves_ = select_named(paths_, learner_->leaves(), best.arrays);
+    summary.best_step = best.step;
+    if (best.step != step_) summary.validation = saving_if_cancelled([&] { return validate(validation); });
+    return best.arrays;
   }
 
   /// Nothing if it is cancelled, so that the step is still reported. Whatever comes next stops the run.
@@ -193,6 +235,10 @@ class FlatTrainer::State {
   Metadata identity_;
   std::unique_ptr<Learner> learner_;
   std::vector<std::function<void(const StepReport&)>> callbacks_;
+  std::vector<std::string> paths_;
+  BestWeights best_;
+  /// Where early stopping ended `fit`, until the next step.
+  Arrays final_leaves_;
   std::int64_t step_ = 0;
   std::optional<std::int64_t> saved_step_;
   Clock::time_point saved_at_ = Clock::now();
@@ -214,7 +260,7 @@ void FlatTrainer::on_step(std::function<void(const StepReport&)> callback) {
 }
 void FlatTrainer::stop() { state_->stop(); }
 void FlatTrainer::save_checkpoint() { state_->save_checkpoint(); }
-Arrays FlatTrainer::leaves() const { return copy_of(state_->learner().leaves()); }
+Arrays FlatTrainer::leaves() const { return copy_of(state_->leaves()); }
 EvaluationOptions FlatTrainer::evaluation_options() const { return state_->evaluation_options(); }
 std::int64_t FlatTrainer::steps_done() const { return state_->steps_done(); }
 std::int64_t FlatTrainer::total_steps() const { return state_->total_steps(); }
