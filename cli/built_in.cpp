@@ -45,7 +45,7 @@ std::int64_t count_elements(const NamedArrays& arrays) {
 }  // namespace
 
 Metadata BuiltIn::metadata() const {
-  Metadata entries;
+  Metadata entries = of_data;
   for_each_field(spec, [&](const char* key, const auto& value) { entries[key] = text_of(value); });
   if (vocabulary) entries["vocabulary"] = vocabulary->characters();
   return entries;
@@ -69,6 +69,9 @@ BuiltIn BuiltIn::load(const fs::path& path, const Log& log) {
   BuiltIn model;
   for_each_field(model.spec, [&](const char* key, auto& value) { parse(entry(key), value); });
   if (model.spec.reads_text()) model.vocabulary.emplace(entry("vocabulary").text);
+  for (const char* key : {kTableKey, kClassesKey}) {
+    if (weights.metadata.contains(key)) model.of_data[key] = weights.metadata.at(key);
+  }
   if (models::parameter_count(model.spec) != count_elements(weights.arrays) ||
       (model.vocabulary && model.vocabulary->size() != model.spec.outputs)) {
     refuse("{}: the weights do not have the sizes that its metadata gives. Restore it from a copy.",
@@ -78,18 +81,19 @@ BuiltIn BuiltIn::load(const fs::path& path, const Log& log) {
   return model;
 }
 
-void BuiltIn::check_fits(const data::Images& images, const fs::path& path) const {
-  if (images.shape == spec.input) return;
-  refuse("{}: the images are {}, but the model takes {}. Pass images of that size.", path.string(),
-         to_string(images.shape), to_string(spec.input));
-}
-
 std::int64_t BuiltIn::efficient_examples() const {
   return spec.reads_text() ? std::max<std::int64_t>(1, kEfficientTokens / spec.context) : kEfficientImages;
 }
 
 nn::Loss loss_of(const models::Network& network, const data::Examples& batch, nn::Pass& pass) {
-  return nn::cross_entropy(network(batch.inputs, pass), batch.targets, batch.mask);
+  const Array outputs = network(batch.inputs, pass);
+  if (is_floating(batch.targets.dtype())) return nn::squared_error(outputs, batch.targets);
+  if (!batch.mask.defined() || batch.mask.dtype() == DType::boolean)
+    return nn::cross_entropy(outputs, batch.targets, batch.mask);
+  // Class weights steer the loss alone: accuracy still counts every row once.
+  nn::Loss loss = nn::cross_entropy(outputs, batch.targets);
+  loss.sum = nn::cross_entropy(outputs, batch.targets, batch.mask).sum;
+  return loss;
 }
 
 NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe,

@@ -10,23 +10,28 @@
 
 namespace shoal::cli {
 
+/// A table's preparation, and the names of classes that came from folders.
+inline constexpr const char* kTableKey = "table";
+inline constexpr const char* kClassesKey = "classes";
+
 struct BuiltIn {
   models::Spec spec;
   /// Set for models of text.
   std::optional<data::Vocabulary> vocabulary{};
   models::Network network{};
+  /// What else the kind of data must remember, under the keys above.
+  Metadata of_data{};
 
   /// All that `load` needs besides the weights.
   [[nodiscard]] Metadata metadata() const;
   /// From a run folder, or from its model.safetensors.
   static BuiltIn load(const std::filesystem::path& path, const Log& log = {});
 
-  /// Throws unless the images, which come from `path`, are of the size that the model takes.
-  void check_fits(const data::Images& images, const std::filesystem::path& path) const;
   /// The examples that keep one thread efficient.
   [[nodiscard]] std::int64_t efficient_examples() const;
 };
 
+/// Cross-entropy for classes, and squared error for values.
 nn::Loss loss_of(const models::Network& network, const data::Examples& batch, nn::Pass& pass);
 
 /// How a training step computes the model.

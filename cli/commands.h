@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "data_settings.h"
 #include "shoal/cancellation.h"
 #include "shoal/device.h"
 #include "shoal/models.h"
@@ -39,11 +40,13 @@ int train(const TrainArguments& arguments, const Hardware& hardware);
 struct EvalArguments {
   std::string run, data;
   bool whole = false, json = false;
+  TableSpelling spelling{};
 };
 void eval(const EvalArguments& arguments, const Hardware& hardware);
 
 struct PredictArguments {
-  std::string run, data;
+  std::string run, data, id;
+  TableSpelling spelling{};
 };
 void predict(const PredictArguments& arguments, const Hardware& hardware);
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <csignal>
 #include <exception>
+#include <filesystem>
 #include <new>
 
 #include <CLI/CLI.hpp>
@@ -53,7 +54,20 @@ void add_settings(CLI::App& command, std::map<std::string, std::string>& given,
                   info.help)
             : add_text(command, name == "model" ? "MODEL" : "--" + name, info.placeholder, info.help,
                        [&given, name](const std::string& text) { given[name] = text; });
+    // A list may come in several flags.
+    if (std::string_view(info.placeholder).ends_with(",...")) option->join(',');
     option->group(info.group);
+  });
+}
+
+void add_spelling(CLI::App& command, TableSpelling& spelling) {
+  for_each_spelling_setting(spelling, [&]<class Field>(const SettingInfo& info, Field& field) {
+    const std::string name = std::string("--") + info.name;
+    if constexpr (std::is_same_v<Field, bool>) {
+      command.add_flag(name, field, info.help)->group(info.group);
+    } else {
+      add(command, name, info.placeholder, field, info.help, info.least)->group(info.group);
+    }
   });
 }
 
@@ -88,6 +102,11 @@ class CommandLine {
       const auto chosen = app_.get_subcommands();
       // The parser would list such words backwards, and only once nothing else is missing.
       const std::vector<std::string> unknown = app_.remaining(/*recurse=*/true);
+      if (std::error_code ignored;
+          !unknown.empty() && std::filesystem::is_regular_file(unknown.back(), ignored)) {
+        refuse("\"{}\" is not expected. For many files, put the pattern in quotes: --data 'parts/*.csv'.",
+               unknown.back());
+      }
       refuse("{}. See `shoal {}--help`.",
              unknown.empty() ? error.what() : fmt::format("\"{}\" is not expected", unknown.front()),
              chosen.empty() ? "" : chosen.front()->get_name() + " ");
@@ -134,15 +153,18 @@ class CommandLine {
         add_command("eval", "Measure a run's loss and accuracy", [this] { eval(eval_, hardware_); });
     add(command, "DIR", "", eval_.run, "The run folder")->required();
     add(command, "--data", "PATH", eval_.data, "As for train; the part that validates is scored")->required();
-    command.add_flag("--whole", eval_.whole, "Score all of a text, not only its last tenth");
+    add_spelling(command, eval_.spelling);
+    command.add_flag("--whole", eval_.whole, "Score all of the data, not only the part that validates");
     command.add_flag("--json", eval_.json, "Print one JSON object");
   }
 
   void add_predict() {
-    CLI::App& command =
-        add_command("predict", "Classify images, as CSV", [this] { predict(predict_, hardware_); });
+    CLI::App& command = add_command("predict", "Predict for each row or image, as CSV",
+                                    [this] { predict(predict_, hardware_); });
     add(command, "DIR", "", predict_.run, "The run folder")->required();
-    add(command, "--data", "FILE", predict_.data, "An IDX file of images, plain or gzip")->required();
+    add(command, "--data", "FILE", predict_.data, "Tables, images, or an IDX or NumPy file")->required();
+    add(command, "--id", "COLUMN", predict_.id, "Copy this column of a table into the predictions");
+    add_spelling(command, predict_.spelling);
   }
 
   void add_generate() {

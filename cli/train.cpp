@@ -10,6 +10,7 @@
 
 #include "built_in.h"
 #include "commands.h"
+#include "data_kind.h"
 #include "output.h"
 #include "profile.h"
 #include "shoal/random.h"
@@ -19,11 +20,6 @@ namespace shoal::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-struct Data {
-  data::Source<data::Examples> training, validation;
-  std::string description;
-};
 
 bool has_stepped(const fs::path& run) {
   std::error_code missing;
@@ -76,39 +72,9 @@ TrainSettings resolve(const Choices& choices, const std::optional<BuiltIn>& orig
   TrainSettings settings = choices.over(defaults);
   if (settings.data.empty()) {
     refuse("--data is missing. Pass {}.",
-           settings.spec.reads_text() ? "a UTF-8 text file" : "a folder of IDX files");
+           settings.spec.reads_text() ? "a UTF-8 text file" : "a table, a folder of images or an .npz file");
   }
   return settings;
-}
-
-/// Also sets the sizes of `model` that follow from the data, unless it has them from --init.
-Data read_text(const TrainSettings& settings, BuiltIn& model) {
-  if (settings.classes != 0) refuse("--classes is for images: a text has one per character. Leave it out.");
-  if (std::error_code ignored; fs::is_directory(settings.data, ignored)) {
-    refuse("{} is a folder, and {} learns from text. Pass a UTF-8 file, or train mlp or cnn on images.",
-           settings.data, settings.model);
-  }
-  const data::Text text(settings.data, model.vocabulary);
-  model.vocabulary = text.vocabulary();
-  model.spec.outputs = text.vocabulary().size();
-  return {text.training(model.spec.context), text.validation(model.spec.context),
-          fmt::format("{}, {} of them distinct; the last tenth validates", count_of(text.size(), "character"),
-                      model.spec.outputs)};
-}
-
-Data read_images(const TrainSettings& settings, BuiltIn& model) {
-  const std::int64_t classes = settings.classes != 0 ? settings.classes : model.spec.outputs;
-  const data::Images training = data::read_idx_folder(settings.data, data::Split::training, classes);
-  const data::Images validation =
-      data::read_idx_folder(settings.data, data::Split::validation, training.classes);
-  if (model.spec.input.empty()) model.spec.input = training.shape;
-  model.spec.outputs = training.classes;
-  model.check_fits(training, settings.data);
-  model.check_fits(validation, settings.data);
-  return {training.examples, validation.examples,
-          fmt::format("{} of {} in {} classes, and {} to validate", count_of(training.examples.size, "image"),
-                      fmt::join(training.shape, "x"), training.classes,
-                      count_of(validation.examples.size, "image"))};
 }
 
 /// The machine's memory, or the container's share of it.
@@ -139,7 +105,7 @@ void initialize(BuiltIn& model, const TrainSettings& settings, const std::option
   check_memory(model.spec, settings.recipe.optimizer);
   model.network = models::Network::init(random::key(settings.seed), model.spec);
   if (!origin) return;
-  BuiltIn expected{origin->spec, origin->vocabulary};
+  BuiltIn expected{origin->spec, origin->vocabulary, {}, origin->of_data};
   expected.spec.dropout = model.spec.dropout;
   // An lstm's weights do not depend on the length of its sequences.
   if (model.spec.kind == "lstm") expected.spec.context = model.spec.context;
@@ -153,6 +119,7 @@ void initialize(BuiltIn& model, const TrainSettings& settings, const std::option
 }
 
 std::string describe(const Evaluation& validation) {
+  if (!validation.metrics.contains("accuracy")) return fmt::format("loss {:.4f}", validation.loss);
   return fmt::format("loss {:.4f}, accuracy {:.2f}%", validation.loss,
                      100 * validation.metrics.at("accuracy"));
 }
@@ -166,10 +133,12 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
   const std::vector<Device> devices = hardware.start();
   const Choices choices(arguments);
   std::optional<BuiltIn> origin = load_origin(arguments, choices.text("init"));
-  const TrainSettings settings = resolve(choices, origin);
+  TrainSettings settings = resolve(choices, origin);
   check_optimizer_flags(arguments, settings.recipe.optimizer);
   BuiltIn model{settings.spec, origin ? origin->vocabulary : std::nullopt};
-  const Data data = model.spec.reads_text() ? read_text(settings, model) : read_images(settings, model);
+  if (origin) model.of_data = origin->of_data;
+  const DataKind& kind = kind_to_train(settings, model);
+  const TrainingData data = kind.read_training(settings, choices, model);
   initialize(model, settings, origin);
   origin.reset();
 
@@ -184,11 +153,12 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
                                          .checkpoint_every = settings.checkpoint_every,
                                          .log_every = settings.log_every,
                                          .eval_every = settings.eval_every,
+                                         .patience = settings.patience,
                                          .settings = to_settings(settings),
                                          .log = [&](const std::string& line) { progress.log(line); },
                                          .wait = {hardware.wait().timeout, signals.token()}});
   model.network = {};
-  progress.log(fmt::format("Data: {}.", data.description));
+  progress.log(fmt::format("Data: {}", data.description));
   progress.log(fmt::format("Model: {} with {}.", settings.model,
                            count_of(models::parameter_count(model.spec), "parameter")));
   progress.log(fmt::format("Training {} in batches of {}, cut into {}, on {} of {}.",
@@ -202,7 +172,8 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
   trainer.on_step([&](const StepReport& report) {
     // The first step compiles and touches its memory for the first time.
     if (arguments.profile && !profiler) profiler.emplace();
-    if (report.validation)
+    // Early stopping validates often; metrics.jsonl has those figures.
+    if (report.validation && settings.patience == 0)
       progress.log(fmt::format("step {}: validation {}", report.step, describe(*report.validation)));
     progress.update(report.step, report.loss);
   });
@@ -210,12 +181,20 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
   try {
     const TrainingSummary summary = trainer.fit(data.validation);
     const Evaluation& validation = summary.validation.value();
+    if (summary.best_step) {
+      progress.log(fmt::format("{} after step {}. The weights of step {} validated best, and are kept.",
+                               summary.steps < trainer.total_steps() ? "Stopped early" : "Finished",
+                               summary.steps, *summary.best_step));
+    }
     progress.log(fmt::format("Saved {}. On held-out data: {}.", arguments.out, describe(validation)));
     if (profiler) report_profile(*profiler, fs::path(arguments.out) / "trace.json");
-    print_figures({{"steps", std::to_string(summary.steps)},
-                   {"val_loss", figure(validation.loss)},
-                   {"val_accuracy", figure(validation.metrics.at("accuracy"))}},
-                  /*json=*/false);
+    model.network = trainer.model();
+    Figures figures{{"steps", std::to_string(summary.steps)}};
+    const EvaluationOptions scoring =
+        scoring_options(model, devices, {hardware.wait().timeout, signals.token()});
+    for (const auto& [name, value] : kind.scores(model, data.validation, validation, scoring))
+      figures.emplace_back("val_" + name, value);
+    print_figures(figures, /*json=*/false);
     return 0;
   } catch (const Cancelled& stop) {
     progress.log(fmt::format("{} To go on, run the same command with --resume.", stop.what()));

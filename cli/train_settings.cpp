@@ -52,7 +52,8 @@ Choices::Layer Choices::read(const fs::path& file) {
              file.string(), key);
     }
     std::string text = to_string(value);
-    if ((name == "data" || name == "init") && !text.empty()) text = (file.parent_path() / text).string();
+    if ((name == "data" || name == "val-data" || name == "init") && !text.empty())
+      text = (file.parent_path() / text).string();
     layer[name] = {text, fmt::format("{}: {}", file.string(), key)};
   }
   return layer;
@@ -89,10 +90,11 @@ TrainSettings Choices::over(TrainSettings defaults) const {
 }
 
 Settings to_settings(TrainSettings settings) {
-  for (std::string* path : {&settings.data, &settings.init}) {
-    std::error_code unnamed;  // Such as a pipe.
+  for (std::string* path : {&settings.data, &settings.input.validation_data, &settings.init}) {
+    std::error_code unnamed;  // Such as a pipe or a pattern.
     const fs::path canonical = fs::canonical(*path, unnamed);
     if (!unnamed) *path = canonical.string();
+    if (unnamed && !path->empty()) *path = fs::absolute(*path).string();
   }
   Settings entries;
   for_each_setting(settings, [&](const SettingInfo& info, const auto& field) {

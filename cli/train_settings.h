@@ -8,6 +8,7 @@
 
 #include "built_in.h"
 #include "commands.h"
+#include "data_settings.h"
 #include "shoal/models.h"
 #include "shoal/run.h"
 #include "values.h"
@@ -17,21 +18,13 @@ namespace shoal::cli {
 struct TrainSettings {
   std::string model{}, data{}, init{};
   std::int64_t classes = 0;
+  DataSettings input{};
   models::Spec spec{};
   models::Recipe recipe{};
   Computation computation{};
   int shards = 0;
   std::uint64_t seed = 0;
-  std::int64_t checkpoint_every = 0, log_every = 1, eval_every = 0;
-};
-
-struct SettingInfo {
-  const char* name;
-  const char* placeholder;
-  const char* group;
-  const char* help;
-  /// The smallest number allowed. Where it is 1, a 0 in TrainSettings means that the setting is not used.
-  int least = 0;
+  std::int64_t checkpoint_every = 0, log_every = 1, eval_every = 0, patience = 0;
 };
 
 /// Calls `visit(SettingInfo, field)` for each.
@@ -41,7 +34,8 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
   const char* group = "Options";
   visit(Info{"model", "", group, "linear, mlp, cnn, gpt-tiny, gpt-small, gpt2, gpt-300m or lstm"},
         settings.model);
-  visit(Info{"data", "PATH", group, "A folder of IDX images, or a UTF-8 text file"}, settings.data);
+  visit(Info{"data", "PATH", group, "A table, a pattern of tables, a folder of images, an .npz or a text"},
+        settings.data);
   visit(Info{"init", "DIR", group, "Start from the weights and sizes of another run"}, settings.init);
 
   auto& recipe = settings.recipe;
@@ -69,6 +63,11 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
   visit(Info{"decay-matrices-only", "", group, "Spare biases and norms; =false turns it off"},
         recipe.decay_matrices_only);
   visit(Info{"clip", "NORM", group, "The limit on the gradient norm; 0 for none"}, recipe.clip_norm);
+
+  visit(Info{"patience", "N", group, "Stop after N validations without gain, and keep the best weights"},
+        settings.patience);
+
+  for_each_data_setting(settings.input, visit);
 
   auto& spec = settings.spec;
   group = "Sizes (defaults come from MODEL)";

@@ -20,6 +20,16 @@ template <class... Arguments>
   throw InvalidArgument(fmt::format(format, std::forward<Arguments>(arguments)...));
 }
 
+/// A flag, which is also a key of config files.
+struct SettingInfo {
+  const char* name;
+  const char* placeholder;
+  const char* group;
+  const char* help;
+  /// The smallest number allowed. Where it is 1, a 0 in TrainSettings means that the setting is not used.
+  int least = 0;
+};
+
 /// A value as it was written, and where, such as "--batch".
 struct Written {
   std::string text;
