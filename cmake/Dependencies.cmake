@@ -5,6 +5,13 @@ find_package(nlohmann_json REQUIRED)
 find_package(tomlplusplus REQUIRED)
 find_package(utf8cpp REQUIRED)
 find_package(ZLIB REQUIRED)
+find_package(PNG REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(isal REQUIRED IMPORTED_TARGET libisal)
+pkg_check_modules(stb REQUIRED IMPORTED_TARGET stb)
+pkg_check_modules(turbojpeg REQUIRED IMPORTED_TARGET libturbojpeg)
+pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
+find_path(SHOAL_PROTOZERO_INCLUDE protozero/pbf_reader.hpp REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 
 # oneDNN's own package file asks for OpenCL's headers, which the CPU back end has no use for.

@@ -5,7 +5,8 @@ set -euo pipefail
 case "${1:-}" in
   build)
     packages=(g++ make cmake ninja-build ccache libdnnl-dev libhwy-dev libfmt-dev nlohmann-json3-dev
-      libtomlplusplus-dev libcli11-dev libutfcpp-dev zlib1g-dev libgtest-dev libgmock-dev)
+      libtomlplusplus-dev libcli11-dev libutfcpp-dev zlib1g-dev libgtest-dev libgmock-dev
+      pkgconf libisal-dev libprotozero-dev libzip-dev libpng-dev libturbojpeg0-dev libstb-dev)
     ;;
   demo) packages=(dataset-fashion-mnist) ;;
   lint) packages=(clang-format-19 clang-tidy-19 clang-tools-19 libomp-19-dev shellcheck python3-venv) ;;

@@ -2,12 +2,19 @@
 
 // The whole library.
 
+#include "shoal/coordinator.h"
 #include "shoal/core.h"
 #include "shoal/data.h"
+#include "shoal/dataset.h"
 #include "shoal/evaluation.h"
+#include "shoal/images.h"
 #include "shoal/models.h"
 #include "shoal/nn.h"
+#include "shoal/numpy.h"
 #include "shoal/optim.h"
+#include "shoal/records.h"
 #include "shoal/run.h"
+#include "shoal/tables.h"
+#include "shoal/tfrecord.h"
 #include "shoal/trainer.h"
 #include "shoal/weights.h"

@@ -1,41 +1,33 @@
 #include "data/file.h"
 
 #include <algorithm>
+#include <cctype>
 #include <cerrno>
+#include <cstdlib>
 #include <memory>
-#include <new>
 #include <system_error>
 #include <utility>
 
 #include <fcntl.h>
+#include <glob.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <zlib.h>
 
 #include "base/fail.h"
-#include "base/text.h"
+#include "data/stream.h"
 
 namespace shoal::detail {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr unsigned kReadChunk = 1U << 20U;
 constexpr mode_t kNewFileMode = 0666;
 
 std::string last_system_error() { return std::generic_category().message(errno); }
 
 bool means_full_disk(int error) { return error == ENOSPC || error == EDQUOT || error == EFBIG; }
-
-void grow(std::string& content, std::size_t size, const fs::path& path) {
-  try {
-    content.resize(size);
-  } catch (const std::bad_alloc&) {
-    fail<OutOfMemory>("{}: out of memory while making room for {} of it. Use a smaller file.", path.string(),
-                      format_bytes(size));
-  }
-}
 
 }  // namespace
 
@@ -59,6 +51,17 @@ File File::open_to_write(const fs::path& path) {
   File file(::open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, kNewFileMode), path);
   if (file.descriptor_ < 0) file.fail_to("create");
   file.seek(file.size());
+  return file;
+}
+
+File File::open_scratch() {
+  const char* chosen = std::getenv("TMPDIR");
+  const fs::path folder = chosen != nullptr && *chosen != '\0' ? chosen : "/var/tmp";
+  std::string name = (folder / "shoal-XXXXXX").string();
+  File file(::mkostemp(name.data(), O_CLOEXEC),
+            fmt::format("a scratch file in {} (TMPDIR chooses the folder)", folder.string()));
+  if (file.descriptor_ < 0) file.fail_to("create");
+  ::unlink(name.c_str());
   return file;
 }
 
@@ -88,6 +91,26 @@ std::size_t File::read(std::span<std::byte> destination) {
   }
   return done;
 }
+
+void File::read_at(std::uint64_t offset, std::span<std::byte> destination) const {
+  while (!destination.empty()) {
+    const ssize_t count =
+        ::pread(descriptor_, destination.data(), destination.size(), static_cast<off_t>(offset));
+    if (count == 0) fail<DataLoss>("{} ends before offset {}. Was it changed?", path_.string(), offset);
+    if (count > 0) {
+      offset += static_cast<std::uint64_t>(count);
+      destination = destination.subspan(static_cast<std::size_t>(count));
+    } else if (errno != EINTR) {
+      fail_to("read");
+    }
+  }
+}
+
+void File::expect_read(std::uint64_t offset, std::uint64_t length) const {
+  ::posix_fadvise(descriptor_, static_cast<off_t>(offset), static_cast<off_t>(length), POSIX_FADV_WILLNEED);
+}
+
+fs::path File::alias() const { return fmt::format("/proc/self/fd/{}", descriptor_); }
 
 void File::write(std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
@@ -122,28 +145,28 @@ bool File::try_lock() {
   fail_to("lock");
 }
 
-std::string read_file(const fs::path& path) {
-  File file = File::open_to_read(path);
-  const std::unique_ptr<gzFile_s, int (*)(gzFile)> stream(gzdopen(file.descriptor_, "rb"), gzclose);
-  if (!stream) file.fail_to("read");
-  file.descriptor_ = -1;  // The stream closes it.
-  gzbuffer(stream.get(), kReadChunk / 4);
+std::string read_file(const fs::path& path) { return decompress(InputStream::open(path)).read_rest(); }
 
-  std::string content;
-  for (int count = 1; count > 0;) {
-    const std::size_t size = content.size();
-    grow(content, size + kReadChunk, path);
-    count = gzread(stream.get(), &content[size], kReadChunk);
-    content.resize(size + static_cast<std::size_t>(std::max(count, 0)));
-  }
-  int status = Z_OK;
-  gzerror(stream.get(), &status);
-  if (status == Z_ERRNO) file.fail_to("read");
-  if (status != Z_OK) {
-    fail<DataLoss>("{}: the gzip data is {} after {} bytes of content. Fetch or copy the file again.",
-                   path.string(), status == Z_BUF_ERROR ? "truncated" : "damaged", content.size());
-  }
-  return content;
+std::vector<fs::path> match_files(const std::string& pattern) {
+  std::error_code ignored;
+  if (fs::exists(pattern, ignored)) return {pattern};
+  if (pattern.find_first_of("*?[{") == std::string::npos) File::open_to_read(pattern);  // Says why not.
+  glob_t found{};
+  const std::unique_ptr<glob_t, void (*)(glob_t*)> owner(&found, ::globfree);
+  ::glob(pattern.c_str(), GLOB_BRACE | GLOB_NOSORT, nullptr, &found);
+  std::vector<fs::path> files(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  std::erase_if(files, [&](const fs::path& file) { return fs::is_directory(file, ignored); });
+  if (files.empty()) fail("no file matches {}. Check the pattern.", pattern);
+  // By bytes, so that the order does not depend on the locale.
+  std::ranges::sort(files);
+  files.erase(std::unique(files.begin(), files.end()), files.end());
+  return files;
+}
+
+std::string extension_of(const fs::path& path) {
+  std::string extension = path.extension().string();
+  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return extension == ".gz" ? extension_of(path.stem()) : extension;
 }
 
 void create_folder(const fs::path& path) {

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace shoal::detail {
 
@@ -20,6 +21,10 @@ class File {
   /// Creates the file if need be, keeps its content, and stands at its end. Throws IoError.
   static File open_to_write(const std::filesystem::path& path);
 
+  /// A file without a name in TMPDIR, or else in /var/tmp, since /tmp is often memory. It goes with its
+  /// process.
+  static File open_scratch();
+
   File(File&& other) noexcept;
   File& operator=(File&&) = delete;
   ~File();
@@ -27,6 +32,12 @@ class File {
   [[nodiscard]] std::uint64_t size() const;
   /// Fills as much of `destination` as the file has left, and returns how much that is.
   std::size_t read(std::span<std::byte> destination);
+  /// Fills all of `destination` from `offset` on, without moving. Safe on several threads at once.
+  void read_at(std::uint64_t offset, std::span<std::byte> destination) const;
+  /// Lets the system start reading a part that will soon be wanted.
+  void expect_read(std::uint64_t offset, std::uint64_t length) const;
+  /// A path that opens this file anew, even if it has no name.
+  [[nodiscard]] std::filesystem::path alias() const;
   void write(std::span<const std::byte> bytes);
   void seek(std::uint64_t offset);
   /// Cuts the file at `size` and stands there.
@@ -40,7 +51,6 @@ class File {
   File(int descriptor, std::filesystem::path path);
   [[noreturn]] void fail_to(std::string_view action) const;
 
-  friend std::string read_file(const std::filesystem::path& path);
   friend void replace_file(const std::filesystem::path& path, const std::function<void(File&)>& write);
 
   int descriptor_;
@@ -49,6 +59,13 @@ class File {
 
 /// The whole file, decompressed if it is gzip. A pipe will do.
 std::string read_file(const std::filesystem::path& path);
+
+/// The file `pattern` if there is one, or else the matches of its `*`, `?`, `[]` and `{}`, sorted. Throws if
+/// there are none.
+std::vector<std::filesystem::path> match_files(const std::string& pattern);
+
+/// ".csv" for "a.CSV" and for "a.csv.gz".
+std::string extension_of(const std::filesystem::path& path);
 
 /// Creates the folder and its parents, unless it exists. A full disk throws IoError, and a bad path
 /// InvalidArgument.

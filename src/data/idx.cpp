@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <optional>
-#include <set>
 #include <utility>
 
 #include "base/fail.h"
 #include "data/file.h"
-#include "data/table.h"
+#include "data/labelled.h"
 #include "shoal/data.h"
 
 namespace shoal::data {
@@ -15,13 +14,12 @@ namespace {
 
 namespace fs = std::filesystem;
 using detail::fail;
+using detail::make_images;
 using detail::Table;
 
 constexpr std::size_t kWordBytes = 4;
 constexpr unsigned char kUnsignedByteType = 0x08;
 constexpr std::int64_t kValidationShare = 10;
-/// A label this far above all others, and further than they are many, is damage rather than a class.
-constexpr std::int64_t kSuspiciousLabelGap = 16;
 
 struct IdxFile {
   Shape shape;
@@ -87,18 +85,6 @@ std::vector<std::int32_t> read_labels(const fs::path& path) {
   return labels;
 }
 
-/// One more than the largest label that is not a stray.
-std::int64_t count_classes(const std::vector<std::int32_t>& labels) {
-  const std::set<std::int32_t> distinct(labels.begin(), labels.end());
-  const std::int64_t largest_gap = std::max<std::int64_t>(kSuspiciousLabelGap, std::ssize(distinct));
-  std::int64_t classes = *distinct.begin() + 1;
-  for (const std::int32_t label : distinct) {
-    if (label - classes > largest_gap) break;
-    classes = label + 1;
-  }
-  return classes;
-}
-
 std::optional<fs::path> find_file(const fs::path& folder, std::string_view part, std::string_view content,
                                   int rank) {
   for (const std::string_view extension : {"", ".gz"}) {
@@ -124,18 +110,6 @@ std::optional<Part> find_part(const fs::path& folder, std::string_view part) {
        images ? "labels-idx1" : "images-idx3", (images ? *images : *labels).filename().string());
 }
 
-Images make_images(Table pixels, std::optional<Table> labels, std::int64_t classes) {
-  detail::Checksum checksum;
-  pixels.add_to(checksum);
-  if (labels) labels->add_to(checksum);
-  Images images{
-      {pixels.rows(), {}, checksum.hex()}, {pixels.shape().begin() + 1, pixels.shape().end()}, classes};
-  images.examples.read = [pixels = std::move(pixels), labels = std::move(labels)](Indices indices) {
-    return Examples{pixels.gather(indices), labels ? labels->gather(indices) : Array()};
-  };
-  return images;
-}
-
 }  // namespace
 
 Images read_idx_folder(const fs::path& folder, Split split, std::int64_t classes) {
@@ -159,14 +133,7 @@ Images read_idx_folder(const fs::path& folder, Split split, std::int64_t classes
     fail("{} holds {} images, but {} holds {} labels. Pass files that belong together.",
          part->images.string(), count, part->labels.string(), labels.size());
   }
-  if (classes == 0) classes = count_classes(labels);
-  const auto stray = std::ranges::find_if(labels, [&](std::int32_t label) { return label >= classes; });
-  if (stray != labels.end()) {
-    fail(
-        "{}: label {} of example {} is out of range: the classes are 0 to {}. Fix the label, or train with "
-        "--classes {}.",
-        part->labels.string(), *stray, stray - labels.begin(), classes - 1, std::ranges::max(labels) + 1);
-  }
+  classes = detail::check_labels(part->labels.string(), labels, classes);
 
   std::int64_t begin = 0;
   std::int64_t end = count;

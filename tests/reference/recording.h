@@ -1,6 +1,7 @@
 #pragma once
 
-// The JSON files in this folder are results recorded from JAX 0.10. Each explains its own format.
+// The JSON files in this folder are results recorded from JAX 0.10 and TensorFlow 2.19. Each explains its own
+// format.
 
 #include <string>
 

@@ -1,0 +1,152 @@
+// The two ways to read files of records: as a dataset, and from a queue of names.
+
+#include <atomic>
+#include <utility>
+
+#include "data/file.h"
+#include "data/pipeline/cursor.h"
+#include "data/pipeline/record_file.h"
+#include "data/pipeline/waiting.h"
+
+namespace shoal::data {
+namespace {
+
+using detail::RecordFile;
+
+/// Closes the file at its end or at an error.
+std::optional<std::string_view> next_or_close(std::optional<RecordFile>& file) {
+  try {
+    if (const std::optional<std::string_view> record = file->next()) return record;
+  } catch (...) {
+    file.reset();
+    throw;
+  }
+  file.reset();
+  return std::nullopt;
+}
+
+Element keyed(Bytes key, Bytes value) {
+  static const Element kNames = Element::named({{"key", Bytes("")}, {"value", Bytes("")}});
+  std::vector<Value> values(2);
+  values[0] = std::move(key);
+  values[1] = std::move(value);
+  return kNames.with_values(std::move(values));
+}
+
+class FileRecords final : public detail::Cursor {
+ public:
+  FileRecords(std::vector<std::filesystem::path> paths, RecordFormat format, bool with_keys)
+      : paths_(std::move(paths)), format_(format), with_keys_(with_keys) {}
+
+  std::optional<Element> next(const WaitLimit& limit) override {
+    detail::check_cancelled(limit);
+    while (file_ || opened_ < std::ssize(paths_)) {
+      if (!file_) open(++opened_);
+      if (const std::optional<std::string_view> record = next_or_close(file_))
+        return with_keys_ ? keyed(file_->key(), std::string(*record)) : Element(Bytes(std::string(*record)));
+    }
+    return std::nullopt;
+  }
+
+  void archive(detail::Archive& archive) override {
+    archive.field(opened_, std::ssize(paths_));
+    if (!archive.present(file_.has_value())) return;
+    if (opened_ == 0) detail::Archive::damaged();
+    if (archive.reading()) open(opened_);
+    file_->archive(archive);
+  }
+
+ private:
+  void open(std::int64_t number) {
+    file_.emplace(paths_[static_cast<std::size_t>(number - 1)].string(), format_);
+  }
+
+  std::vector<std::filesystem::path> paths_;
+  RecordFormat format_;
+  bool with_keys_;
+  std::int64_t opened_ = 0;
+  std::optional<RecordFile> file_;
+};
+
+Dataset records_of(std::string_view pattern, const RecordFormat& format, bool with_keys) {
+  const std::vector<std::filesystem::path> paths = detail::match_files(std::string(pattern));
+  // Not their names, so that the files may move between a save and its restore.
+  return detail::make_dataset(
+      {fmt::format("read_{}records({} files, {})", with_keys ? "keyed_" : "", paths.size(),
+                   detail::check_format(format)),
+       [=](std::uint64_t /*epoch*/) { return std::make_unique<FileRecords>(paths, format, with_keys); }});
+}
+
+}  // namespace
+
+Dataset read_records(std::string_view pattern, const RecordFormat& format) {
+  return records_of(pattern, format, false);
+}
+
+Dataset read_keyed_records(std::string_view pattern, const RecordFormat& format) {
+  return records_of(pattern, format, true);
+}
+
+struct Reader::State {
+  /// Nothing if the open file has just ended.
+  std::optional<std::string_view> next_in_file() {
+    const std::optional<std::string_view> record = next_or_close(file);
+    ++(record ? records : completed);
+    return record;
+  }
+
+  std::string_view next(const Queue& files, const WaitLimit& limit) {
+    if (held_error) std::rethrow_exception(std::exchange(held_error, nullptr));
+    for (;;) {
+      if (!file) file.emplace(std::string(files.dequeue(limit).bytes().item()), format);
+      if (const std::optional<std::string_view> record = next_in_file()) return *record;
+    }
+  }
+
+  RecordFormat format;
+  detail::Turnstile turnstile;
+  std::optional<RecordFile> file;
+  /// An error that came after the first record of a batch, which is given first.
+  std::exception_ptr held_error;
+  std::atomic<std::int64_t> records = 0, completed = 0;
+};
+
+Reader::Reader(RecordFormat format) : state_(std::make_shared<State>()) {
+  detail::check_format(format);
+  state_->format = format;
+}
+
+Element Reader::read(const Queue& files, const WaitLimit& limit) const {
+  const detail::Turnstile::Turn turn(state_->turnstile, limit, "another thread's use of the reader");
+  std::string value(state_->next(files, limit));
+  return keyed(state_->file->key(), std::move(value));
+}
+
+Element Reader::read_up_to(const Queue& files, std::int64_t count, const WaitLimit& limit) const {
+  detail::check_positive("read_up_to", "the count", count);
+  const detail::Turnstile::Turn turn(state_->turnstile, limit, "another thread's use of the reader");
+  std::vector<std::string> keys;
+  std::vector<std::string> values;
+  std::optional<std::string_view> record = state_->next(files, limit);
+  try {
+    for (; record; record = std::ssize(values) < count ? state_->next_in_file() : std::nullopt) {
+      keys.push_back(state_->file->key());
+      values.emplace_back(*record);
+    }
+  } catch (const Error&) {
+    state_->held_error = std::current_exception();
+  }
+  return keyed(Bytes(keys), Bytes(values));
+}
+
+std::int64_t Reader::records_produced() const { return state_->records; }
+std::int64_t Reader::files_completed() const { return state_->completed; }
+
+void Reader::reset(const WaitLimit& limit) const {
+  const detail::Turnstile::Turn turn(state_->turnstile, limit, "another thread's use of the reader");
+  state_->file.reset();
+  state_->held_error = nullptr;
+  state_->records = state_->completed = 0;
+}
+
+}  // namespace shoal::data

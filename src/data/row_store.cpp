@@ -1,0 +1,66 @@
+#include "data/row_store.h"
+
+#include <algorithm>
+
+#include "data/table.h"
+
+namespace shoal::detail {
+namespace {
+
+constexpr std::size_t kBytesInMemory = std::size_t{4} << 20;
+/// Up to here, rows are shuffled freely. Runs resume into the order that these two give: keep them.
+constexpr std::size_t kFreelyShuffledBytes = std::size_t{64} << 20;
+constexpr std::size_t kBlockBytes = std::size_t{256} << 10;
+
+}  // namespace
+
+void RowStore::append(std::span<const std::byte> row) {
+  if (tail_.size() + row.size() > kBytesInMemory) {
+    if (!file_) file_.emplace(File::open_scratch());
+    file_->write(bytes_of(tail_));
+    checksum_of_file_.add(bytes_of(tail_));
+    bytes_in_file_ += tail_.size();
+    tail_.clear();
+  }
+  tail_.append(reinterpret_cast<const char*>(row.data()), row.size());
+  ++rows_;
+}
+
+void RowStore::read(data::Indices indices, std::span<std::byte> destination) const {
+  check_indices(indices, rows_);
+  for (std::size_t i = 0, run = 0; i < indices.size(); i += run) {
+    const std::uint64_t offset = static_cast<std::uint64_t>(indices[i]) * row_bytes_;
+    run = 1;
+    if (offset >= bytes_in_file_) {
+      std::ranges::copy(bytes_of(tail_).subspan(offset - bytes_in_file_, row_bytes_),
+                        destination.subspan(i * row_bytes_).begin());
+      continue;
+    }
+    while (i + run < indices.size() && indices[i + run] == indices[i + run - 1] + 1 &&
+           offset + run * row_bytes_ < bytes_in_file_) {
+      ++run;
+    }
+    announce(offset);
+    file_->read_at(offset, destination.subspan(i * row_bytes_, run * row_bytes_));
+  }
+}
+
+/// The other rows of a block will be wanted soon, and a disk gives them for little more than the first.
+void RowStore::announce(std::uint64_t offset) const {
+  const std::uint64_t number = offset / kBlockBytes;
+  if (announced_[number % announced_.size()].exchange(number + 1, std::memory_order_relaxed) != number + 1)
+    file_->expect_read(number * kBlockBytes, kBlockBytes);
+}
+
+std::int64_t RowStore::block() const {
+  if (bytes_in_file_ + tail_.size() <= kFreelyShuffledBytes) return 0;
+  return static_cast<std::int64_t>(std::max<std::size_t>(1, kBlockBytes / row_bytes_));
+}
+
+std::string RowStore::fingerprint() const {
+  Checksum checksum = checksum_of_file_;
+  checksum.add(bytes_of(tail_));
+  return checksum.hex();
+}
+
+}  // namespace shoal::detail

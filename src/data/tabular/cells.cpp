@@ -1,0 +1,239 @@
+#include "data/tabular/cells.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <chrono>
+#include <clocale>
+#include <cmath>
+#include <cwctype>
+
+#include <utf8.h>
+
+namespace shoal::detail {
+namespace {
+
+using data::DateOrder;
+using Marks = std::initializer_list<std::string_view>;
+
+constexpr std::string_view kNoBreakSpace = "\u00A0";
+constexpr std::string_view kNarrowSpace = "\u202F";
+/// Sums of squares of such numbers are still finite.
+constexpr double kLargestNumber = 1e140;
+
+bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
+char lower(char letter) {
+  return letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
+}
+
+bool is_one_of(std::string_view cell, Marks words) {
+  return std::ranges::any_of(
+      words, [&](std::string_view word) { return std::ranges::equal(cell, word, {}, lower); });
+}
+
+bool drop_prefix(std::string_view& text, Marks marks) {
+  const auto* found =
+      std::ranges::find_if(marks, [&](std::string_view mark) { return text.starts_with(mark); });
+  if (found != marks.end()) text.remove_prefix(found->size());
+  return found != marks.end();
+}
+
+bool drop_suffix(std::string_view& text, Marks marks) {
+  const auto* found =
+      std::ranges::find_if(marks, [&](std::string_view mark) { return text.ends_with(mark); });
+  if (found != marks.end()) text.remove_suffix(found->size());
+  return found != marks.end();
+}
+
+std::string_view take_digits(std::string_view& text) {
+  const std::string_view digits(text.begin(), std::ranges::find_if_not(text, is_digit));
+  text.remove_prefix(digits.size());
+  return digits;
+}
+
+std::optional<double> parse_plain(std::string_view text) {
+  double value = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
+  // Adding 0 turns -0 into 0, so that both are one label.
+  return error == std::errc() && end == text.end() && std::abs(value) <= kLargestNumber
+             ? std::optional(value + 0.0)
+             : std::nullopt;
+}
+
+/// Digits in groups, then perhaps a fraction and an exponent.
+std::optional<double> parse_grouped(std::string_view text, char decimal) {
+  std::string plain(take_digits(text));
+  const bool may_group = !plain.empty() && plain.size() <= 3 && plain.front() != '0';
+  while (may_group &&
+         drop_prefix(text, {decimal == '.' ? "," : ".", " ", "'", kNoBreakSpace, kNarrowSpace})) {
+    const std::string_view group = take_digits(text);
+    if (group.size() != 3) return std::nullopt;
+    plain += group;
+  }
+  if (text.starts_with(decimal)) {
+    text.remove_prefix(1);
+    plain.append(".").append(take_digits(text));
+  }
+  if (plain.empty() || (!text.empty() && lower(text.front()) != 'e')) return std::nullopt;
+  return parse_plain(plain.append(text));
+}
+
+/// One field of a date: a number, or the name of a month.
+struct Field {
+  int value = 0;
+  /// 0 for a name.
+  std::size_t digits = 0;
+};
+
+std::optional<Field> take_number(std::string_view& text, std::size_t most_digits) {
+  const std::string_view digits = take_digits(text);
+  if (digits.empty() || digits.size() > most_digits) return std::nullopt;
+  Field field{0, digits.size()};
+  std::from_chars(digits.begin(), digits.end(), field.value);
+  return field;
+}
+
+std::optional<Field> take_field(std::string_view& text) {
+  if (text.empty() || is_digit(text.front())) return take_number(text, 4);
+  constexpr std::array<std::string_view, 12> kMonths{"january",   "february", "march",    "april",
+                                                     "may",       "june",     "july",     "august",
+                                                     "september", "october",  "november", "december"};
+  const std::string_view word = text.substr(0, text.find_first_of(" -/.,"));
+  for (std::size_t month = 0; month < kMonths.size() && word.size() >= 3; ++month) {
+    if (!is_one_of(word, {kMonths[month].substr(0, word.size())})) continue;
+    text.remove_prefix(word.size());
+    return Field{static_cast<int>(month) + 1, 0};
+  }
+  return std::nullopt;
+}
+
+/// Days since 1970.
+std::optional<double> take_day(std::string_view& text, DateOrder order) {
+  std::array<Field, 3> fields;
+  std::array<char, 2> marks{};
+  for (std::size_t i = 0; i < fields.size(); ++i) {
+    const std::optional<Field> field = take_field(text);
+    if (!field) return std::nullopt;
+    fields[i] = *field;
+    if (i == marks.size()) break;
+    marks[i] = text.empty() ? '\0' : text.front();
+    if (!drop_prefix(text, {", ", ". ", "-", "/", ".", " "})) return std::nullopt;
+  }
+  auto [day, month, year] = fields;
+  const bool named = day.digits == 0 || month.digits == 0;
+  if (!named && (marks[0] != marks[1] || marks[0] == ' ' || marks[0] == ',')) return std::nullopt;
+  if (day.digits == 4) {
+    std::swap(day, year);
+  } else if (day.digits == 0 || (!named && order == DateOrder::month_first && marks[0] != '.')) {
+    std::swap(day, month);
+  } else if (!named && order == DateOrder::unknown && marks[0] != '.') {
+    return std::nullopt;
+  }
+  if (day.digits == 0 || (year.digits != 4 && year.digits != 2)) return std::nullopt;
+  // POSIX's rule for two digits.
+  if (year.digits == 2) year.value += year.value < 69 ? 2000 : 1900;
+  if (month.value > 12 || day.value > 31) return std::nullopt;
+  const auto date = std::chrono::year(year.value) / month.value / day.value;
+  if (!date.ok()) return std::nullopt;
+  return static_cast<double>(std::chrono::sys_days(date).time_since_epoch().count());
+}
+
+/// "Z", "UTC", "+05:30", "-0800" or "+01", in seconds.
+std::optional<double> parse_zone(std::string_view text) {
+  if (text.empty() || is_one_of(text, {"z", "utc", "gmt"})) return 0;
+  const double sign = text.front() == '-' ? -1 : 1;
+  std::optional<Field> hours = drop_prefix(text, {"+", "-"}) ? take_number(text, 4) : std::nullopt;
+  if (!hours) return std::nullopt;
+  std::optional<Field> minutes = drop_prefix(text, {":"}) ? take_number(text, 2) : Field();
+  if (hours->digits == 4) minutes = Field{std::exchange(hours->value, hours->value / 100) % 100};
+  if (!minutes || !text.empty() || hours->value > 23) return std::nullopt;
+  return sign * (hours->value * 3600 + minutes->value * 60);
+}
+
+/// Seconds from midnight in UTC.
+std::optional<double> parse_time(std::string_view text) {
+  std::optional<Field> hour = take_number(text, 2);
+  if (!drop_prefix(text, {":"})) return std::nullopt;
+  const std::optional<Field> minute = take_number(text, 2);
+  const std::optional<Field> second = drop_prefix(text, {":"}) ? take_number(text, 2) : Field();
+  if (!hour || !minute || !second || hour->value > 24 || minute->value > 59 || second->value > 60)
+    return std::nullopt;
+  const double fraction =
+      drop_prefix(text, {".", ","}) ? parse_plain("0." + std::string(take_digits(text))).value_or(0) : 0;
+  text = trim_cell(text);
+  if (drop_prefix(text, {"AM", "am"})) hour->value %= 12;
+  if (drop_prefix(text, {"PM", "pm"})) hour->value = hour->value % 12 + 12;
+  const std::optional<double> zone = parse_zone(trim_cell(text));
+  if (!zone) return std::nullopt;
+  return hour->value * 3600 + minute->value * 60 + second->value + fraction - *zone;
+}
+
+}  // namespace
+
+std::string_view trim_cell(std::string_view text) {
+  const auto is_visible = [](char letter) { return letter > ' ' && letter < '\x7f'; };
+  if (text.empty() || (is_visible(text.front()) && is_visible(text.back()))) return text;
+  const Marks spaces{" ", "\t", "\n", kNoBreakSpace, kNarrowSpace, "\u3000", "\uFEFF"};
+  while (drop_prefix(text, spaces) || drop_suffix(text, spaces)) {
+  }
+  return text;
+}
+
+std::string fold_text(std::string_view text) {
+  // This one locale, so that a name means the same on every machine.
+  static const locale_t kUnicode = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  if (!utf8::is_valid(text.begin(), text.end())) return std::string(text);
+  std::string folded;
+  bool gap = false;
+  for (auto next = text.begin(); next != text.end();) {
+    auto letter = static_cast<wint_t>(utf8::unchecked::next(next));
+    if (letter <= ' ' || letter == '_' || letter == U'\u00A0') {
+      gap = !folded.empty();
+      continue;
+    }
+    if (std::exchange(gap, false)) folded.push_back(' ');
+    if (letter < 0x80) letter = static_cast<wint_t>(lower(static_cast<char>(letter)));
+    if (letter >= 0x80 && kUnicode != nullptr) letter = ::towlower_l(letter, kUnicode);
+    utf8::unchecked::append(letter, std::back_inserter(folded));
+  }
+  return folded;
+}
+
+bool is_missing(std::string_view cell) {
+  return cell.empty() || (!is_digit(cell.back()) &&
+                          is_one_of(cell, {"na", "n/a", "#n/a", "<na>", "null", "nan", "nat", "\\n"}));
+}
+
+bool is_missing_number(std::string_view cell) {
+  return is_missing(cell) || (!is_digit(cell.back()) && is_one_of(cell, {"-", "--", "?", ".", "none"}));
+}
+
+std::optional<double> parse_number(std::string_view cell, char decimal) {
+  if (decimal == '.') {
+    if (const std::optional<double> value = parse_plain(cell)) return value;
+  }
+  if (std::ranges::none_of(cell, is_digit)) return std::nullopt;
+  const Marks minus{"-", "\u2212"};
+  const Marks currency{"$", "€", "£", "¥"};
+  bool negative = cell.starts_with('(') && cell.ends_with(')');
+  if (negative) cell = cell.substr(1, cell.size() - 2);
+  if (!negative && !drop_prefix(cell, {"+"})) negative = drop_prefix(cell, minus) || drop_suffix(cell, minus);
+  const bool percent = drop_suffix(cell, {"%"});
+  if (!percent && !drop_prefix(cell, currency)) drop_suffix(cell, currency);
+  cell = trim_cell(cell);
+  negative = negative || drop_prefix(cell, minus);
+  const std::optional<double> value = parse_grouped(cell, decimal);
+  if (!value) return std::nullopt;
+  return (negative ? -*value : *value) / (percent ? 100 : 1) + 0.0;
+}
+
+std::optional<double> parse_date(std::string_view cell, DateOrder order) {
+  constexpr double kDay = 86400;
+  const std::optional<double> day = take_day(cell, order);
+  if (!day) return std::nullopt;
+  if (cell.empty()) return *day * kDay;
+  const std::optional<double> time = drop_prefix(cell, {"T", ", ", " "}) ? parse_time(cell) : std::nullopt;
+  return time ? std::optional(*day * kDay + *time) : std::nullopt;
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,173 @@
+#include "input/parsers.h"
+
+#include <atomic>
+#include <cmath>
+#include <stdexcept>
+#include <thread>
+
+#include <zlib.h>
+
+#include "shoal/numpy.h"
+#include "shoal/records.h"
+#include "shoal/run.h"
+#include "shoal/tables.h"
+#include "shoal/tfrecord.h"
+#include "support/files.h"
+
+namespace shoal::test {
+namespace {
+
+namespace fs = std::filesystem;
+using namespace data;
+
+void require(bool condition, const char* what) {
+  if (!condition) throw std::logic_error(what);
+}
+
+std::string sample(const std::string& name) { return read_file("input/samples/" + name); }
+std::string tfrecord(const std::string& name) {
+  return read_file("reference/tfrecord/" + name + ".tfrecord");
+}
+
+Parser records_parser(const RecordFormat& format, std::vector<std::string> seeds) {
+  return {[format](std::string_view /*input*/, const fs::path& file) {
+            for (const Element& record : read_keyed_records(file.string(), format))
+              require(record.bytes("key").item().starts_with(file.string()), "a key lacks its file");
+          },
+          std::move(seeds)};
+}
+
+void require_finite(const Array& features) {
+  for (const float value : features.to_vector<float>())
+    require(std::isfinite(value), "a feature is not finite");
+}
+
+void read_table(std::string_view input, const fs::path& file) {
+  const TableFormat format{.skip_bad_rows = input.size() % 2 == 1};
+  const PreparedTable table = prepare_table(file, {.target = "y", .format = format});
+  require_finite(table.training.read(std::vector<std::int64_t>{0}).inputs);
+  const std::string json = table.preparation.to_json();
+  require(Preparation::from_json(json).to_json() == json, "a preparation changes when it is saved");
+  read_features(
+      file, table.preparation, 4, [](const FeatureRows& rows) { require_finite(rows.features); }, "", format);
+}
+
+void read_preparation(std::string_view input, const fs::path& /*file*/) {
+  const Preparation preparation = Preparation::from_json(input);
+  std::map<std::string, std::string> row;
+  for (const std::string& column : preparation.columns()) row[column] = column.size() % 2 == 0 ? "" : "1";
+  require(preparation.features({row}).size() == preparation.feature_count(), "the features are miscounted");
+}
+
+void read_example(std::string_view input, const fs::path& /*file*/) {
+  const std::map<std::string, FeatureSpec> features{
+      {"x", {DType::f32, {-1}}}, {"label", {DType::i64, {2}, Array(0)}}, {"name", {kBytes, {-1, 1}}}};
+  const std::string again = encode_example(decode_example(input));
+  require(encode_example(decode_example(again)) == again, "an example changes when it is written");
+  parse_example(Bytes(std::vector{std::string(input), again}), features);
+}
+
+/// A position without its checksum, which is then made to match, so that mutations get past it.
+Parser position_parser() {
+  const auto batches = std::make_shared<std::atomic<int>>();
+  const auto count = [batches](const Element& batch) { return ++*batches, batch; };
+  const auto expand = [](const Element& /*origin*/) { return Dataset::range(3); };
+  const Dataset dataset = Dataset::range(9)
+                              .interleave(expand, {})
+                              .zip(Dataset::from_tensors(Bytes("a")).repeat(30))
+                              .shuffle(3)
+                              .repeat(2)
+                              .batch(2)
+                              .map(count)
+                              .prefetch(1);
+  Iterator iterator = dataset.iterator();
+  iterator.next();
+  // The seed is the same every time once the next batch is ready.
+  while (*batches < 2) std::this_thread::yield();
+  const std::string saved = iterator.save();
+  return {[dataset](std::string_view input, const fs::path& /*file*/) {
+            std::string digits(8, '\0');
+            std::snprintf(digits.data(), 9, "%08lx",
+                          crc32_z(0, reinterpret_cast<const Bytef*>(input.data()), input.size()));
+            Iterator restored = dataset.restore(std::string(input) + digits);
+            for (int i = 0; i < 5; ++i) {
+              try {
+                restored.next();
+              } catch (const Error&) {
+                continue;  // A position may hold any error for a later element.
+              }
+            }
+          },
+          {saved.substr(0, saved.size() - 8)}};
+}
+
+/// Seeds with and without a checksum, since only the second kind lets mutations reach past it.
+Parser checkpoint_parser(const fs::path& scratch) {
+  const fs::path file = scratch / "run/checkpoints/step-000000003.safetensors";
+  fs::create_directories(file.parent_path());
+  save_weights(
+      file,
+      {{{"model.w", array({1.0F, 2.0F})}, {"best.w", array({1.0F, 3.0F})}, {"optimizer.count", array({3})}},
+       {{"shoal.checkpoint", "1"},
+        {"shoal.step", "3"},
+        {"shoal.best", "0.5 2 3"},
+        {"shoal.run.shards", "2"}}});
+  std::string unchecked = read_file(file);
+  for (const char* key : {"shoal.crc32", "shoal.version"}) unchecked[unchecked.find(key)] = 'S';
+  return {[=](std::string_view input, const fs::path& /*file*/) {
+            write_file(file, input);
+            load_run(scratch / "run", [](const std::string& /*line*/) {});
+          },
+          {read_file(file), unchecked}};
+}
+
+}  // namespace
+
+std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
+  const std::string table =
+      "x,kind,when,y\n1.5,a,2024-01-31 10:00+01:00,u\n\"2,000\",\"b,\"\"\",2024-02-01,v\n-3e2,a,\"1 Feb "
+      "2024\",u\n"
+      "NA,b,,v\n(4),\xE9,13/02/2024 1:05 PM,u\n";
+  const std::string european =
+      "\xEF\xBB\xBFtitle;\r\nx;y\r\n1,5;2\r\n1.000,5;3,5\r\n3 %;4\r\n\r\nTotal;9\r\n";
+  const auto by_path = [](auto read) {
+    return [read](std::string_view /*input*/, const fs::path& file) { read(file); };
+  };
+  const auto decode = [](std::string_view input, const fs::path& /*file*/) {
+    decode_csv(Bytes(std::string(input)), {0, 0.5F, "none", std::int64_t{1}, 0.5}, {.na_value = "NA"});
+  };
+  const TfExample example{{"x", std::vector{1.5F}},
+                          {"label", std::vector<std::int64_t>{-1, 300}},
+                          {"name", std::vector<std::string>{"a"}}};
+  return {
+      {"checkpoint", checkpoint_parser(scratch)},
+      {"csv_records", records_parser(CsvRecords(), {table})},
+      {"decode_csv", {decode, {"1,2.5,\"a,\"\"b\", -7 ,0x1p3", "+1,1e-46,,NA,nan\r"}}},
+      {"example", {read_example, {encode_example(example)}}},
+      {"fixed_length", records_parser(FixedLengthRecords{3, 2, 1}, {"hhabcdeff"})},
+      {"idx", {by_path(read_idx_images), {idx_file({2, 2, 2}, "abcdefgh")}}},
+      {"image",
+       {[](std::string_view input, const fs::path& /*file*/) { decode_image(input); },
+        {sample("ramp.png"), sample("ramp.jpg"), sample("grey16.png")}}},
+      {"lines", records_parser(TextLines{1}, {table, tfrecord("gzip")})},
+      {"npy", {by_path(load_npy), {sample("counting.npy")}}},
+      {"npz", {by_path(load_npz), {sample("counting.npz")}}},
+      {"position", position_parser()},
+      {"preparation",
+       {read_preparation,
+        {prepare_table(write_file(scratch / "seed.csv", european), {.target = "y"}).preparation.to_json()}}},
+      {"table", {read_table, {table, european}}},
+      {"text", {by_path([](const fs::path& file) { Text{file}; }), {"über\r\nall\n"}}},
+      {"tfrecord", records_parser(TfRecords(), {tfrecord("plain"), tfrecord("gzip"), tfrecord("zlib")})}};
+}
+
+bool try_parser(const Parser& parser, std::string_view input, const fs::path& scratch) {
+  try {
+    parser.read(input, write_file(scratch / "input", input));
+    return true;
+  } catch (const InvalidArgument&) {
+    return false;
+  }
+}
+
+}  // namespace shoal::test
