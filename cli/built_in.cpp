@@ -69,7 +69,7 @@ BuiltIn BuiltIn::load(const fs::path& path, const Log& log) {
   BuiltIn model;
   for_each_field(model.spec, [&](const char* key, auto& value) { parse(entry(key), value); });
   if (model.spec.reads_text()) model.vocabulary.emplace(entry("vocabulary").text);
-  for (const char* key : {kTableKey, kClassesKey}) {
+  for (const char* key : {kTableKey, kClassesKey, kHoldoutKey}) {
     if (weights.metadata.contains(key)) model.of_data[key] = weights.metadata.at(key);
   }
   if (models::parameter_count(model.spec) != count_elements(weights.arrays) ||

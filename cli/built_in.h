@@ -10,9 +10,10 @@
 
 namespace shoal::cli {
 
-/// A table's preparation, and the names of classes that came from folders.
+/// A table's preparation, the names of the classes of images, and which examples training held out.
 inline constexpr const char* kTableKey = "table";
 inline constexpr const char* kClassesKey = "classes";
+inline constexpr const char* kHoldoutKey = "holdout";
 
 struct BuiltIn {
   models::Spec spec;

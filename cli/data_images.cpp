@@ -1,12 +1,61 @@
-// Images for the commands.
+// Images and arrays for the commands: folders by class, IDX, CIFAR-10 and NumPy's files.
+
+#include <algorithm>
+#include <filesystem>
 
 #include <fmt/format.h>
 
 #include "data_kind.h"
-#include "shoal/math.h"
+#include "shoal/images.h"
+#include "shoal/numpy.h"
 
 namespace shoal::cli {
 namespace {
+
+namespace fs = std::filesystem;
+
+enum class Layout : std::uint8_t { idx, cifar, npz, by_class };
+
+Layout layout_of(const fs::path& path) {
+  std::error_code error;
+  if (fs::is_regular_file(path, error)) {
+    if (has_extension(path.string(), {".npz"})) return Layout::npz;
+    refuse(
+        "{} is not a folder of images or an .npz file. If it is a table, name the column to predict with "
+        "--target.",
+        path.string());
+  }
+  Layout layout = Layout::idx;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path, error)) {
+    const std::string name = entry.path().filename().string();
+    if (name.find("-ubyte") != std::string::npos) return Layout::idx;
+    if (name.starts_with("data_batch_1.bin")) return Layout::cifar;
+    if (name == "data_batch_1")
+      refuse("{} is CIFAR-10's Python version. Fetch its binary version.", path.string());
+    if (entry.is_directory(error) && !name.starts_with('.')) layout = Layout::by_class;
+  }
+  return layout;
+}
+
+/// A folder's name cannot hold a slash.
+std::vector<std::string> class_names(const BuiltIn& model) {
+  std::vector<std::string> names;
+  if (!model.of_data.contains(kClassesKey)) return names;
+  for (const fs::path& name : fs::path(model.of_data.at(kClassesKey))) names.push_back(name.string());
+  if (std::ssize(names) != model.spec.outputs)
+    refuse("the model's classes do not match its outputs. Restore it from a copy.");
+  return names;
+}
+
+Shape parse_size(const std::string& text) {
+  std::string list = text;
+  std::ranges::replace(list, 'x', ',');
+  Shape size;
+  parse({list, "--image-size", 1}, size);
+  if (size.size() == 1) size.push_back(size.front());
+  if (size.size() != 2) refuse("--image-size is \"{}\". Write a height and a width, such as 48x64.", text);
+  return size;
+}
 
 void check_fits(const BuiltIn& model, const data::Images& images, const std::string& path) {
   if (images.shape == model.spec.input) return;
@@ -14,50 +63,110 @@ void check_fits(const BuiltIn& model, const data::Images& images, const std::str
          to_string(images.shape), to_string(model.spec.input));
 }
 
+/// `shape` and `classes` may be empty and 0, for the data to decide.
+data::SplitImages read_split(const std::string& path, const BuiltIn& model, const Shape& shape,
+                             std::int64_t classes, const data::Holdout& holdout) {
+  const Layout layout = layout_of(path);
+  if (layout == Layout::by_class) return data::read_image_folder(path, {shape, class_names(model), holdout});
+  if (layout == Layout::cifar) return data::read_cifar10_folder(path);
+  if (layout == Layout::npz) return data::read_npz_split(path, holdout, classes);
+  const data::Images training = data::read_idx_folder(path, data::Split::training, classes);
+  return {training, data::read_idx_folder(path, data::Split::validation, training.classes)};
+}
+
+/// Both parts of labelled data for a model whose sizes are known.
+TrainingData read_for(const BuiltIn& model, const std::string& path, const data::Holdout& holdout) {
+  data::SplitImages images;
+  if (layout_of(path) == Layout::idx) {
+    images.validation = data::read_idx_folder(path, data::Split::validation, model.spec.outputs);
+  } else {
+    images = read_split(path, model, model.spec.input, model.spec.outputs, holdout);
+  }
+  check_fits(model, images.validation, path);
+  if (images.validation.classes != model.spec.outputs)
+    refuse("{} has {} classes, but the model has {}. Pass data of its classes.", path,
+           images.validation.classes, model.spec.outputs);
+  return {images.training.examples, images.validation.examples, ""};
+}
+
+bool names_image_files(const std::string& path) {
+  std::error_code ignored;
+  return has_extension(path, {".png", ".jpg", ".jpeg", "*", "}"}) || fs::is_directory(path, ignored);
+}
+
+data::Images read_unlabelled(const std::string& path) {
+  if (has_extension(path, {".npy", ".npz"})) return data::read_numpy_inputs(path);
+  return has_extension(path, {".bin", ".bin.gz"}) ? data::read_cifar10_files(path)
+                                                  : data::read_idx_images(path);
+}
+
 class ImageKind final : public DataKind {
   TrainingData read_training(TrainSettings& settings, const Choices& /*choices*/,
                              BuiltIn& model) const override {
+    const DataSettings& input = settings.input;
+    if (!input.image_size.empty() && layout_of(settings.data) != Layout::by_class)
+      refuse("--image-size is for folders of PNG and JPEG files. Leave it out.");
+    Shape shape = input.image_size.empty() ? model.spec.input : parse_size(input.image_size);
+    if (shape.size() == 2 && model.spec.input.size() == 3) shape.push_back(model.spec.input.back());
     const std::int64_t classes = settings.classes != 0 ? settings.classes : model.spec.outputs;
-    const data::Images training = data::read_idx_folder(settings.data, data::Split::training, classes);
-    const data::Images validation =
-        data::read_idx_folder(settings.data, data::Split::validation, training.classes);
-    if (model.spec.input.empty()) model.spec.input = training.shape;
-    model.spec.outputs = training.classes;
-    check_fits(model, training, settings.data);
-    check_fits(model, validation, settings.data);
-    return {training.examples, validation.examples,
-            fmt::format("{} of {} in {} classes, and {} to validate.",
-                        count_of(training.examples.size, "image"), fmt::join(training.shape, "x"),
-                        training.classes, count_of(validation.examples.size, "image"))};
+    const data::SplitImages images = read_split(settings.data, model, shape, classes, holdout_of(settings));
+    if (!images.held_out && !input.validation_share.empty())
+      refuse("{} has its own part that validates. Leave out --val-share.", settings.data);
+    if (settings.classes != 0 && settings.classes != images.training.classes)
+      refuse("{} has {} classes. Leave out --classes.", settings.data, images.training.classes);
+
+    if (model.spec.input.empty()) model.spec.input = images.training.shape;
+    model.spec.outputs = images.training.classes;
+    if (!images.classes.empty())
+      model.of_data[kClassesKey] = fmt::format("{}", fmt::join(images.classes, "/"));
+    check_fits(model, images.training, settings.data);
+    check_fits(model, images.validation, settings.data);
+    TrainingData data{images.training.examples, images.validation.examples, ""};
+    if (!input.validation_data.empty()) {
+      const TrainingData other = read_for(model, input.validation_data, {.share = 0});
+      data.validation = other.validation.size > 0 ? other.validation : other.training;
+    }
+    accept_split(data, settings, images.held_out && input.validation_data.empty(), model);
+    const char* noun = model.spec.input.size() == 3 ? "image" : "example";
+    data.description = fmt::format("{} of {} in {} classes, and {} to validate.",
+                                   count_of(data.training.size, noun), fmt::join(model.spec.input, "x"),
+                                   model.spec.outputs, count_of(data.validation.size, noun));
+    return data;
   }
 
-  [[nodiscard]] data::Source<data::Examples> read_scored(const EvalArguments& arguments,
-                                                         const BuiltIn& model) const override {
-    if (arguments.whole)
-      refuse("--whole is for text, and {} classifies images. Leave it out.", arguments.run);
-    const data::Images images =
-        data::read_idx_folder(arguments.data, data::Split::validation, model.spec.outputs);
-    check_fits(model, images, arguments.data);
-    return images.examples;
+  [[nodiscard]] Source read_scored(const EvalArguments& arguments, const BuiltIn& model) const override {
+    return held_out_or_all(arguments, model, [&](const data::Holdout& holdout) {
+      TrainingData parts = read_for(model, arguments.data, holdout);
+      if (arguments.whole && parts.validation.size > 0)
+        refuse("{} has its own part that validates, which is scored. Leave out --whole.", arguments.data);
+      return parts;
+    });
   }
 
   void predict(const PredictArguments& arguments, const BuiltIn& model,
                const EvaluationOptions& options) const override {
-    const data::Images images = data::read_idx_images(arguments.data);
+    if (!arguments.id.empty())
+      refuse("--id is for tables, and {} classifies images. Leave it out.", arguments.run);
+
+    const std::vector<fs::path> files =
+        names_image_files(arguments.data) ? data::list_images(arguments.data) : std::vector<fs::path>();
+    const data::Images images =
+        files.empty() ? read_unlabelled(arguments.data) : data::read_image_files(files, model.spec.input);
     check_fits(model, images, arguments.data);
-    const auto classify = [](const models::Network& network, const data::Examples& batch) {
-      nn::Pass pass = nn::Pass::evaluation();
-      const Array logits = network(batch.inputs, pass);
-      return std::pair{argmax(logits), max(softmax(logits), -1)};
+    const std::vector<std::string> names = class_names(model);
+    print_result(files.empty() ? "prediction,probability\n" : "file,prediction,probability\n");
+    auto file = files.begin();
+    const auto print = [&](const data::Examples& /*batch*/, const std::vector<float>& probabilities) {
+      std::string csv;
+      for (auto row = probabilities.begin(); row != probabilities.end(); row += model.spec.outputs) {
+        const auto best = std::max_element(row, row + model.spec.outputs);
+        if (!files.empty()) csv += csv_cell((file++)->string()) + ',';
+        csv += fmt::format("{},{:.4f}\n",
+                           names.empty() ? std::to_string(best - row) : csv_cell(names[best - row]), *best);
+      }
+      print_result(csv);
     };
-    const auto [best, probability] = shoal::predict(model.network, classify, images.examples, options);
-    const std::vector<std::int32_t> classes = best.to_vector<std::int32_t>();
-    const std::vector<float> probabilities = probability.to_vector<float>();
-    std::string csv = "prediction,probability\n";
-    for (std::size_t row = 0; row < classes.size(); ++row) {
-      csv += fmt::format("{},{:.4f}\n", classes[row], probabilities[row]);
-    }
-    print_result(csv);
+    Predictor(model, options).for_each_batch(images.examples, /*raw=*/false, print);
   }
 };
 

@@ -2,18 +2,23 @@
 
 // What the commands need from each kind of data: text, images and tables.
 
+#include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "built_in.h"
 #include "commands.h"
 #include "output.h"
+#include "shoal/holdout.h"
 #include "train_settings.h"
 
 namespace shoal::cli {
 
+using Source = data::Source<data::Examples>;
+
 struct TrainingData {
-  data::Source<data::Examples> training, validation;
+  Source training, validation;
   /// Whole sentences, on one line or more.
   std::string description;
 };
@@ -28,11 +33,10 @@ class DataKind {
   virtual TrainingData read_training(TrainSettings& settings, const Choices& choices,
                                      BuiltIn& model) const = 0;
 
-  [[nodiscard]] virtual data::Source<data::Examples> read_scored(const EvalArguments& arguments,
-                                                                 const BuiltIn& model) const = 0;
+  [[nodiscard]] virtual Source read_scored(const EvalArguments& arguments, const BuiltIn& model) const = 0;
 
   /// What to report of a model that had `evaluation` on `source`: by default, loss and accuracy.
-  [[nodiscard]] virtual Figures scores(const BuiltIn& model, const data::Source<data::Examples>& source,
+  [[nodiscard]] virtual Figures scores(const BuiltIn& model, const Source& source,
                                        const Evaluation& evaluation, const EvaluationOptions& options) const;
 
   /// Prints CSV.
@@ -42,11 +46,47 @@ class DataKind {
 
 const DataKind& text_kind();
 const DataKind& image_kind();
+const DataKind& table_kind();
 
+/// Throws if a flag was given that this kind has no use for.
 const DataKind& kind_to_train(const TrainSettings& settings, const BuiltIn& model);
 /// What a trained model reads.
 const DataKind& kind_of(const BuiltIn& model);
 
 EvaluationOptions scoring_options(const BuiltIn& model, std::vector<Device> devices, const WaitLimit& wait);
+
+// What the kinds share.
+
+/// In any letter case.
+bool has_extension(std::string_view path, std::initializer_list<std::string_view> extensions);
+
+/// None if there is --val-data.
+data::Holdout holdout_of(const TrainSettings& settings);
+/// Throws if either part is empty. Notes in `model` which examples were held out, if any were.
+void accept_split(const TrainingData& data, const TrainSettings& settings, bool held_out, BuiltIn& model);
+/// The examples that the model's training held out, if this is its data and `arguments` do not ask for all;
+/// or else all. `read` gives the part that trains and the part that validates.
+Source held_out_or_all(const EvalArguments& arguments, const BuiltIn& model,
+                       const std::function<TrainingData(const data::Holdout&)>& read);
+
+/// The forward pass, compiled once for all the batches of a command.
+class Predictor {
+ public:
+  Predictor(const BuiltIn& model, const EvaluationOptions& options);
+
+  /// One row per example: the probabilities of the classes, or with `raw` the outputs as they are.
+  [[nodiscard]] std::vector<float> operator()(const Array& inputs, bool raw) const;
+  /// For every example of `source` in order, a bounded number at a time.
+  void for_each_batch(
+      const Source& source, bool raw,
+      const std::function<void(const data::Examples&, const std::vector<float>&)>& take) const;
+
+ private:
+  std::function<Array(const Array&, bool)> forward_;
+  std::int64_t batch_;
+};
+
+/// Users' text as a CSV cell that a spreadsheet shows as it is, and never runs as a formula.
+std::string csv_cell(std::string_view text);
 
 }  // namespace shoal::cli

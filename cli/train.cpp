@@ -105,7 +105,7 @@ void initialize(BuiltIn& model, const TrainSettings& settings, const std::option
   check_memory(model.spec, settings.recipe.optimizer);
   model.network = models::Network::init(random::key(settings.seed), model.spec);
   if (!origin) return;
-  BuiltIn expected{origin->spec, origin->vocabulary, {}, origin->of_data};
+  BuiltIn expected{origin->spec, origin->vocabulary, {}, model.of_data};
   expected.spec.dropout = model.spec.dropout;
   // An lstm's weights do not depend on the length of its sequences.
   if (model.spec.kind == "lstm") expected.spec.context = model.spec.context;
