@@ -11,7 +11,7 @@ namespace shoal::cli {
 
 /// How a table's file is written. Every command that reads tables takes these.
 struct TableSpelling {
-  std::string separator{}, decimal{}, encoding{}, date_order{};
+  std::string separator{}, decimal{}, encoding{}, date_order{}, missing{};
   std::int64_t header_line = 0;
   bool skip_bad_rows = false;
 };
@@ -33,6 +33,8 @@ void for_each_spelling_setting(Spelling& spelling, const Visitor& visit) {
   visit(Info{"date-order", "dmy|mdy", group, "Whether 01/02/2024 is in February or January"},
         spelling.date_order);
   visit(Info{"encoding", "NAME", group, "Such as shift_jis or windows-1251"}, spelling.encoding);
+  visit(Info{"missing", "TEXT,...", group, "Cells that mean a missing value, besides NA, null and the like"},
+        spelling.missing);
   visit(Info{"header-line", "N", group, "The line that holds the names of the columns", 1},
         spelling.header_line);
   visit(Info{"skip-bad-rows", "", group, "Count and pass over rows that cannot be read"},

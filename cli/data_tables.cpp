@@ -31,6 +31,20 @@ Value choose(const char* flag, const std::string& text,
   refuse("{} is \"{}\". Choose from: {}", flag, text, fmt::join(names, " "));
 }
 
+/// As `split_list`, but "\," is a comma within a name.
+std::vector<std::string> split_names(const std::string& list) {
+  std::vector<std::string> names;
+  for (std::string& part : split_list(list)) {
+    if (!names.empty() && names.back().ends_with('\\')) {
+      names.back().back() = ',';
+      names.back() += (list.find("\\, " + part) != std::string::npos ? " " : "") + part;
+    } else {
+      names.push_back(std::move(part));
+    }
+  }
+  return names;
+}
+
 data::TableFormat format_of(const TableSpelling& spelling) {
   using data::DateOrder;
   return {.separator =
@@ -45,21 +59,8 @@ data::TableFormat format_of(const TableSpelling& spelling) {
                                           {{"dmy", DateOrder::day_first}, {"mdy", DateOrder::month_first}}),
           .encoding = spelling.encoding,
           .header_line = spelling.header_line,
-          .skip_bad_rows = spelling.skip_bad_rows};
-}
-
-/// As `split_list`, but "\," is a comma within a name.
-std::vector<std::string> split_names(const std::string& list) {
-  std::vector<std::string> names;
-  for (std::string& part : split_list(list)) {
-    if (!names.empty() && names.back().ends_with('\\')) {
-      names.back().back() = ',';
-      names.back() += (list.find("\\, " + part) != std::string::npos ? " " : "") + part;
-    } else {
-      names.push_back(std::move(part));
-    }
-  }
-  return names;
+          .skip_bad_rows = spelling.skip_bad_rows,
+          .missing = split_names(spelling.missing)};
 }
 
 data::TableOptions options_of(const TrainSettings& settings) {

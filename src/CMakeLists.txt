@@ -17,7 +17,7 @@ shoal_layer(data ABOVE base USES ZLIB::ZLIB nlohmann_json::nlohmann_json utf8cpp
 shoal_layer(data/pipeline ABOVE data ops USES ZLIB::ZLIB PkgConfig::isal)
 target_include_directories(shoal_data_pipeline SYSTEM PRIVATE ${SHOAL_PROTOZERO_INCLUDE})
 shoal_layer(data/images ABOVE data USES PNG::PNG PkgConfig::turbojpeg PkgConfig::stb)
-shoal_layer(data/tabular ABOVE data USES nlohmann_json::nlohmann_json utf8cpp)
+shoal_layer(data/tabular ABOVE data USES nlohmann_json::nlohmann_json utf8cpp PkgConfig::utf8proc)
 shoal_layer(nn ABOVE base)
 shoal_layer(optim ABOVE ops)
 shoal_layer(models)

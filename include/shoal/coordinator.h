@@ -26,7 +26,7 @@ class Coordinator {
   /// throws, a stop is requested with that error; OutOfRange, the end of the input, requests one without.
   void spawn(std::string name, std::function<void(const WaitLimit& limit)> work);
 
-  /// Only the first request counts, so the errors that stopping causes do not hide the cause.
+  /// The first error is kept, even if it comes after a request without one.
   void request_stop(std::exception_ptr error = nullptr);
   [[nodiscard]] bool should_stop() const;
   void wait_for_stop(const WaitLimit& limit = {}) const;

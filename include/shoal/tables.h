@@ -35,6 +35,8 @@ struct TableFormat {
   /// Counted from 1.
   std::int64_t header_line = 0;
   bool skip_bad_rows = false;
+  /// Further cells that mean a missing value, such as "unknown" or "-999".
+  std::vector<std::string> missing{};
 };
 
 /// What was learnt from a table's training rows, to turn any row into features. Immutable, and cheap to copy.

@@ -64,6 +64,13 @@ std::string_view peek_record(InputStream& input, const CsvDialect& dialect, std:
   }
 }
 
+std::int64_t count_line_ends(std::string_view text) {
+  std::int64_t count = 0;
+  // Several times as fast as std::count, which goes byte by byte.
+  for (std::size_t at = text.find('\n'); at != kNone; at = text.find('\n', at + 1)) ++count;
+  return count;
+}
+
 std::string_view without_line_end(std::string_view record) {
   if (record.ends_with('\n')) record.remove_suffix(1);
   if (record.ends_with('\r')) record.remove_suffix(1);

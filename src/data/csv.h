@@ -24,6 +24,8 @@ struct CsvDialect {
 std::string_view peek_record(InputStream& input, const CsvDialect& dialect, std::int64_t most,
                              std::int64_t line);
 
+std::int64_t count_line_ends(std::string_view text);
+
 /// Without a final "\n", "\r\n" or "\r".
 std::string_view without_line_end(std::string_view record);
 

@@ -32,8 +32,8 @@ void RowStore::read(data::Indices indices, std::span<std::byte> destination) con
     const std::uint64_t offset = static_cast<std::uint64_t>(indices[i]) * row_bytes_;
     run = 1;
     if (offset >= bytes_in_file_) {
-      std::ranges::copy(bytes_of(tail_).subspan(offset - bytes_in_file_, row_bytes_),
-                        destination.subspan(i * row_bytes_).begin());
+      std::copy_n(bytes_of(tail_).data() + (offset - bytes_in_file_), row_bytes_,
+                  destination.data() + i * row_bytes_);
       continue;
     }
     while (i + run < indices.size() && indices[i + run] == indices[i + run - 1] + 1 &&

@@ -51,8 +51,7 @@ Array Table::gather(data::Indices indices) const {
   return Array::build(dtype_, std::move(shape), [&](std::span<std::byte> destination) {
     auto next = destination.begin();
     for (const std::int64_t index : indices) {
-      next = std::ranges::copy(bytes_.subspan(static_cast<std::size_t>(index) * row_bytes_, row_bytes_), next)
-                 .out;
+      next = std::copy_n(bytes_.data() + static_cast<std::size_t>(index) * row_bytes_, row_bytes_, next);
     }
   });
 }

@@ -39,7 +39,7 @@ Array Array::from_bytes(DType dtype, Shape shape, std::span<const std::byte> byt
          to_string(type), type.size(), type.bytes(), bytes.size() / size_of(dtype), bytes.size());
   }
   return build(dtype, std::move(shape),
-               [&](std::span<std::byte> data) { std::ranges::copy(bytes, data.begin()); });
+               [&](std::span<std::byte> data) { std::copy(bytes.begin(), bytes.end(), data.begin()); });
 }
 
 detail::ArrayImpl& Array::impl() const {

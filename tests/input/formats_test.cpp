@@ -272,6 +272,15 @@ TEST_F(Tables, AFileAsPeopleSaveItGivesTheSameExamples) {
             prepare(clean).training.fingerprint);
 }
 
+TEST_F(Tables, RareSpellingsJoinTheUsualOneAndCommonOnesStayApart) {
+  const std::string clean = column({"Café", "tea"});
+  for (const char* slip : {"CAFÉ", "Cafe\u0301", "Café."})
+    expect_same(std::string(clean).replace(clean.find("Café"), std::string_view("Café").size(), slip), clean);
+  EXPECT_EQ(prepare(column({"AA", "Aa", "aa"})).preparation.feature_count(), 3);
+  expect_same(column({"1.5", "-999", "2", "unknown"}), column({"1.5", "", "2", ""}),
+              {.missing = {"-999", "unknown"}});
+}
+
 TEST_F(Tables, NumbersAndDatesMeanTheSameInAnyNotationOrAskWhichItIs) {
   const std::string numbers = column({"1234.5", "-0.25", "1000"});
   expect_same(column({"$1,234.50", "(0.25)", "1e3"}), numbers);

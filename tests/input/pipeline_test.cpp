@@ -300,6 +300,8 @@ TEST(Coordinator, AStopReleasesBlockedProducersAndJoinNamesStragglers) {
   coordinator.request_stop();
   coordinator.join();
   EXPECT_TRUE(endless.is_closed());
+  coordinator.spawn("the latecomer", [](const WaitLimit& /*limit*/) { throw IoError("cannot save"); });
+  EXPECT_THROW(coordinator.join(), IoError);
 }
 
 TEST(Coordinator, ProducersGiveEachEpochWholeAndBatchesKeepOrPad) {

@@ -93,7 +93,7 @@ void Archive::raw(std::span<std::byte> bytes) {
     return;
   }
   if (bytes.size() > unread_.size()) damaged();
-  std::ranges::copy(bytes_of(unread_).first(bytes.size()), bytes.begin());
+  std::copy_n(bytes_of(unread_).data(), bytes.size(), bytes.data());
   unread_.remove_prefix(bytes.size());
 }
 

@@ -56,6 +56,8 @@ void Coordinator::spawn(std::string name, std::function<void(const WaitLimit&)> 
       std::exchange(work, nullptr)(state_->limit);
     } catch (const OutOfRange&) {
       request_stop();
+    } catch (const Cancelled&) {
+      if (!should_stop()) request_stop(std::current_exception());
     } catch (...) {
       request_stop(std::current_exception());
     }
@@ -70,8 +72,8 @@ void Coordinator::spawn(std::string name, std::function<void(const WaitLimit&)> 
 
 void Coordinator::request_stop(std::exception_ptr error) {
   const std::lock_guard lock(state_->mutex);
-  if (std::exchange(state_->stopping, true)) return;
-  state_->error = std::move(error);
+  if (!state_->error) state_->error = std::move(error);
+  state_->stopping = true;
   // The queues learn the cause first, so that their waiters see it rather than a cancellation.
   for (const auto& callback : std::exchange(state_->callbacks, {})) callback(state_->error);
   state_->limit.cancellation.cancel();

@@ -172,7 +172,7 @@ Array decode_raw(const Bytes& records, DType dtype) {
   return Array::build(dtype, std::move(shape), [&](std::span<std::byte> destination) {
     auto next = destination.begin();
     for (std::int64_t i = 0; i < count; ++i)
-      next = std::ranges::copy(detail::bytes_of(records.at(i)), next).out;
+      next = std::copy_n(detail::bytes_of(records.at(i)).data(), length, next);
   });
 }
 

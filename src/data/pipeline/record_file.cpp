@@ -66,8 +66,7 @@ std::optional<std::string_view> RecordFile::next_line(const CsvDialect& dialect)
   input_.consume(line.size());
   number_ = ++consumed_;
   const std::string_view record = without_line_end(line);
-  if (dialect.quotes && record.find('\n') != std::string_view::npos)
-    consumed_ += std::ranges::count(record, '\n');
+  if (dialect.quotes) consumed_ += count_line_ends(record);
   return record;
 }
 

@@ -4,7 +4,6 @@
 //   Feature { oneof { BytesList = 1; FloatList = 2; Int64List = 3; } }    each list: { repeated value = 1; }
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include <protozero/pbf_reader.hpp>
@@ -83,7 +82,7 @@ void append_values(std::string_view list, std::vector<T>& values) {
         if (bytes.size() % sizeof(float) != 0) throw protozero::invalid_length_exception();
         const std::size_t before = values.size();
         values.resize(before + bytes.size() / sizeof(float));
-        std::ranges::copy(bytes, reinterpret_cast<char*>(values.data() + before));
+        bytes.copy(reinterpret_cast<char*>(values.data() + before), bytes.size());
       } else {
         if (message.wire_type() != pbf_wire_type::fixed32) throw protozero::unknown_pbf_wire_type_exception();
         values.push_back(message.get_float());
@@ -104,6 +103,22 @@ void append_values(std::string_view list, std::vector<T>& values) {
 
 [[noreturn]] void malformed(std::string_view where) {
   fail<DataLoss>("{}: this is no tf.train.Example. Check what the file's writer put in it.", where);
+}
+
+/// Rows of `length` from lists that stop at `ends`.
+template <class T>
+std::vector<T> padded(const std::vector<T>& values, const std::vector<std::size_t>& ends, std::size_t length,
+                      const std::optional<Value>& fallback) {
+  T filler{};
+  if constexpr (std::is_arithmetic_v<T>) {
+    if (fallback) filler = std::get<Array>(*fallback).item<T>();
+  } else {
+    if (fallback) filler = std::get<Bytes>(*fallback).item();
+  }
+  std::vector<T> rows(length * ends.size(), filler);
+  for (std::size_t i = 0; i < ends.size(); ++i)
+    std::copy(values.data() + (i == 0 ? 0 : ends[i - 1]), values.data() + ends[i], rows.data() + i * length);
+  return rows;
 }
 
 /// One feature of all the records of a batch.
@@ -156,7 +171,7 @@ class Column {
     if (ragged_) shape[own_axes] = static_cast<std::int64_t>(unit_ == 0 ? 0 : row / unit_);
     return std::visit(
         [&]<class T>(std::vector<T>& values) -> Value {
-          if (values.size() != row * ends_.size()) values = padded(values, row);
+          if (values.size() != row * ends_.size()) values = padded(values, ends_, row, spec_.fallback);
           if constexpr (std::is_arithmetic_v<T>) {
             return Array(values, shape);
           } else {
@@ -167,20 +182,6 @@ class Column {
   }
 
  private:
-  template <class T>
-  [[nodiscard]] std::vector<T> padded(const std::vector<T>& values, std::size_t row) const {
-    T filler{};
-    if constexpr (std::is_arithmetic_v<T>) {
-      if (spec_.fallback) filler = std::get<Array>(*spec_.fallback).item<T>();
-    } else {
-      if (spec_.fallback) filler = std::get<Bytes>(*spec_.fallback).item();
-    }
-    std::vector<T> rows(row * ends_.size(), filler);
-    for (std::size_t i = 0; i < ends_.size(); ++i)
-      std::copy(values.data() + (i == 0 ? 0 : ends_[i - 1]), values.data() + ends_[i], rows.data() + i * row);
-    return rows;
-  }
-
   std::string_view name_;
   const FeatureSpec& spec_;
   bool ragged_;

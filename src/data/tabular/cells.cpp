@@ -4,11 +4,12 @@
 #include <array>
 #include <charconv>
 #include <chrono>
-#include <clocale>
 #include <cmath>
-#include <cwctype>
+#include <cstdlib>
+#include <memory>
+#include <utility>
 
-#include <utf8.h>
+#include <utf8proc.h>
 
 namespace shoal::detail {
 namespace {
@@ -18,6 +19,9 @@ using Marks = std::initializer_list<std::string_view>;
 
 constexpr std::string_view kNoBreakSpace = "\u00A0";
 constexpr std::string_view kNarrowSpace = "\u202F";
+/// NFKC, without case.
+constexpr auto kNormalForm =
+    static_cast<utf8proc_option_t>(UTF8PROC_COMPOSE | UTF8PROC_COMPAT | UTF8PROC_CASEFOLD);
 /// Sums of squares of such numbers are still finite.
 constexpr double kLargestNumber = 1e140;
 
@@ -180,21 +184,23 @@ std::string_view trim_cell(std::string_view text) {
 }
 
 std::string fold_text(std::string_view text) {
-  // This one locale, so that a name means the same on every machine.
-  static const locale_t kUnicode = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
-  if (!utf8::is_valid(text.begin(), text.end())) return std::string(text);
+  std::unique_ptr<utf8proc_uint8_t, void (*)(void*)> normal(nullptr, std::free);
+  if (std::ranges::any_of(text, [](unsigned char byte) { return byte >= 0x80; })) {
+    utf8proc_uint8_t* mapped = nullptr;
+    const auto length = utf8proc_map(reinterpret_cast<const utf8proc_uint8_t*>(text.data()), std::ssize(text),
+                                     &mapped, kNormalForm);
+    normal.reset(mapped);
+    if (length >= 0) text = {reinterpret_cast<const char*>(mapped), static_cast<std::size_t>(length)};
+  }
   std::string folded;
   bool gap = false;
-  for (auto next = text.begin(); next != text.end();) {
-    auto letter = static_cast<wint_t>(utf8::unchecked::next(next));
-    if (letter <= ' ' || letter == '_' || letter == U'\u00A0') {
+  for (const char letter : text) {
+    if (static_cast<unsigned char>(letter) <= ' ' || letter == '_') {
       gap = !folded.empty();
-      continue;
+    } else {
+      if (std::exchange(gap, false)) folded.push_back(' ');
+      folded.push_back(lower(letter));
     }
-    if (std::exchange(gap, false)) folded.push_back(' ');
-    if (letter < 0x80) letter = static_cast<wint_t>(lower(static_cast<char>(letter)));
-    if (letter >= 0x80 && kUnicode != nullptr) letter = ::towlower_l(letter, kUnicode);
-    utf8::unchecked::append(letter, std::back_inserter(folded));
   }
   return folded;
 }

@@ -19,7 +19,8 @@ struct Notation {
 /// Without spaces of any kind around it.
 std::string_view trim_cell(std::string_view text);
 
-/// In lower case, with one space for each run of spaces and underscores: what names are matched by.
+/// In lower case and one Unicode form, with one space for each run of spaces and underscores: what names are
+/// matched by.
 std::string fold_text(std::string_view text);
 
 /// Empty, or NA, N/A, null, NaN or the like.

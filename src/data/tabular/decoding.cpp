@@ -1,6 +1,6 @@
 #include "data/tabular/decoding.h"
 
-#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include <iconv.h>
@@ -46,7 +46,13 @@ class Decoder {
 
   std::size_t copy_ascii(std::string_view bytes, std::span<char> room) {
     bytes = bytes.substr(0, room.size());
-    const auto count = static_cast<std::size_t>(std::ranges::find_if_not(bytes, is_ascii) - bytes.begin());
+    constexpr std::uint64_t kHighBits = 0x8080808080808080;
+    std::size_t count = 0;
+    for (std::uint64_t word = 0; count + sizeof(word) <= bytes.size(); count += sizeof(word)) {
+      std::memcpy(&word, &bytes[count], sizeof(word));
+      if ((word & kHighBits) != 0) break;
+    }
+    while (count < bytes.size() && is_ascii(bytes[count])) ++count;
     input_.consume(bytes.copy(room.data(), count));
     return count;
   }
@@ -81,7 +87,7 @@ class Decoder {
           text[kept++] = letter == '\r' ? '\n' : letter;
       }
     }
-    line_ += std::ranges::count(text.first(kept), '\n');
+    line_ += count_line_ends({text.data(), kept});
     return kept;
   }
 

@@ -28,7 +28,8 @@ Categories::Categories(std::vector<std::string> names) : names_(std::move(names)
 
 std::string Categories::key_of(std::string_view cell, char decimal) {
   const std::optional<double> number = parse_number(cell, decimal);
-  return number ? fmt::format("{}", *number) : fold_text(cell);
+  if (number) return fmt::format("{}", *number);
+  return fold_text(cell.substr(0, cell.size() - (cell.ends_with('.') ? 1 : 0)));
 }
 
 std::optional<std::size_t> Categories::find(std::string_view cell, char decimal) const {
@@ -48,8 +49,10 @@ std::optional<double> ColumnPlan::code_of(std::string_view cell, const Notation&
 
 std::string ColumnPlan::complaint(std::string_view column, std::string_view cell) const {
   constexpr std::array kWanted{"a number", "a label that the model knows", "a date"};
-  return fmt::format("column {}: {} is not {}", quote(column), quote(cell),
-                     kWanted[static_cast<std::size_t>(kind)]);
+  const bool is_word = kind != Kind::category && cell.find_first_of("0123456789") == std::string_view::npos;
+  return fmt::format("column {}: {} is not {}{}", quote(column), quote(cell),
+                     kWanted[static_cast<std::size_t>(kind)],
+                     is_word ? " (if it marks a missing value, name it with --missing)" : "");
 }
 
 std::size_t ColumnPlan::width() const {

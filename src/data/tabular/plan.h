@@ -24,7 +24,7 @@ class Categories {
   [[nodiscard]] const std::vector<std::string>& names() const { return names_; }
   /// The name that is spelt so, or else the first that differs only as `key_of` allows.
   [[nodiscard]] std::optional<std::size_t> find(std::string_view cell, char decimal) const;
-  /// Equal for "Male" and "male ", and for "1" and "1.0".
+  /// Equal for "Male" and "male.", and for "1" and "1.0".
   static std::string key_of(std::string_view cell, char decimal);
 
  private:

@@ -71,7 +71,9 @@ Counts merge_spellings(const Counts& values, std::string_view column, std::vecto
 Categories pick_categories(const Counts& values, std::size_t most) {
   std::vector<std::string> names;
   for (const auto& [name, count] : values) names.push_back(name);
-  std::ranges::stable_sort(names, std::greater(), [&](const std::string& name) { return values.at(name); });
+  std::ranges::sort(names, {}, [&](const std::string& name) {
+    return std::pair(-values.at(name), std::string_view(name));
+  });
   names.resize(std::min(names.size(), most));
   std::ranges::sort(names, {}, [](const std::string& name) {
     return std::tuple(parse_number(name, '.').value_or(INFINITY), fold_text(name), name);
@@ -137,7 +139,14 @@ std::string settle_target(TablePlan& plan, const Tally& tally, const std::string
         plan.class_weights.empty() ? "" : fmt::format(", weight {:.3g}", plan.class_weights[classes.size()]);
     classes.push_back(fmt::format("{} ({}{})", quote(label), counted(tally.values.at(label), "row"), weight));
   }
-  return fmt::format("Classification of {} into {}.", quote(name), list_some(classes));
+  std::vector<std::string> lone;
+  for (const auto& [label, rows] : tally.values) {
+    if (rows <= 1) lone.push_back(quote(label));
+  }
+  return fmt::format(
+      "Classification of {} into {}.{}", quote(name), list_some(classes),
+      lone.empty() ? ""
+                   : fmt::format(" Warning: too few rows to learn {}; is it mistyped?", list_some(lone)));
 }
 
 std::vector<Tally> count_rows(RowCoder& coder, TableFiles& table, const Survey& survey,

@@ -40,7 +40,7 @@ class Records {
     // After a stray quote, the next line is a better guess at the next row than where the quote ends.
     const std::string_view used =
         problem.empty() ? found : found.substr(0, std::min(found.find('\n'), found.size() - 1) + 1);
-    next_line_ += std::ranges::count(used, '\n');
+    next_line_ += count_line_ends(used);
     input_.consume(used.size());
     for (std::string_view& cell : splitter_.cells) cell = trim_cell(cell);
     return true;
@@ -74,6 +74,25 @@ bool says_total(std::string_view cell) {
   static const std::set<std::string> kWords{"total", "total:", "totals", "grand total",
                                             "sum",   "summe",  "gesamt"};
   return kWords.contains(fold_text(cell));
+}
+
+/// Counts of a row's cells, in order of importance.
+struct Likeness {
+  std::int64_t expected = 0, words = 0, filled = 0;
+  auto operator<=>(const Likeness&) const = default;
+};
+
+Likeness likeness_to_header(std::span<const std::string_view> cells, const std::set<std::string>& wanted) {
+  // The first cell always counts, since the index column of a header has no name.
+  Likeness likeness{0, 1, 1};
+  const auto is_letter = [](unsigned char byte) { return byte >= 'A'; };
+  for (std::size_t i = 0; i < cells.size(); ++i) {
+    if (cells[i].empty()) continue;
+    likeness.expected += wanted.contains(fold_text(cells[i])) ? 1 : 0;
+    likeness.words += i > 0 && std::ranges::any_of(cells[i], is_letter) ? 1 : 0;
+    likeness.filled += i > 0 ? 1 : 0;
+  }
+  return likeness;
 }
 
 std::vector<fs::path> files_of(const std::string& pattern) {
@@ -123,9 +142,7 @@ TableFiles::TableFiles(const std::string& pattern, data::TableFormat format,
 void TableFiles::find_header(Part& part, const std::vector<std::string>& expected) const {
   std::set<std::string> wanted;
   for (const std::string& name : expected) wanted.insert(fold_text(name));
-  // The names that were expected, then the cells that are filled. Only the first may be empty in a full
-  // header.
-  std::pair<std::int64_t, std::int64_t> best;
+  Likeness best{};
   const std::int64_t last_line = format_.header_line > 0 ? format_.header_line : kLinesToFindHeader;
   for (const char separator :
        format_.separator != 0 ? std::string{format_.separator} : std::string(",;\t|")) {
@@ -133,11 +150,7 @@ void TableFiles::find_header(Part& part, const std::vector<std::string>& expecte
     while (records.next(format_.header_line) && records.line <= last_line) {
       const std::vector<std::string_view>& cells = records.cells();
       if (records.line < format_.header_line || !records.problem.empty() || are_empty(cells)) continue;
-      std::pair<std::int64_t, std::int64_t> score{0, 1};
-      for (std::size_t i = 0; i < cells.size(); ++i) {
-        score.first += !cells[i].empty() && wanted.contains(fold_text(cells[i])) ? 1 : 0;
-        score.second += i > 0 && !cells[i].empty() ? 1 : 0;
-      }
+      const Likeness score = likeness_to_header(cells, wanted);
       if (score <= best) continue;
       best = score;
       part.separator = cells.size() == 1 && format_.separator == 0 ? kNoSeparator : separator;
@@ -157,9 +170,9 @@ void TableFiles::find_header(Part& part, const std::vector<std::string>& expecte
     fail("{}:{}: there are more than the limit of {} columns. Save such data as .npz.", part.name,
          part.header_line, data::kMaxColumns);
   // Without a name to go by, this may be a row of data, and its error is that the names are missing.
-  if (best.first == 0 && parts_.size() > 1)
+  if (best.expected == 0 && parts_.size() > 1)
     fail("{} has none of the columns of {}. Give every file the header.", part.name, parts_.front().name);
-  if (best.first > 0) return;
+  if (best.expected > 0) return;
   std::set<std::string> seen;
   std::erase_if(part.header, [&](const std::string& name) { return !seen.insert(fold_text(name)).second; });
 }
@@ -213,7 +226,7 @@ void TableFiles::for_each_row(FunctionRef<void(const TableRow&)> visit) {
   for (Part& part : parts_) read_rows(part, visit);
 }
 
-void TableFiles::read_rows(Part& part, FunctionRef<void(const TableRow&)> visit) {
+void TableFiles::read_rows(Part& part, FunctionRef<void(const TableRow&)> visit) const {
   Records records(part.path, part.name, part.encoding, part.separator);
   const std::vector<std::string_view>& cells = records.cells();
   const std::size_t named = part.places.empty() ? 0 : std::ranges::max(part.places) + 1;
@@ -250,6 +263,8 @@ void TableFiles::read_rows(Part& part, FunctionRef<void(const TableRow&)> visit)
       row.problem += fmt::format(": it has {} cells, and the header {}", cells.size(), part.header.size());
     } else {
       for (const std::size_t place : part.places) row.cells.push_back(cells[place]);
+      for (const std::string_view word : format_.missing)
+        std::ranges::replace(row.cells, word, std::string_view());
     }
     visit(row);
   }

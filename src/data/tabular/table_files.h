@@ -66,7 +66,7 @@ class TableFiles {
 
   void find_header(Part& part, const std::vector<std::string>& expected) const;
   void match_columns(Part& part);
-  static void read_rows(Part& part, FunctionRef<void(const TableRow&)> visit);
+  void read_rows(Part& part, FunctionRef<void(const TableRow&)> visit) const;
 
   std::string name_;
   data::TableFormat format_;
