@@ -1,0 +1,12 @@
+# libFuzzer needs Clang: see scripts/fuzz.sh. Only the parsers are compiled again, with coverage, and the rest comes
+# from the release library.
+if(NOT SHOAL_FUZZ_LIBRARY)
+  return()
+endif()
+
+set(layers shoal_data shoal_data_pipeline shoal_data_images shoal_data_tabular)
+add_executable(fuzzer fuzzer.cpp ../input/parsers.cpp
+  ${PROJECT_SOURCE_DIR}/src/train/checkpoint.cpp ${PROJECT_SOURCE_DIR}/src/train/run_folder.cpp)
+target_include_directories(fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+target_link_libraries(fuzzer PRIVATE ${layers} shoal_train_headers ZLIB::ZLIB ${SHOAL_FUZZ_LIBRARY})
+target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
