@@ -5,8 +5,12 @@ CMAKE_ARGS ?=
 CTEST_ARGS ?=
 DEMO_DATA ?= /usr/share/datasets/fashion-mnist
 DEMO_ARGS ?=
+FUZZ_SECONDS ?= 60
+FUZZ_PARSERS ?=
 BENCH_ARGS ?=
 BENCH_PYTHON ?= .cache/venv/bench/bin/python
+INPUT_BENCH_ARGS ?=
+INPUT_BENCH_PYTHON ?= .cache/venv/bench-input/bin/python
 
 BUILD := build/release
 SHOAL := $(BUILD)/bin/shoal
@@ -17,7 +21,7 @@ sources = $(shell find $(wildcard bench cli examples include python scripts src 
 CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
-.PHONY: all demo test lint format sanitize bench clean help configure lint-tools
+.PHONY: all demo test lint format sanitize fuzz bench bench-input clean help configure lint-tools
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
 
@@ -53,12 +57,23 @@ bench: all ## Time Shoal against JAX and PyTorch, and against the machine's FMA 
 	@test "$(origin BENCH_PYTHON)" != file || { scripts/setup.sh bench && scripts/venv.sh bench bench/requirements.txt; }
 	$(COMPILE) --target fma_peak user_models
 	$(BENCH_PYTHON) bench/compare.py --bin $(BUILD)/bin $(BENCH_ARGS)
+	@$(MAKE) --no-print-directory bench-input
+
+bench-input: all ## Time the input pipelines against tf.data; `make bench` ends with this
+	@test "$(origin INPUT_BENCH_PYTHON)" != file || \
+	  { scripts/setup.sh bench && scripts/venv.sh bench-input bench/input_requirements.txt; }
+	$(COMPILE) --target input_pipelines
+	$(INPUT_BENCH_PYTHON) bench/input_compare.py --bin $(BUILD)/bin $(INPUT_BENCH_ARGS)
+
+fuzz: all ## Run libFuzzer on each parser of files
+	@scripts/setup.sh fuzz
+	scripts/fuzz.sh $(JOBS) $(FUZZ_SECONDS) $(FUZZ_PARSERS)
 
 clean: ## Remove the builds. Runs and the Python environments in .cache/ stay
 	rm -rf build
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-9s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 configure:
 	@scripts/setup.sh build

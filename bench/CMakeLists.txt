@@ -7,3 +7,6 @@ target_include_directories(user_models PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(user_models PRIVATE shoal fmt::fmt)
 # These only trace: the work happens in the library.
 target_compile_options(user_models PRIVATE -O0)
+
+add_executable(input_pipelines EXCLUDE_FROM_ALL input_pipelines.cpp)
+target_link_libraries(input_pipelines PRIVATE shoal fmt::fmt)
