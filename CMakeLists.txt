@@ -8,6 +8,7 @@ set(SHOAL_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 include(cmake/Toolchain.cmake)
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
+include(cmake/Protocols.cmake)
 
 add_subdirectory(src)
 add_subdirectory(cli)

@@ -33,6 +33,7 @@ demo: all ## Train the cnn on Fashion-MNIST over all cores, and print its test a
 	@scripts/demo.sh $(SHOAL) "$(DEMO_DATA)" $(DEMO_ARGS)
 
 test: configure ## Build and run all tests
+	@scripts/setup.sh test
 	$(COMPILE)
 	$(CTEST) --test-dir $(BUILD) --parallel $(JOBS)
 
@@ -42,6 +43,7 @@ lint: configure lint-tools ## Check the format, and run ruff, mypy, shellcheck a
 	$(LINT_BIN)/ruff check $(PYTHON_FILES)
 	$(LINT_BIN)/mypy $(filter-out tests/%,$(PYTHON_FILES))
 	shellcheck .ci/run $(call sources,-name '*.sh')
+	$(COMPILE) --target protocols
 	$(LINT_BIN)/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
 
 format: lint-tools ## Format all C++ and Python in place

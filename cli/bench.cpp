@@ -32,7 +32,7 @@ Measurement measure(const std::function<void()>& step, const BenchArguments& arg
   if (arguments.profile) {
     const Profiler profiler;
     time_steps(step, arguments.seconds);
-    report_profile(profiler, arguments.workload + "-trace.json");
+    if (process_index() == 0) report_profile(profiler, arguments.workload + "-trace.json");
   }
   return {timing, shards};
 }
@@ -52,6 +52,7 @@ Measurement time_regression(const BenchArguments& arguments, const std::vector<D
   const auto count = static_cast<int>(devices.size());
   if (!arguments.settings.empty())
     refuse("linreg has no settings. Leave --{} out.", arguments.settings.begin()->first);
+  if (process_count() > 1) refuse("linreg times the devices of one process. Run it without a launcher.");
   if (kRegressionBatch % count != 0) {
     refuse("linreg cannot share {} examples evenly among {} devices. Pass a --devices that divides it.",
            kRegressionBatch, count);
@@ -107,8 +108,9 @@ Measurement time_training(const BenchArguments& arguments, const std::vector<Dev
   model.spec.outputs = sizes.reads_text() ? kVocabularySize : kImageClasses;
   model.network = models::Network::init(random::key(0), model.spec);
   const data::Source<data::Examples> source = random_examples(model.spec, kBatchesOfData * recipe.batch);
-  NetworkTrainer trainer = make_trainer(model, recipe, settings.computation, source,
-                                        {.shards = settings.shards, .devices = devices, .wait = wait});
+  NetworkTrainer trainer = make_trainer(
+      model, recipe, settings.computation, source,
+      with_job_settings({.shards = settings.shards, .devices = devices, .wait = wait}, settings));
   model.network = {};
   return measure([&] { trainer.step(); }, arguments, trainer.shards());
 }
@@ -116,10 +118,12 @@ Measurement time_training(const BenchArguments& arguments, const std::vector<Dev
 }  // namespace
 
 void bench(const BenchArguments& arguments, const Hardware& hardware) {
-  const std::vector<Device> devices = hardware.start();
+  const std::vector<Device> devices = hardware.start_in_job();
   const auto [timing, shards] =
       (arguments.workload == "linreg" ? time_regression : time_training)(arguments, devices, hardware.wait());
+  if (process_index() != 0) return;
   print_figures({{"workload", arguments.json ? '"' + arguments.workload + '"' : arguments.workload},
+                 {"workers", std::to_string(process_count())},
                  {"devices", std::to_string(devices.size())},
                  {"threads", std::to_string(devices.front().threads())},
                  {"shards", std::to_string(shards)},

@@ -10,6 +10,7 @@
 #include "data_settings.h"
 #include "shoal/cancellation.h"
 #include "shoal/device.h"
+#include "shoal/distributed.h"
 #include "shoal/models.h"
 
 namespace shoal::cli {
@@ -19,11 +20,15 @@ struct Hardware {
   /// A count, or names with commas between them. All devices when empty.
   std::string devices;
   int threads = 0;
-  double timeout_seconds = WaitLimit().timeout.count();
+  /// 0 where they are not given.
+  double timeout_seconds = 0;
+  int min_workers = 0;
 
   /// Sets the devices up, which can be done once.
   [[nodiscard]] std::vector<Device> start() const;
-  [[nodiscard]] WaitLimit wait() const { return {std::chrono::duration<double>(timeout_seconds)}; }
+  /// The same after joining the job, if a launcher started this process.
+  [[nodiscard]] std::vector<Device> start_in_job() const;
+  [[nodiscard]] WaitLimit wait() const;
 };
 
 void list_devices(const Hardware& hardware);
@@ -65,5 +70,14 @@ struct BenchArguments {
   std::map<std::string, std::string> settings;
 };
 void bench(const BenchArguments& arguments, const Hardware& hardware);
+
+struct LaunchArguments {
+  distributed::LaunchOptions options;
+  /// 0 where they are not given.
+  double timeout_seconds = 0;
+  int min_workers = 0;
+};
+/// Returns the exit status.
+int launch(const LaunchArguments& arguments);
 
 }  // namespace shoal::cli

@@ -18,6 +18,22 @@ std::vector<Device> Hardware::start() const {
   return named;
 }
 
+std::vector<Device> Hardware::start_in_job() const {
+  distributed::JobOptions options;
+  if (timeout_seconds > 0) options.timeout = distributed::Seconds(timeout_seconds);
+  if (min_workers > 0) options.min_workers = min_workers;
+  distributed::initialize(options);
+  return start();
+}
+
+WaitLimit Hardware::wait() const {
+  WaitLimit limit;
+  // In a job it is the time-out for heartbeats, and a slow step must not count as a lost worker.
+  const double least = distributed::is_initialized() ? limit.timeout.count() : 0;
+  if (timeout_seconds > least) limit.timeout = distributed::Seconds(timeout_seconds);
+  return limit;
+}
+
 void list_devices(const Hardware& hardware) {
   for (const Device& device : hardware.start()) {
     print_result(fmt::format("{:<7} {:<11} {}\n", device.name(), count_of(device.threads(), "thread"),

@@ -28,6 +28,8 @@ constexpr const char* kExample = R"(Example:
 
 `shoal COMMAND --help` lists a command's flags.)";
 
+constexpr const char* kMinWorkersHelp = "End the job when fewer workers are left (default: 1)";
+
 CLI::Option* add_text(CLI::App& command, const std::string& name, const char* placeholder, const char* help,
                       const std::function<void(const std::string&)>& take) {
   return command.add_option_function<std::string>(name, take, help)->type_name(placeholder)->take_last();
@@ -72,8 +74,8 @@ void add_spelling(CLI::App& command, TableSpelling& spelling) {
 }
 
 bool changes_step_time(std::string_view setting) {
-  constexpr std::array kSettings{"batch",  "shards", "dtype", "remat",   "hidden",
-                                 "layers", "heads",  "width", "context", "dropout"};
+  constexpr std::array kSettings{"batch",  "shards", "dtype", "remat", "compress", "bucket-bytes", "balance",
+                                 "hidden", "layers", "heads", "width", "context",  "dropout"};
   return std::ranges::find(kSettings, setting) != kSettings.end();
 }
 
@@ -90,6 +92,7 @@ class CommandLine {
     add_generate();
     add_bench();
     for (CLI::App* command : app_.get_subcommands({})) add_hardware(*command);
+    add_launch();
     app_.footer(kExample);
   }
 
@@ -115,7 +118,7 @@ class CommandLine {
       print_log(app_.help());
       return kBadUsage;
     }
-    return signal_ == 0 ? 0 : kSignalled + signal_;
+    return signal_ == 0 ? status_ : kSignalled + signal_;
   }
 
  private:
@@ -133,8 +136,10 @@ class CommandLine {
         ->group(group);
     if (command.get_name() == "devices" || command.get_name() == "generate") return;
     add(command, "--timeout", "SECONDS", hardware_.timeout_seconds,
-        "The longest wait for a device (default: 1800)", 1)
+        "The longest wait for a device (default: 1800), or in a job for a heartbeat (30)", 1)
         ->group(group);
+    if (command.get_name() != "train") return;
+    add(command, "--min-workers", "N", hardware_.min_workers, kMinWorkersHelp, 1)->group(group);
   }
 
   void add_train() {
@@ -192,6 +197,26 @@ class CommandLine {
     command.add_flag("--json", bench_.json, "Print one JSON object");
   }
 
+  void add_launch() {
+    CLI::App& command =
+        add_command("launch", "Run a program as several workers", [this] { status_ = launch(launch_); });
+    distributed::LaunchOptions& options = launch_.options;
+    add(command, "-n,--workers", "N", options.workers, "Workers on this host", 1)->required();
+    add(command, "--coordinator", "HOST:PORT", options.coordinator,
+        "Where the hosts meet (default: a free port on loopback)");
+    add(command, "--nodes", "N", options.nodes,
+        "Hosts that start the job; leave it out to join a running one", 1);
+    add(command, "--restarts", "N", options.restarts, "Start a worker that fails again, up to N times");
+    add(command, "--min-workers", "N", launch_.min_workers, kMinWorkersHelp, 1);
+    add(command, "--timeout", "SECONDS", launch_.timeout_seconds,
+        "Drop a worker that sends no heartbeat for this long (default: 30)", 1);
+    command.add_option("PROGRAM", options.command, "After --, the program and its arguments")
+        ->type_name("")
+        ->required();
+    command.footer(
+        "Example:\n  shoal launch -n 3 -- shoal train mlp --data images --out runs/mlp --shards 6");
+  }
+
   CLI::App app_{"Shoal trains neural networks on many devices, with the same result on any number of them.",
                 "shoal"};
   Hardware hardware_;
@@ -200,7 +225,8 @@ class CommandLine {
   PredictArguments predict_;
   GenerateArguments generate_;
   BenchArguments bench_;
-  int signal_ = 0;
+  LaunchArguments launch_;
+  int signal_ = 0, status_ = 0;
 };
 
 int report(std::string_view message, int status) {

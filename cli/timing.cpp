@@ -6,6 +6,8 @@
 
 #include <sys/resource.h>
 
+#include "shoal/distributed.h"
+
 namespace shoal::cli {
 namespace {
 
@@ -24,7 +26,12 @@ Timing time_steps(const std::function<void()>& step, double seconds) {
   const double first = seconds_of(step);
   for (int i = 0; i < kWarmUpSteps; ++i) step();
   std::vector<double> times;
-  for (double total = 0; total < seconds || times.size() < kFewestTimedSteps; total += times.back()) {
+  // In a job, all go by the clock of the first process.
+  const auto goes_on = [&](double total) {
+    const bool more = total < seconds || times.size() < kFewestTimedSteps;
+    return process_count() == 1 ? more : distributed::broadcast(Array(more)).item<int>() != 0;
+  };
+  for (double total = 0; goes_on(total); total += times.back()) {
     times.push_back(seconds_of(step));
   }
   const auto middle = times.begin() + std::ssize(times) / 2;

@@ -57,6 +57,17 @@ void check_optimizer_flags(const TrainArguments& arguments, const std::string& o
   }
 }
 
+void check_strategy_flags(const TrainArguments& arguments, const std::string& strategy) {
+  for (const char* flag : {"local-steps", "outer-lr", "outer-momentum"}) {
+    if (strategy != "local" && arguments.settings.contains(flag))
+      refuse("--{} has no effect on the strategy {}. Leave it out, or pass --strategy local.", flag,
+             strategy);
+  }
+}
+
+/// One worker speaks for the job.
+bool speaks() { return process_index() == 0; }
+
 TrainSettings resolve(const Choices& choices, const std::optional<BuiltIn>& origin) {
   const std::string name = choices.text("model");
   if (name.empty()) refuse("MODEL is missing. Choose from {}.", fmt::join(models::preset_names(), ", "));
@@ -124,17 +135,37 @@ std::string describe(const Evaluation& validation) {
                      100 * validation.metrics.at("accuracy"));
 }
 
+void announce(Progress& progress, const TrainSettings& settings, const std::string& data,
+              const models::Spec& spec, const NetworkTrainer& trainer, const std::vector<Device>& devices) {
+  progress.log(fmt::format("Data: {}", data));
+  progress.log(fmt::format("Model: {} with {}.", settings.model,
+                           count_of(models::parameter_count(spec), "parameter")));
+  progress.log(fmt::format(
+      "Training {} in batches of {}, cut into {}, on {}{} of {}.", count_of(trainer.total_steps(), "step"),
+      settings.recipe.batch, count_of(trainer.shards(), "shard"),
+      process_count() > 1 ? fmt::format("{} workers, this one with ", process_count()) : "",
+      count_of(std::ssize(devices), "device"), count_of(devices.front().threads(), "thread")));
+  if (settings.strategy == "sync" && trainer.shards() < process_count()) {
+    progress.log(fmt::format(
+        "warning: with fewer shards than workers, some have nothing to compute. Pass --shards {}.",
+        process_count()));
+  } else if (settings.shards == 0) {
+    progress.log(fmt::format("For the same bits on other devices, pass --shards {}.", trainer.shards()));
+  }
+}
+
 }  // namespace
 
 int train(const TrainArguments& arguments, const Hardware& hardware) {
   if (arguments.out.empty()) refuse("--out is empty. Name a folder for the run.");
   // Ctrl-C also ends a `tee` that reads the log, and the checkpoint must still be written.
   std::signal(SIGPIPE, SIG_IGN);
-  const std::vector<Device> devices = hardware.start();
+  const std::vector<Device> devices = hardware.start_in_job();
   const Choices choices(arguments);
   std::optional<BuiltIn> origin = load_origin(arguments, choices.text("init"));
   TrainSettings settings = resolve(choices, origin);
   check_optimizer_flags(arguments, settings.recipe.optimizer);
+  check_strategy_flags(arguments, settings.strategy);
   BuiltIn model{settings.spec, origin ? origin->vocabulary : std::nullopt};
   if (origin) model.of_data = origin->of_data;
   const DataKind& kind = kind_to_train(settings, model);
@@ -144,32 +175,27 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
 
   const StopSignals signals;
   Progress progress;
-  NetworkTrainer trainer = make_trainer(model, settings.recipe, settings.computation, data.training,
-                                        {.shards = settings.shards,
-                                         .seed = settings.seed,
-                                         .devices = devices,
-                                         .out = arguments.out,
-                                         .resume = arguments.resume,
-                                         .checkpoint_every = settings.checkpoint_every,
-                                         .log_every = settings.log_every,
-                                         .eval_every = settings.eval_every,
-                                         .patience = settings.patience,
-                                         .settings = to_settings(settings),
-                                         .log = [&](const std::string& line) { progress.log(line); },
-                                         .wait = {hardware.wait().timeout, signals.token()}});
+  NetworkTrainer trainer =
+      make_trainer(model, settings.recipe, settings.computation, data.training,
+                   with_job_settings({.shards = settings.shards,
+                                      .seed = settings.seed,
+                                      .devices = devices,
+                                      .out = arguments.out,
+                                      .resume = arguments.resume,
+                                      .checkpoint_every = settings.checkpoint_every,
+                                      .log_every = settings.log_every,
+                                      .eval_every = settings.eval_every,
+                                      .patience = settings.patience,
+                                      .settings = to_settings(settings),
+                                      .log = [&](const std::string& line) { progress.log(line); },
+                                      .wait = {hardware.wait().timeout, signals.token()}},
+                                     settings));
   model.network = {};
-  progress.log(fmt::format("Data: {}", data.description));
-  progress.log(fmt::format("Model: {} with {}.", settings.model,
-                           count_of(models::parameter_count(model.spec), "parameter")));
-  progress.log(fmt::format("Training {} in batches of {}, cut into {}, on {} of {}.",
-                           count_of(trainer.total_steps(), "step"), settings.recipe.batch,
-                           count_of(trainer.shards(), "shard"), count_of(std::ssize(devices), "device"),
-                           count_of(devices.front().threads(), "thread")));
-  if (settings.shards == 0)
-    progress.log(fmt::format("For the same bits on other devices, pass --shards {}.", trainer.shards()));
+  if (speaks()) announce(progress, settings, data.description, model.spec, trainer, devices);
   progress.start(trainer.steps_done(), trainer.total_steps());
   std::optional<Profiler> profiler;
   trainer.on_step([&](const StepReport& report) {
+    if (!speaks()) return;
     // The first step compiles and touches its memory for the first time.
     if (arguments.profile && !profiler) profiler.emplace();
     // Early stopping validates often; metrics.jsonl has those figures.
@@ -180,6 +206,7 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
 
   try {
     const TrainingSummary summary = trainer.fit(data.validation);
+    if (!speaks()) return 0;
     const Evaluation& validation = summary.validation.value();
     if (summary.best_step) {
       progress.log(fmt::format("{} after step {}. The weights of step {} validated best, and are kept.",

@@ -43,7 +43,8 @@ Choices::Layer Choices::read(const fs::path& file) {
   for (const auto& [key, value] : read_settings(file)) {
     std::string name = key;
     std::ranges::replace(name, '_', '-');
-    if (name == "out" || name == "resume" || name == "devices" || name == "threads" || name == "timeout") {
+    if (name == "out" || name == "resume" || name == "devices" || name == "threads" || name == "timeout" ||
+        name == "min-workers") {
       refuse("{}: {} does not belong to a run's settings. Remove it, and pass --{}.", file.string(), key,
              name);
     }
@@ -87,6 +88,15 @@ TrainSettings Choices::over(TrainSettings defaults) const {
     if (found != chosen_.end()) parse({found->second.text, found->second.origin, info.least}, field);
   });
   return defaults;
+}
+
+TrainerOptions with_job_settings(TrainerOptions options, const TrainSettings& settings) {
+  options.strategy = settings.strategy;
+  options.local = settings.local;
+  options.compress = settings.compress;
+  options.bucket_bytes = settings.bucket_bytes;
+  options.balance = settings.balance;
+  return options;
 }
 
 Settings to_settings(TrainSettings settings) {

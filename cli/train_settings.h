@@ -25,7 +25,14 @@ struct TrainSettings {
   int shards = 0;
   std::uint64_t seed = 0;
   std::int64_t checkpoint_every = 0, log_every = 1, eval_every = 0, patience = 0;
+  std::string strategy = "sync", compress = "none";
+  LocalOptions local{};
+  std::int64_t bucket_bytes = TrainerOptions().bucket_bytes;
+  bool balance = true;
 };
+
+/// `options` with the settings for a job filled in.
+TrainerOptions with_job_settings(TrainerOptions options, const TrainSettings& settings);
 
 /// Calls `visit(SettingInfo, field)` for each.
 template <class Settings, class Visitor>
@@ -79,6 +86,21 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
   visit(Info{"dropout", "P", group, "The share of activations to drop"}, spec.dropout);
   visit(Info{"classes", "N", group, "Images: the number of classes, if the labels do not show it", 1},
         settings.classes);
+
+  group = "Several workers (see shoal launch)";
+  visit(Info{"strategy", "NAME", group, "sync takes every step together; local averages now and then"},
+        settings.strategy);
+  visit(Info{"compress", "KIND", group, "none, fp16, bf16, topk:FRACTION or powersgd:RANK"},
+        settings.compress);
+  visit(Info{"local-steps", "H", group, "local: steps between averages (default: 16)", 1},
+        settings.local.steps);
+  visit(Info{"outer-lr", "R", group, "local: the rate of the outer step (default: 1)"},
+        settings.local.outer_lr);
+  visit(Info{"outer-momentum", "R", group, "local: its Nesterov momentum (default: 0)"},
+        settings.local.outer_momentum);
+  visit(Info{"bucket-bytes", "N", group, "How much of the gradient is sent at a time (default: 1048576)", 1},
+        settings.bucket_bytes);
+  visit(Info{"balance", "", group, "Move shards to faster workers; =false turns it off"}, settings.balance);
 
   group = "Records";
   visit(Info{"checkpoint-every", "N", group, "Steps between checkpoints (default: a minute)"},

@@ -14,6 +14,11 @@ pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
 pkg_check_modules(zip REQUIRED IMPORTED_TARGET libzip)
 find_path(SHOAL_PROTOZERO_INCLUDE protozero/pbf_reader.hpp REQUIRED)
 find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Gloo REQUIRED)
+find_package(Protobuf REQUIRED)
+# gRPC's own package file asks for plug-ins of other languages, which Debian packs apart.
+pkg_check_modules(SHOAL_GRPC REQUIRED IMPORTED_TARGET grpc++)
+find_program(SHOAL_GRPC_PLUGIN grpc_cpp_plugin REQUIRED)
 
 # oneDNN's own package file asks for OpenCL's headers, which the CPU back end has no use for.
 find_path(SHOAL_DNNL_INCLUDE oneapi/dnnl/dnnl.h REQUIRED)

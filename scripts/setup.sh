@@ -6,14 +6,16 @@ case "${1:-}" in
   build)
     packages=(g++ make cmake ninja-build ccache libdnnl-dev libhwy-dev libfmt-dev nlohmann-json3-dev
       libtomlplusplus-dev libcli11-dev libutfcpp-dev zlib1g-dev libgtest-dev libgmock-dev
-      pkgconf libisal-dev libprotozero-dev libzip-dev libpng-dev libturbojpeg0-dev libstb-dev libutf8proc-dev)
+      pkgconf libisal-dev libprotozero-dev libzip-dev libpng-dev libturbojpeg0-dev libstb-dev libutf8proc-dev
+      libgloo-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc)
     ;;
+  test) packages=(openmpi-bin iproute2 openssl) ;;
   demo) packages=(dataset-fashion-mnist) ;;
   lint) packages=(clang-format-19 clang-tidy-19 clang-tools-19 libomp-19-dev shellcheck python3-venv) ;;
   fuzz) packages=(clang-19 libclang-rt-19-dev) ;;
   bench) packages=(python3-venv python3-dev) ;;
   *)
-    echo "usage: setup.sh build|demo|lint|fuzz|bench" >&2
+    echo "usage: setup.sh build|test|demo|lint|fuzz|bench" >&2
     exit 2
     ;;
 esac

@@ -80,6 +80,7 @@ def main() -> int:
         source: unit["command"]
         for unit in json.loads(database.read_text())
         if any((source := Path(unit["file"]).resolve()).is_relative_to(p.resolve()) for p in options.paths)
+        and not source.is_relative_to(options.build.resolve())
     }
     if not commands:
         parser.error(f"{database} lists no source under the given paths")

@@ -1,17 +1,17 @@
 find_package(GTest REQUIRED)
 
-# shoal_test(<name> [LABELS <labels>...] [USES <libraries>...])
+# shoal_test(<name> [LABELS <labels>...] [USES <libraries>...] [LAUNCHER <command>...])
 #
 # Builds the sources of the calling folder into bin/<name>_test, which CTest runs as one test.
 function(shoal_test name)
-  cmake_parse_arguments(TEST "" "" "LABELS;USES" ${ARGN})
+  cmake_parse_arguments(TEST "" "" "LABELS;USES;LAUNCHER" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/*.cpp)
   add_executable(${name}_test ${sources})
   target_include_directories(${name}_test PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name}_test PRIVATE shoal GTest::gmock_main ${TEST_USES})
   # The work happens in the library, and unoptimised tests compile in half the time.
   target_compile_options(${name}_test PRIVATE -O0)
-  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  add_test(NAME ${name} COMMAND ${TEST_LAUNCHER} $<TARGET_FILE:${name}_test> --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES
     LABELS "${TEST_LABELS}" TIMEOUT 900 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests
     ENVIRONMENT SHOAL_CPU_DEVICES=8)

@@ -24,6 +24,8 @@ struct EvaluationOptions {
   /// All devices when empty.
   std::vector<Device> devices{};
   WaitLimit wait{};
+  /// Shares `evaluate` among the processes of the job, which then all have to call it.
+  bool all_processes = false;
 };
 
 struct Evaluation {

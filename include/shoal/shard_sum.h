@@ -20,6 +20,12 @@ struct ShardSumOptions {
   /// All devices when empty. Devices that get no shard lend their threads to those that do.
   std::vector<Device> devices{};
   WaitLimit wait{};
+  /// In a job of several processes, they share the shards unless this is set.
+  bool this_process_only = false;
+  /// How much of the result travels between processes at a time, while the rest is still being computed.
+  std::int64_t bucket_bytes = std::int64_t{1} << 20;
+  /// Moves shards from slower processes to faster ones.
+  bool balance = true;
 };
 
 /// The rows [begin, end) of a batch.
@@ -45,6 +51,10 @@ class ShardSumEngine {
   struct State;
   std::shared_ptr<State> state_;
 };
+
+/// Part `index` of `total` items cut into `parts` runs whose lengths differ by at most one, longer ones
+/// first.
+RowRange even_part(std::int64_t index, std::int64_t parts, std::int64_t total);
 
 /// The common first extent of the leaves.
 std::int64_t row_count(const Arrays& batch);
@@ -94,6 +104,8 @@ class ShardSum {
 /// The batch is cut into `shards` runs of rows whose lengths differ by at most one, longer ones first.
 /// `function` is compiled once per length. Its results are added pairwise by shard index, ((0+1)+(2+3))+...,
 /// and empty shards are left out. Return sums and a count rather than means, and divide afterwards.
+///
+/// In a job, every process makes the call with the same arguments, computes some shards, and gets the sum.
 template <class Function>
 ShardSum<Function> shard_sum(Function function, ShardSumOptions options) {
   return {std::move(function), std::move(options)};

@@ -6,6 +6,7 @@
 #include "shoal/core.h"
 #include "shoal/data.h"
 #include "shoal/dataset.h"
+#include "shoal/distributed.h"
 #include "shoal/evaluation.h"
 #include "shoal/images.h"
 #include "shoal/models.h"

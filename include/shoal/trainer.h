@@ -21,6 +21,15 @@
 
 namespace shoal {
 
+/// For the strategy "local".
+struct LocalOptions {
+  /// Between two averages.
+  std::int64_t steps = 16;
+  /// Of the outer step with Nesterov momentum. The defaults give the plain average.
+  double outer_lr = 1;
+  double outer_momentum = 0;
+};
+
 struct TrainerOptions {
   /// Examples per step, over all devices. The last batch of an epoch is short.
   std::int64_t batch = 32;
@@ -59,6 +68,17 @@ struct TrainerOptions {
   Log log{};
   /// Cancelling makes `step` and `fit` save a checkpoint and throw Cancelled.
   WaitLimit wait{};
+
+  // How the processes of a job work together; see `distributed::initialize`.
+
+  /// "sync" takes every step together. "local" lets each train on its own, and averages now and then.
+  std::string strategy = "sync";
+  LocalOptions local{};
+  /// How gradients travel: "none", "fp16", "bf16", "topk:FRACTION" or "powersgd:RANK".
+  std::string compress = "none";
+  /// As for `shard_sum`. Neither changes the result.
+  std::int64_t bucket_bytes = std::int64_t{1} << 20;
+  bool balance = true;
 };
 
 struct StepReport {
@@ -80,6 +100,17 @@ struct TrainingSummary {
   std::optional<Evaluation> validation{};
   /// With `patience`: the step whose weights are the final ones.
   std::optional<std::int64_t> best_step{};
+
+  // The rest counts from the start of this job, not from that of a run that it resumed.
+
+  /// At the end.
+  int workers = 1;
+  /// How often the job went on after losing a worker.
+  std::int64_t recoveries = 0;
+  /// Between all workers.
+  std::int64_t bytes_sent = 0;
+  /// This worker's training steps, split into reading examples, waiting for others, and the rest.
+  double input_seconds = 0, waiting_seconds = 0, compute_seconds = 0;
 };
 
 /// The steps that `fit` takes on that many examples, as a learning-rate schedule needs to know.
@@ -166,6 +197,9 @@ class FlatTrainer {
 /// The loss is `nn::Loss loss(Model& model, const Batch& batch, nn::Pass& pass)`; the model may be const, and
 /// the pass may be left out. It sees one shard of a batch. Leaves that it reassigns, such as running
 /// statistics, are state: they get no gradient, and become the shards' mean, weighted by examples.
+///
+/// In a job, every process makes the same Trainer and the same calls to `step`, `fit` and `save_checkpoint`.
+/// Those go on when a process is lost, and one that comes late starts at the others' step.
 template <class Model, class Batch>
 class Trainer {
  public:

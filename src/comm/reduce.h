@@ -8,8 +8,20 @@
 
 namespace shoal::detail {
 
-/// Reduces `count` elements from each of `members` sources into `result`, in the pairwise order.
-/// `kind` chooses max or min; anything else sums.
+/// The sources of a reduction, which are consecutive subtrees that make one subtree.
+struct ReductionSources {
+  int count;
+  FunctionRef<const std::byte*(int)> data;
+  /// The first term of each. That of number `count` is the end of the last.
+  FunctionRef<std::int64_t(int)> start;
+};
+
+/// Reduces `count` elements of each source into `result`, in the pairwise order. `kind` chooses max or min;
+/// anything else sums. Every sum is rounded to `dtype`, as `+` on arrays does.
+void reduce_pairwise(Collective::Kind kind, DType dtype, const ReductionSources& sources, std::int64_t count,
+                     std::byte* result);
+
+/// The same for sources of one term each.
 void reduce_pairwise(Collective::Kind kind, DType dtype, int members,
                      FunctionRef<const std::byte*(int)> source, std::int64_t count, std::byte* result);
 

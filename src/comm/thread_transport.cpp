@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/numeric.h"
 #include "base/signal.h"
+#include "comm/process_exchange.h"
 #include "comm/reduce.h"
 
 namespace shoal::detail {
@@ -95,20 +96,20 @@ void check_fingerprints(const Circle& circle) {
   const std::string& first = circle[0].collective->fingerprint;
   for (int member = 1; member < circle.size; ++member) {
     const std::string& other = circle[member].collective->fingerprint;
-    if (other == first) continue;
-    fail(
-        "ranks disagree: rank {} is in {}, but rank {} is in {}. Every rank has to make the same collectives "
-        "in the same order.",
-        circle.rank(0), first, circle.rank(member), other);
+    if (other != first) fail_to_agree(circle.rank(0), first, circle.rank(member), other);
   }
 }
 
 /// What the ranks of a launch share.
 struct Room {
-  explicit Room(const Shape& shape)
-      : mesh(shape), ranks(static_cast<int>(element_count(shape))), seats(shape.size() * ranks) {}
+  Room(const Shape& shape, Links* onward)
+      : mesh(shape),
+        links(onward),
+        ranks(static_cast<int>(element_count(shape))),
+        seats(shape.size() * ranks) {}
 
   Shape mesh;
+  Links* links;
   int ranks;
   /// By axis, then rank.
   std::vector<Seat> seats;
@@ -123,7 +124,10 @@ class ThreadCommunicator final : public Communicator {
   }
 
   [[nodiscard]] int rank() const override { return rank_; }
-  [[nodiscard]] int coordinate(int mesh_axis) const override { return circle_along(mesh_axis).self; }
+  [[nodiscard]] int coordinate(int mesh_axis) const override {
+    const Circle circle = circle_along(mesh_axis);
+    return circle.self + (spans_processes(mesh_axis) ? room_->links->index() * circle.size : 0);
+  }
 
   void run(const Collective& collective, std::span<const std::byte* const> inputs,
            std::span<std::byte* const> outputs, const WaitLimit& limit) override {
@@ -134,7 +138,16 @@ class ThreadCommunicator final : public Communicator {
     own.outputs = outputs;
     barrier(circle, limit);
     check_fingerprints(circle);
-    exchange(circle, collective);
+    if (!spans_processes(collective.mesh_axis)) {
+      exchange(circle, collective);
+    } else if (circle.self == 0) {
+      std::vector<Operands> members;
+      for (int member = 0; member < circle.size; ++member)
+        members.push_back({circle[member].inputs, circle[member].outputs});
+      // The circles of an inner pmap work at the same time, so each has a channel of its own.
+      exchange_between_processes({*room_->links, circle.first_rank, limit, collective.fingerprint},
+                                 collective, members);
+    }
     barrier(circle, limit);
   }
 
@@ -145,6 +158,10 @@ class ThreadCommunicator final : public Communicator {
   }
 
  private:
+  [[nodiscard]] bool spans_processes(int mesh_axis) const {
+    return mesh_axis == 0 && room_->links != nullptr;
+  }
+
   [[nodiscard]] Circle circle_along(int mesh_axis) const {
     int stride = 1;
     for (std::size_t axis = mesh_axis + 1; axis < room_->mesh.size(); ++axis)
@@ -190,7 +207,7 @@ class ThreadCommunicator final : public Communicator {
 
 class ThreadGroup final : public CommunicatorGroup {
  public:
-  explicit ThreadGroup(const Shape& mesh) : room_(mesh), members_(room_.ranks) {
+  ThreadGroup(const Shape& mesh, Links* links) : room_(mesh, links), members_(room_.ranks) {
     for (int rank = 0; rank < room_.ranks; ++rank) members_[rank].seat(room_, rank);
   }
 
@@ -203,8 +220,8 @@ class ThreadGroup final : public CommunicatorGroup {
 
 }  // namespace
 
-std::unique_ptr<CommunicatorGroup> connect_threads(const Shape& mesh) {
-  return std::make_unique<ThreadGroup>(mesh);
+std::unique_ptr<CommunicatorGroup> connect_threads(const Shape& mesh, Links* links) {
+  return std::make_unique<ThreadGroup>(mesh, links);
 }
 
 }  // namespace shoal::detail

@@ -27,7 +27,7 @@ class Scheduler {
     }
     for (const Node& node : graph_.nodes()) add(node);
     for (std::size_t index = 0; index < graph_.outputs().size(); ++index) place_output(index);
-    for (std::size_t loop = 0; loop < loops_.size(); ++loop) close(loop);
+    close_the_rest();
     emit_tasks();
     return std::move(schedule_);
   }
@@ -129,7 +129,9 @@ class Scheduler {
     if (!home) {
       home = loops_.size();
       loops_.push_back({type.size()});
+      earliest_.emplace_back();
     }
+    earliest_[*home] = order_.size();
     loops_[*home].members.push_back({node, std::move(inputs), result.block, type.dtype});
     open_loop_[result.block] = home;
     return result;
@@ -148,6 +150,21 @@ class Scheduler {
     if (loops_[loop].members.empty()) return;
     for (const Loop::Member& member : loops_[loop].members) open_loop_[member.result].reset();
     order_.emplace_back(std::exchange(loops_[loop], {}));
+  }
+
+  /// Loops that only write outputs run as soon as they can. That frees their inputs, and lets an output be
+  /// sent while the program goes on.
+  void close_the_rest() {
+    std::vector<std::vector<Loop>> before(order_.size() + 1);
+    for (std::size_t loop = 0; loop < loops_.size(); ++loop) {
+      if (!loops_[loop].members.empty()) before[earliest_[loop]].push_back(std::move(loops_[loop]));
+    }
+    std::vector<std::variant<Task, Loop>> order;
+    for (std::size_t place = 0; place < before.size(); ++place) {
+      std::ranges::move(before[place], std::back_inserter(order));
+      if (place < order_.size()) order.push_back(std::move(order_[place]));
+    }
+    order_ = std::move(order);
   }
 
   /// An output is computed in place, unless it is part of a block or its block has another address already.
@@ -188,6 +205,8 @@ class Scheduler {
   std::map<ValueId, std::pair<const Node*, std::vector<Operand>>> scalings_;
   /// Loops that were closed or merged are left empty.
   std::vector<Loop> loops_;
+  /// By loop: how much of the order has to come before it.
+  std::vector<std::size_t> earliest_;
   /// By block.
   std::vector<std::optional<std::size_t>> open_loop_;
   std::vector<std::variant<Task, Loop>> order_;

@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "runtime/backend.h"
+#include "shoal/processes.h"
 
 namespace shoal {
 namespace detail {
@@ -97,8 +98,8 @@ const std::vector<Device>& devices() {
   return started;
 }
 
-int device_count() { return static_cast<int>(devices().size()); }
-int local_device_count() { return device_count(); }
+int local_device_count() { return static_cast<int>(devices().size()); }
+int device_count() { return local_device_count() * process_count(); }
 
 Device find_device(std::string_view name) {
   std::string wanted(name);

@@ -83,7 +83,7 @@ std::size_t pointer_table_bytes(const std::vector<Step>& steps) {
 }
 
 void Program::run(std::span<const std::byte* const> input_data, std::span<std::byte* const> output_data,
-                  std::byte* arena, const RunContext& context) const {
+                  std::byte* arena, const RunContext& context, const StepObserver& observer) const {
   const auto writable = [&](const Address& address) {
     return (address.space == Address::Space::arena ? arena : output_data[address.index]) + address.offset;
   };
@@ -102,7 +102,18 @@ void Program::run(std::span<const std::byte* const> input_data, std::span<std::b
     std::ranges::transform(step.outputs, writes.begin(), writable);
     const KernelCall call{reads, writes, arena + step.scratch_offset, context};
     profiled ? run_profiled(step, call) : step.kernel->run(call);
+    if (observer) (*observer)(&step - steps.data() + 1);
   }
+}
+
+std::vector<std::size_t> Program::steps_until_outputs() const {
+  std::vector<std::size_t> counts(outputs.size());
+  for (std::size_t step = 0; step < steps.size(); ++step) {
+    for (const Address& address : steps[step].outputs) {
+      if (address.space == Address::Space::output) counts[address.index] = step + 1;
+    }
+  }
+  return counts;
 }
 
 std::string to_string(const Program& program) {

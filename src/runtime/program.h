@@ -33,6 +33,9 @@ struct Step {
   bool communicates = false;
 };
 
+/// Told after each step how many are done. It may throw to end the run.
+using StepObserver = std::optional<FunctionRef<void(std::size_t done)>>;
+
 /// A graph lowered to bound kernels on planned memory. It is immutable, and running it allocates nothing.
 struct Program {
   Types inputs;
@@ -46,7 +49,10 @@ struct Program {
 
   /// Inputs and outputs are dense. Runs that overlap in time need arenas of their own.
   void run(std::span<const std::byte* const> input_data, std::span<std::byte* const> output_data,
-           std::byte* arena, const RunContext& context) const;
+           std::byte* arena, const RunContext& context, const StepObserver& observer = {}) const;
+
+  /// For each output, how many steps have to be done before it is written.
+  [[nodiscard]] std::vector<std::size_t> steps_until_outputs() const;
 };
 
 std::size_t pointer_table_bytes(const std::vector<Step>& steps);

@@ -8,6 +8,7 @@
 
 #include "base/fail.h"
 #include "data/file.h"
+#include "train/prefixes.h"
 
 namespace shoal::detail {
 namespace {
@@ -23,25 +24,13 @@ constexpr const char* kBestKey = "shoal.best";
 constexpr std::string_view kBestPrefix = "best.";
 constexpr std::string_view kModelPrefix = "model.";
 constexpr std::string_view kOptimizerPrefix = "optimizer.";
+constexpr std::string_view kStrategyPrefix = "strategy.";
 constexpr std::string_view kFilePrefix = "step-";
 constexpr std::string_view kFileExtension = ".safetensors";
 /// The newest, and one to fall back on.
 constexpr std::size_t kKept = 2;
 
-template <class Map>
-void add_prefixed(Map& all, std::string_view prefix, const Map& part) {
-  for (const auto& [name, value] : part) all.emplace(std::string(prefix) + name, value);
-}
-
-template <class Map>
-Map take_prefixed(Map& all, std::string_view prefix) {
-  Map part;
-  std::erase_if(all, [&](const auto& entry) {
-    return entry.first.starts_with(prefix) &&
-           part.emplace(entry.first.substr(prefix.size()), entry.second).second;
-  });
-  return part;
-}
+std::string worker_prefix(std::size_t index) { return fmt::format("worker.{}.", index); }
 
 std::optional<std::int64_t> step_of(std::string_view name) {
   if (!name.starts_with(kFilePrefix)) return std::nullopt;
@@ -53,7 +42,8 @@ std::optional<std::int64_t> step_of(std::string_view name) {
 }
 
 Checkpoint read_checkpoint(const fs::path& file, std::int64_t step) {
-  auto [arrays, metadata] = load_weights(file);
+  Weights content = load_weights(file);
+  Metadata& metadata = content.metadata;
   if (metadata.contains(kVersionKey) && metadata[kVersionKey] != kVersion) {
     fail("{}: the checkpoint has version {}, and this Shoal reads version {}. Use a newer Shoal.",
          file.string(), metadata[kVersionKey], kVersion);
@@ -61,7 +51,32 @@ Checkpoint read_checkpoint(const fs::path& file, std::int64_t step) {
   if (metadata[kStepKey] != std::to_string(step)) {
     fail<DataLoss>("{} is not the checkpoint of step {}. Give it back its own name.", file.string(), step);
   }
-  Checkpoint checkpoint{step,
+  return to_checkpoint(std::move(content), file.string());
+}
+
+}  // namespace
+
+Weights to_weights(const Checkpoint& checkpoint) {
+  Weights content{{}, checkpoint.model.metadata};
+  add_prefixed(content.arrays, kModelPrefix, checkpoint.model.arrays);
+  add_prefixed(content.arrays, kOptimizerPrefix, checkpoint.optimizer);
+  add_prefixed(content.metadata, kIdentityPrefix, checkpoint.identity);
+  if (const BestWeights& best = checkpoint.best; !best.arrays.empty()) {
+    add_prefixed(content.arrays, kBestPrefix, best.arrays);
+    content.metadata[kBestKey] = fmt::format("{} {} {}", best.loss, best.step, best.validated);
+  }
+  content.metadata[kVersionKey] = kVersion;
+  content.metadata[kStepKey] = std::to_string(checkpoint.step);
+  content.metadata[kProcessorKey] = checkpoint.processor;
+  add_prefixed(content.arrays, kStrategyPrefix, checkpoint.strategy);
+  for (std::size_t index = 0; index < checkpoint.workers.size(); ++index)
+    add_prefixed(content.arrays, worker_prefix(index), checkpoint.workers[index]);
+  return content;
+}
+
+Checkpoint to_checkpoint(Weights content, const std::string& origin) {
+  auto& [arrays, metadata] = content;
+  Checkpoint checkpoint{std::stoll(metadata[kStepKey]),
                         {take_prefixed(arrays, kModelPrefix), {}},
                         take_prefixed(arrays, kOptimizerPrefix),
                         take_prefixed(metadata, kIdentityPrefix),
@@ -70,13 +85,14 @@ Checkpoint read_checkpoint(const fs::path& file, std::int64_t step) {
   std::istringstream figures(metadata[kBestKey]);
   figures.imbue(std::locale::classic());
   if (!best.arrays.empty() && !(figures >> best.loss >> best.step >> best.validated))
-    fail<DataLoss>("{}: {} is malformed. Restore the file from a copy.", file.string(), kBestKey);
+    fail<DataLoss>("{}: {} is malformed. Restore the file from a copy.", origin, kBestKey);
+  checkpoint.strategy = take_prefixed(arrays, kStrategyPrefix);
+  for (NamedArrays own; !(own = take_prefixed(arrays, worker_prefix(checkpoint.workers.size()))).empty();)
+    checkpoint.workers.push_back(own);
   for (const char* key : {kVersionKey, kStepKey, kProcessorKey, kBestKey}) metadata.erase(key);
   checkpoint.model.metadata = std::move(metadata);
   return checkpoint;
 }
-
-}  // namespace
 
 std::vector<std::pair<std::int64_t, fs::path>> CheckpointStore::files() const {
   std::vector<std::pair<std::int64_t, fs::path>> found;
@@ -101,19 +117,9 @@ std::optional<std::int64_t> CheckpointStore::newest_step_before(std::int64_t ste
 }
 
 void CheckpointStore::save(const Checkpoint& checkpoint) const {
-  Weights content{{}, checkpoint.model.metadata};
-  add_prefixed(content.arrays, kModelPrefix, checkpoint.model.arrays);
-  add_prefixed(content.arrays, kOptimizerPrefix, checkpoint.optimizer);
-  add_prefixed(content.metadata, kIdentityPrefix, checkpoint.identity);
-  if (const BestWeights& best = checkpoint.best; !best.arrays.empty()) {
-    add_prefixed(content.arrays, kBestPrefix, best.arrays);
-    content.metadata[kBestKey] = fmt::format("{} {} {}", best.loss, best.step, best.validated);
-  }
-  content.metadata[kVersionKey] = kVersion;
-  content.metadata[kStepKey] = std::to_string(checkpoint.step);
-  content.metadata[kProcessorKey] = checkpoint.processor;
   create_folder(folder_);
-  save_weights(folder_ / fmt::format("{}{:09}{}", kFilePrefix, checkpoint.step, kFileExtension), content);
+  save_weights(folder_ / fmt::format("{}{:09}{}", kFilePrefix, checkpoint.step, kFileExtension),
+               to_weights(checkpoint));
 
   // A file that cannot be removed costs only room.
   std::error_code ignored;

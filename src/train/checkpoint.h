@@ -21,7 +21,7 @@ struct BestWeights {
   std::int64_t validated = 0;
 };
 
-/// All that a run needs to go on. Nothing in it depends on the devices.
+/// All that a run needs to go on. Nothing in it depends on the devices, and only `workers` on the processes.
 struct Checkpoint {
   /// Steps done.
   std::int64_t step = 0;
@@ -32,7 +32,14 @@ struct Checkpoint {
   /// `Device::description` of the writer.
   std::string processor{};
   BestWeights best{};
+  /// What the strategy remembers: for all workers, and for each, if they have state of their own.
+  NamedArrays strategy{};
+  std::vector<NamedArrays> workers{};
 };
+
+/// As it is stored. `origin` is for errors.
+Weights to_weights(const Checkpoint& checkpoint);
+Checkpoint to_checkpoint(Weights content, const std::string& origin);
 
 /// A folder of checkpoints, one file each. It need not exist before the first save.
 class CheckpointStore {

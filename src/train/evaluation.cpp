@@ -33,10 +33,10 @@ Evaluation evaluate(const Arrays& model, const Objective& objective, const Evalu
     return tree_map([](const Array& sum) { return astype(sum, DType::f64); },
                     compute_loss(objective, leaves, batch, nn::Pass::evaluation()));
   };
-  const nn::Loss total =
-      shard_sum(score, {count_passes(objective.source.size, options), options.devices, options.wait})
-          .over_rows(model, objective.source.size,
-                     [&](RowRange rows) { return read_rows(objective.source, rows); });
+  const nn::Loss total = shard_sum(score, {count_passes(objective.source.size, options), options.devices,
+                                           options.wait, !options.all_processes})
+                             .over_rows(model, objective.source.size,
+                                        [&](RowRange rows) { return read_rows(objective.source, rows); });
 
   Evaluation result{.count = total.count.item<double>()};
   const auto mean_of = [&](const Array& sum) {

@@ -1,15 +1,19 @@
 #include "train/learner.h"
 
 #include <algorithm>
-#include <cmath>
+#include <bit>
+#include <chrono>
 #include <functional>
+#include <thread>
 #include <utility>
 
 #include "base/fail.h"
+#include "base/numeric.h"
 #include "base/text.h"
 #include "shoal/autodiff.h"
 #include "shoal/maps.h"
 #include "shoal/math.h"
+#include "shoal/processes.h"
 #include "shoal/random.h"
 #include "train/objective.h"
 
@@ -32,12 +36,12 @@ NamedArrays by_name(const std::vector<std::string>& names, const Arrays& leaves)
   return named;
 }
 
-/// In a dtype that shards can be added in.
-Array widen(const Array& x) {
-  return astype(x, is_floating(x.dtype()) ? promote_types(x.dtype(), DType::f32) : DType::f64);
+/// With top-k, PowerSGD or local steps, what travels is not a shard's gradient.
+Compression::Kind rounding_of(const TrainerOptions& options) {
+  const Compression compression = Compression::parse(options.compress);
+  return options.strategy == "sync" && !compression.has_feedback() ? compression.kind
+                                                                   : Compression::Kind::none;
 }
-
-Array narrow(const Array& x, DType dtype) { return astype(is_floating(dtype) ? x : round(x), dtype); }
 
 bool covers(std::string_view prefix, std::string_view path) {
   return path.starts_with(prefix) && (path.size() == prefix.size() || path[prefix.size()] == '.');
@@ -60,6 +64,12 @@ void check_assignment(const std::string& path, const Array& before, const Array&
 
 }  // namespace
 
+Array widen(const Array& x) {
+  return astype(x, is_floating(x.dtype()) ? promote_types(x.dtype(), DType::f32) : DType::f64);
+}
+
+Array narrow(const Array& x, DType dtype) { return astype(is_floating(dtype) ? x : round(x), dtype); }
+
 Arrays copy_of(const Arrays& arrays) {
   // A new array over the same memory will do: an update never writes over memory that another array shares.
   return tree_map([](const Array& x) { return device_get(astype(x, x.dtype())); }, arrays);
@@ -72,9 +82,10 @@ Learner::Learner(const FlatModel& model, Objective objective, optim::Optimizer o
       batches_{objective_.source.size, options.batch, options.seed, objective_.source.block},
       paths_(model.paths),
       variables_{copy_of(model.leaves), {}},
-      sum_(std::bind_front(&Learner::differentiate, this), {options.shards, options.devices, options.wait}),
-      // The update cannot be cancelled: it writes over the weights, so it has to finish.
-      update_(std::bind_front(&Learner::apply, this),
+      sharding_{options.shards, options.devices, options.wait, false, options.bucket_bytes, options.balance},
+      rounding_(rounding_of(options)),
+      sum_(std::bind_front(&Learner::differentiate, this), sharding_),
+      update_(std::bind_front(&Learner::updated, this),
               Jit({.donate_argnums = {0}, .devices = options.devices, .wait = {options.wait.timeout}})) {
   assign_roles(options.frozen);
   const optim::State state = optimizer_.init(name_parameters(pick(variables_.model, parameters_)));
@@ -138,14 +149,25 @@ Learner::Sums Learner::differentiate(const Arrays& model, const Shard& shard) co
   const auto [value, gradients] = shoal::value_and_grad(of_parameters)(pick(model, parameters_));
   const auto& [count, state] = value.second;
   const Array examples = full({}, row_count(shard.examples));
-  return {widen(value.first), widen(count), examples, tree_map(widen, gradients),
+  const auto to_sum = [&](const Array& gradient) {
+    return rounding_ == Compression::Kind::none
+               ? widen(gradient)
+               : to_16_bits(widen(gradient) * (1 / rounding_unit()), rounding_, sharding_.shards);
+  };
+  return {widen(value.first), widen(count), examples, tree_map(to_sum, gradients),
           tree_map([&](const Array& leaf) { return widen(leaf) * examples; }, state)};
 }
 
-Learner::Variables Learner::apply(Variables variables, const Sums& sums) const {
-  const Array scale = where(sums.count > 0, 1.0 / sums.count, 0.0);
-  const Arrays gradients =
-      tree_map([&](const Array& sum) { return sum * astype(scale, sum.dtype()); }, sums.gradients);
+double Learner::rounding_unit() const {
+  return rounding_ == Compression::Kind::none
+             ? 1
+             : static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(batches_.batch)));
+}
+
+Learner::Variables Learner::updated(Variables variables, const Sums& sums) const {
+  const Array scale = where(sums.count > 0, rounding_unit() / sums.count, 0.0);
+  const Arrays gradients = tree_map(
+      [&](const Array& sum) { return widen(sum) * astype(scale, widen(sum).dtype()); }, sums.gradients);
   const auto [updates, next] =
       optimizer_.update(name_parameters(gradients), by_name(optimizer_paths_, variables.optimizer),
                         name_parameters(pick(variables.model, parameters_)));
@@ -161,28 +183,59 @@ Learner::Variables Learner::apply(Variables variables, const Sums& sums) const {
   return variables;
 }
 
-double Learner::train(std::int64_t step) {
-  const Sums sums = sum_.over_rows(variables_.model, batches_.length(step),
-                                   [&](RowRange rows) { return load(step, rows); });
-  const auto count = sums.count.item<double>();
-  const double loss = sums.loss.item<double>() / (count == 0 ? 1 : count);
-  if (std::isfinite(loss)) variables_ = update_(variables_, sums);
-  return loss;
+double Learner::Sums::mean_loss() const {
+  const auto counted = count.item<double>();
+  return loss.item<double>() / (counted == 0 ? 1 : counted);
 }
 
-NamedArrays Learner::weights() const { return by_name(paths_, variables_.model); }
+Learner::Sums Learner::sum_rows(const Differentiate& sum, std::int64_t step, RowRange rows) {
+  const std::thread::id caller = std::this_thread::get_id();
+  return sum.over_rows(variables_.model, rows.end - rows.begin, [&](RowRange part) {
+    const auto start = std::chrono::steady_clock::now();
+    Shard shard = load(step, {rows.begin + part.begin, rows.begin + part.end});
+    if (std::this_thread::get_id() == caller)
+      input_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return shard;
+  });
+}
+
+Learner::Sums Learner::sums(std::int64_t step) { return sum_rows(sum_, step, {0, batches_.length(step)}); }
+
+Learner::Sums Learner::own_sums(std::int64_t step) {
+  const int workers = process_count();
+  ShardSumOptions own = sharding_;
+  own.shards = ceil_div(own.shards, workers);
+  own.this_process_only = true;
+  const Differentiate& sum =
+      own_sums_.try_emplace(workers, std::bind_front(&Learner::differentiate, this), own).first->second;
+  const RowRange rows = even_part(process_index(), workers, batches_.length(step));
+  if (rows.begin < rows.end) return sum_rows(sum, step, rows);
+  return tree_map(zeros_like, sum_rows(sum, step, {0, 1}));
+}
+
+void Learner::apply(const Sums& sums) { variables_ = update_(variables_, sums); }
+
+NamedArrays Learner::name_leaves(const Arrays& leaves) const { return by_name(paths_, leaves); }
+
+Arrays Learner::select_leaves(const NamedArrays& weights) const {
+  return select_named(paths_, variables_.model, weights);
+}
+
+NamedArrays Learner::weights() const { return name_leaves(variables_.model); }
 
 NamedArrays Learner::parameters() const { return name_parameters(pick(variables_.model, parameters_)); }
 
 NamedArrays Learner::optimizer_state() const { return by_name(optimizer_paths_, variables_.optimizer); }
 
 void Learner::restore(const NamedArrays& weights, const NamedArrays& optimizer_state) {
-  variables_ = {select_named(paths_, variables_.model, weights),
+  variables_ = {select_leaves(weights),
                 select_named(optimizer_paths_, variables_.optimizer, optimizer_state)};
 }
 
 std::vector<std::string> Learner::compile_reasons() const {
   std::vector<std::string> reasons = sum_.compile_reasons();
+  for (const auto& [workers, sum] : own_sums_)
+    std::ranges::copy(sum.compile_reasons(), std::back_inserter(reasons));
   for (const std::string& reason : update_.compile_reasons()) reasons.push_back("update: " + reason);
   return reasons;
 }

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -10,12 +11,27 @@
 #include "shoal/shard_sum.h"
 #include "shoal/trainer.h"
 #include "train/batches.h"
+#include "train/compression.h"
 
 namespace shoal::detail {
 
 /// The weights and the optimizer's state, and the compiled step that changes them.
 class Learner {
  public:
+  /// What a shard adds to its step.
+  struct Sums {
+    Array loss, count, examples;
+    /// In the order of `parameter_positions`.
+    Arrays gradients;
+    /// In the order of `state_positions`, times `examples`.
+    Arrays state;
+    SHOAL_FIELDS(loss, count, examples, gradients, state)
+
+    [[nodiscard]] double mean_loss() const;
+  };
+
+  using Positions = std::vector<std::size_t>;
+
   /// `options.shards` is positive. The model's arrays are copied, never donated.
   Learner(const FlatModel& model, Objective objective, optim::Optimizer optimizer,
           const TrainerOptions& options);
@@ -23,9 +39,12 @@ class Learner {
   Learner(const Learner&) = delete;
   Learner& operator=(const Learner&) = delete;
 
-  /// Trains on the batch of `step`, counted from 0, and returns its mean loss. A loss that is not finite, or
-  /// an exception from the data, the loss or a wait, leaves everything as it was.
-  double train(std::int64_t step);
+  /// Over the batch of `step`, counted from 0, which all workers share.
+  [[nodiscard]] Sums sums(std::int64_t step);
+  /// Over this worker's even part of that batch, with no exchange.
+  [[nodiscard]] Sums own_sums(std::int64_t step);
+  /// Takes the optimizer's step. It cannot be cancelled, since it writes over the weights.
+  void apply(const Sums& sums);
 
   [[nodiscard]] const Batches& batches() const { return batches_; }
 
@@ -36,10 +55,20 @@ class Learner {
   /// The weights that get gradients.
   [[nodiscard]] NamedArrays parameters() const;
 
+  /// The leaves that the optimizer changes, and those that the loss does. The others never change.
+  [[nodiscard]] const Positions& parameter_positions() const { return parameters_; }
+  [[nodiscard]] const Positions& state_positions() const { return state_; }
+  // Between the model's leaves and their paths.
+  [[nodiscard]] NamedArrays name_leaves(const Arrays& leaves) const;
+  [[nodiscard]] Arrays select_leaves(const NamedArrays& weights) const;
+
+  void set_leaves(Arrays leaves) { variables_.model = std::move(leaves); }
   /// Takes the arrays over. Throws, naming the difference, unless they are built like the present ones.
   void restore(const NamedArrays& weights, const NamedArrays& optimizer_state);
 
   [[nodiscard]] std::vector<std::string> compile_reasons() const;
+  /// How long the thread that trains has spent on reading examples.
+  [[nodiscard]] double input_seconds() const { return input_seconds_; }
 
  private:
   /// Flat, because every step walks it.
@@ -55,37 +84,39 @@ class Learner {
     SHOAL_FIELDS(examples, origin)
   };
 
-  /// What a shard adds to its step.
-  struct Sums {
-    Array loss, count, examples;
-    /// In the order of `parameters_`.
-    Arrays gradients;
-    /// In the order of `state_`, times `examples`.
-    Arrays state;
-    SHOAL_FIELDS(loss, count, examples, gradients, state)
-  };
-
-  using Positions = std::vector<std::size_t>;
+  using Differentiate = ShardSum<std::function<Sums(const Arrays&, const Shard&)>>;
 
   void assign_roles(const std::vector<std::string>& frozen);
   [[nodiscard]] NamedArrays name_parameters(const Arrays& parameters) const;
   [[nodiscard]] Shard load(std::int64_t step, RowRange rows) const;
   [[nodiscard]] nn::Pass pass_for(const Shard& shard) const;
   [[nodiscard]] Sums differentiate(const Arrays& model, const Shard& shard) const;
-  [[nodiscard]] Variables apply(Variables variables, const Sums& sums) const;
+  [[nodiscard]] Sums sum_rows(const Differentiate& sum, std::int64_t step, RowRange rows);
+  /// Rounded gradients count in these, which brings their sum near their mean, and so into the range of f16.
+  [[nodiscard]] double rounding_unit() const;
+  [[nodiscard]] Variables updated(Variables variables, const Sums& sums) const;
 
   Objective objective_;
   optim::Optimizer optimizer_;
   Batches batches_;
   std::vector<std::string> paths_, optimizer_paths_;
-  /// The leaves that the optimizer changes, and those that the loss does. The others never change.
   Positions parameters_, state_;
   Variables variables_;
-  ShardSum<std::function<Sums(const Arrays&, const Shard&)>> sum_;
+  ShardSumOptions sharding_;
+  /// How the shards' gradients are rounded before they are summed.
+  Compression::Kind rounding_;
+  Differentiate sum_;
+  /// By the number of workers.
+  std::map<int, Differentiate> own_sums_;
+  double input_seconds_ = 0;
   Transformed<std::function<Variables(const Variables&, const Sums&)>, Jit> update_;
 };
 
 /// Arrays with the same values, which donating the originals leaves alone.
 Arrays copy_of(const Arrays& arrays);
+
+/// In a dtype that can be summed and averaged, and back.
+Array widen(const Array& x);
+Array narrow(const Array& x, DType dtype);
 
 }  // namespace shoal::detail

@@ -5,9 +5,10 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/log.h"
 #include "runtime/backend.h"
 #include "train/batches.h"
-#include "train/run_folder.h"
+#include "train/strategy.h"
 
 namespace shoal {
 namespace detail {
@@ -18,6 +19,18 @@ constexpr std::int64_t kMaxSteps = std::numeric_limits<std::uint32_t>::max();
 
 void check_at_least(std::int64_t least, std::string_view name, std::int64_t value) {
   if (value < least) fail("{} is {}. Use {} or more.", name, value, least);
+}
+
+/// What differs from the plain synchronous strategy, and changes the result.
+Settings strategy_settings(const TrainerOptions& options) {
+  Settings settings;
+  if (options.compress != "none") settings["compress"] = options.compress;
+  if (options.strategy == "sync") return settings;
+  settings["strategy"] = options.strategy;
+  settings["local-steps"] = options.local.steps;
+  settings["outer-lr"] = options.local.outer_lr;
+  settings["outer-momentum"] = options.local.outer_momentum;
+  return settings;
 }
 
 void check_same(const Metadata& saved, const Metadata& now, std::string_view owner,
@@ -39,7 +52,7 @@ void check_same(const Metadata& saved, const Metadata& now, std::string_view own
 
 }  // namespace
 
-TrainerOptions complete(TrainerOptions options) {
+TrainerOptions complete(TrainerOptions options, std::int64_t examples) {
   check_at_least(1, "batch", options.batch);
   check_at_least(0, "shards", options.shards);
   check_at_least(1, "min_shard_examples", options.min_shard_examples);
@@ -47,6 +60,8 @@ TrainerOptions complete(TrainerOptions options) {
   check_at_least(1, "log_every", options.log_every);
   check_at_least(0, "eval_every", options.eval_every);
   check_at_least(0, "patience", options.patience);
+  check_at_least(1, "bucket_bytes", options.bucket_bytes);
+  check_strategy(options);
   if (options.resume && options.out.empty()) fail("resume is set, but out is empty. Name the run's folder.");
   for (const auto& [key, value] : options.metadata) {
     if (key.starts_with("shoal."))
@@ -55,11 +70,12 @@ TrainerOptions complete(TrainerOptions options) {
   options.devices = distinct_devices("Trainer", options.devices);
   options.log = log_or_default(std::move(options.log));
   std::ranges::sort(options.frozen);
+  if (options.patience > 0 && options.eval_every == 0)
+    options.eval_every = Batches{examples, options.batch}.per_epoch();
   return options;
 }
 
-int default_shards(const TrainerOptions& options, std::int64_t examples) {
-  const auto devices = static_cast<int>(options.devices.size());
+int default_shards(const TrainerOptions& options, int devices, std::int64_t examples) {
   const std::int64_t most = std::min(options.batch, examples) / options.min_shard_examples;
   int shards = static_cast<int>(std::clamp<std::int64_t>(most, 1, devices));
   while (devices % shards != 0) --shards;
@@ -83,6 +99,9 @@ Settings settings_of(const TrainerOptions& options) {
   settings["log-every"] = options.log_every;
   settings["eval-every"] = options.eval_every;
   if (options.patience > 0) settings["patience"] = options.patience;
+  settings.merge(strategy_settings(options));
+  if (options.bucket_bytes != TrainerOptions().bucket_bytes) settings["bucket-bytes"] = options.bucket_bytes;
+  if (!options.balance) settings["balance"] = false;
   return settings;
 }
 
@@ -95,6 +114,7 @@ Metadata identity_of(const TrainerOptions& options, const FlatModel& model,
       {"seed", std::to_string(options.seed)},
       {"shards", std::to_string(options.shards)}};
   if (source.block > 0) identity["block"] = std::to_string(source.block);
+  for (const auto& [key, value] : strategy_settings(options)) identity[key] = to_string(value);
   for (const auto& [path, value] : model.statics) identity["static." + path] = to_string(value);
   return identity;
 }

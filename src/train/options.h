@@ -9,11 +9,11 @@
 
 namespace shoal::detail {
 
-/// `options`, checked, with devices and a log filled in.
-TrainerOptions complete(TrainerOptions options);
+/// `options`, checked, with devices, a log and what else follows from them filled in.
+TrainerOptions complete(TrainerOptions options, std::int64_t examples);
 
 /// The shards of a run that does not say how many it wants.
-int default_shards(const TrainerOptions& options, std::int64_t examples);
+int default_shards(const TrainerOptions& options, int devices, std::int64_t examples);
 int saved_shards(const Checkpoint& checkpoint);
 
 /// The content of config.toml.

@@ -1,12 +1,12 @@
 #include "train/run_folder.h"
 
-#include <cstdio>
 #include <system_error>
 #include <utility>
 
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/log.h"
 #include "train/settings.h"
 
 namespace shoal {
@@ -21,24 +21,10 @@ constexpr const char* kMetrics = "metrics.jsonl";
 constexpr const char* kSummary = "summary.json";
 constexpr const char* kModel = "model.safetensors";
 constexpr const char* kCheckpoints = "checkpoints";
-constexpr const char* kLock = ".lock";
 
 bool holds(const fs::path& folder, const char* name) {
   std::error_code ignored;
   return fs::exists(folder / name, ignored);
-}
-
-File lock_folder(const fs::path& folder) {
-  if (std::error_code ignored; fs::exists(folder, ignored) && !fs::is_directory(folder, ignored)) {
-    fail("{} is a file. Choose a folder for the run.", folder.string());
-  }
-  create_folder(folder);
-  File lock = File::open_to_write(folder / kLock);
-  if (!lock.try_lock()) {
-    fail("{} is in use by a run that is still training. Stop that run first, or choose another folder.",
-         folder.string());
-  }
-  return lock;
 }
 
 /// Removes the temporary files of saves that were killed, and nothing that a user put there.
@@ -53,16 +39,19 @@ void remove_partial_files(const fs::path& folder) {
   }
 }
 
-/// How many bytes of whole lines `metrics` has before the first one past `step`.
-std::size_t length_through(std::string_view metrics, std::int64_t step) {
+/// How many bytes of whole lines `metrics` has before the first one past `step`, and the last step among
+/// them.
+std::pair<std::size_t, std::int64_t> lines_through(std::string_view metrics, std::int64_t step) {
   std::size_t length = 0;
+  std::int64_t last = 0;
   for (std::size_t end = metrics.find('\n'); end != std::string_view::npos;
        end = metrics.find('\n', length)) {
     const Json line = Json::parse(metrics.substr(length, end - length), nullptr, /*allow_exceptions=*/false);
     if (line.contains("step") && line["step"] > step) break;
     length = end + 1;
+    if (line.contains("step") && line["step"].is_number_integer()) last = line["step"];
   }
-  return length;
+  return {length, last};
 }
 
 void log_changes(const Settings& before, const Settings& now, const Log& log) {
@@ -84,16 +73,8 @@ void add_validation(Json& object, const Evaluation& validation) {
 
 }  // namespace
 
-Log log_or_default(Log log) {
-  if (log) return log;
-  return [](const std::string& line) { std::fputs((line + '\n').c_str(), stderr); };
-}
-
 RunFolder::RunFolder(fs::path path, bool resume)
-    : path_(std::move(path)),
-      lock_(lock_folder(path_)),
-      checkpoints_(path_ / kCheckpoints),
-      finished_(holds(path_, kSummary)) {
+    : path_(std::move(path)), checkpoints_(path_ / kCheckpoints), finished_(holds(path_, kSummary)) {
   if (resume || never_stepped()) return;
   for (const char* name : {kModel, kCheckpoints, kMetrics, kSummary, kConfig}) {
     if (holds(path_, name)) {
@@ -108,8 +89,8 @@ bool RunFolder::has_results() const {
   return (fs::file_size(path_ / kMetrics, missing) > 0 && !missing) || holds(path_, kModel);
 }
 
-bool RunFolder::never_stepped() const {  // Without a checkpoint, only the empty metrics show that the files
-                                         // are from a run whose first save failed.
+bool RunFolder::never_stepped() const {
+  // Without a checkpoint, only the empty metrics show that the files are from a run whose first save failed.
   const std::optional<std::int64_t> newest = checkpoints_.newest_step();
   return (newest ? *newest == 0 : holds(path_, kMetrics)) && !has_results();
 }
@@ -133,11 +114,14 @@ void RunFolder::begin(std::int64_t step, const Settings& settings, const Log& lo
   checkpoints_.set_aside_after(step);
   write_settings(path_ / kConfig, settings);
   File metrics = File::open_to_write(path_ / kMetrics);
-  metrics.truncate(length_through(read_file(path_ / kMetrics), step));
+  const auto [length, last] = lines_through(read_file(path_ / kMetrics), step);
+  metrics.truncate(length);
+  recorded_ = last;
   metrics_.emplace(std::move(metrics));
 }
 
 void RunFolder::record(const StepReport& report) {
+  if (report.step <= std::exchange(recorded_, report.step)) return;
   Json line = {
       {"step", report.step}, {"loss", report.loss}, {"epoch", report.epoch}, {"examples", report.examples}};
   if (report.validation) add_validation(line, *report.validation);
@@ -165,9 +149,12 @@ void RunFolder::save_summary(const TrainingSummary& summary) {
                  {"val_accuracy", nullptr}};
   if (summary.validation) add_validation(object, *summary.validation);
   if (summary.best_step) object["best_step"] = *summary.best_step;
-  // Devices in one process share memory, and none can be lost.
-  object["bytes_sent"] = 0;
-  object["recoveries"] = 0;
+  object["workers"] = summary.workers;
+  object["bytes_sent"] = summary.bytes_sent;
+  object["recoveries"] = summary.recoveries;
+  object["input_seconds"] = summary.input_seconds;
+  object["compute_seconds"] = summary.compute_seconds;
+  object["waiting_seconds"] = summary.waiting_seconds;
   replace_file(path_ / kSummary, object.dump(2) + '\n');
   finished_ = true;
 }

@@ -1,248 +1,301 @@
+// The training loop. It goes in rounds, each of which a lost worker may cut short, and what the next round is
+// follows from the RunState alone. So workers that have copied each other's state are in step again.
+
 #include "shoal/trainer.h"
 
-#include <algorithm>
 #include <chrono>
 #include <cmath>
 
 #include "base/fail.h"
 #include "base/numeric.h"
-#include "shoal/math.h"
-#include "train/learner.h"
+#include "cluster/job.h"
+#include "cluster/lockstep.h"
+#include "train/advisor.h"
+#include "train/agreement.h"
+#include "train/grace.h"
+#include "train/keeper.h"
 #include "train/options.h"
-#include "train/run_folder.h"
 
 namespace shoal::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
 
-constexpr std::chrono::minutes kDefaultCheckpointInterval{1};
-
-std::optional<RunFolder> open_folder(const TrainerOptions& options) {
-  if (options.out.empty()) return std::nullopt;
-  return RunFolder(options.out, options.resume);
-}
+constexpr unsigned kWishToStop = 1;
+constexpr unsigned kWishToSave = 2;
+/// For a cancelled worker to reach a checkpoint that needs the others.
+constexpr std::chrono::seconds kGrace{5};
 
 }  // namespace
 
-class FlatTrainer::State {
+class FlatTrainer::State final : private Replica {
  public:
   State(const FlatModel& model, Objective objective, optim::Optimizer optimizer, TrainerOptions options)
-      : options_(complete(std::move(options))),
+      : options_(complete(std::move(options), objective.source.size)),
+        request_(options_.wait.cancellation),
         total_steps_(shoal::total_steps(options_, objective.source.size)),
-        folder_(open_folder(options_)) {
-    const std::optional<Checkpoint> checkpoint =
-        folder_ ? folder_->load_checkpoint(options_.log) : std::nullopt;
-    if (options_.shards == 0) {
-      options_.shards =
-          checkpoint ? saved_shards(*checkpoint) : default_shards(options_, objective.source.size);
-    }
-    if (options_.patience > 0 && options_.eval_every == 0)
-      options_.eval_every = Batches{objective.source.size, options_.batch}.per_epoch();
-    paths_ = model.paths;
-    identity_ = identity_of(options_, model, objective.source);
-    if (checkpoint) check_resumable(*checkpoint, options_, identity_);
-    learner_ = std::make_unique<Learner>(model, std::move(objective), std::move(optimizer), options_);
-    if (checkpoint) restore(*checkpoint);
-    if (folder_) folder_->begin(step_, settings_of(options_), options_.log);
-    // With a checkpoint from the start, every resume is checked against one, and every failure leaves one.
-    save_checkpoint();
+        ingredients_({model, std::move(objective), std::move(optimizer)}) {
+    if (Job::current() != nullptr && has_worker_state(options_))
+      options_.wait.cancellation = grace_.emplace(request_, kGrace).token();
+    lockstep_.emplace(static_cast<Replica&>(*this),
+                      terms_of(options_, model, ingredients_->objective.source, ingredients_->optimizer),
+                      options_.log, options_.wait);
+    lockstep_->synchronize();
+    ingredients_.reset();
+    reported_ = run_->step() - (run_->is_between_steps() ? 0 : 1);
   }
 
-  StepReport step(const Objective* validation) {
-    if (folder_) folder_->mark_unfinished();
-    final_leaves_.clear();
-    const double loss = saving_if_cancelled([&] { return learner_->train(step_); });
-    check_loss(loss, "loss of", step_ + 1);
-    const Batches& batches = learner_->batches();
-    StepReport report{step_ + 1, batches.examples_before(step_ + 1), batches.epoch(step_), loss};
-    ++step_;
-
-    if (validation != nullptr && is_due(options_.eval_every))
-      report.validation = try_to_validate(*validation);
-    if (report.validation) keep_if_best(best_, *report.validation);
-    if (folder_ && (is_due(options_.log_every) || step_ == total_steps_ || report.validation))
-      folder_->record(report);
-    if (options_.checkpoint_every > 0 ? is_due(options_.checkpoint_every)
-                                      : Clock::now() - saved_at_ >= kDefaultCheckpointInterval) {
-      save_checkpoint();
-    }
-    for (const auto& callback : callbacks_) callback(report);
-    return report;
+  StepReport step() {
+    for (const std::int64_t before = reported_; reported_ == before;) advance(nullptr, /*may_stop=*/false);
+    return *run_->report();
   }
 
   TrainingSummary fit(const Objective* validation) {
-    TrainingSummary summary;
-    stopped_ = false;
+    stop_wanted_ = false;
     final_leaves_.clear();
-    const bool stops_early = options_.patience > 0;
-    if (stops_early && validation == nullptr)
-      fail("patience is set, but there is nothing to validate on. Pass a source to fit.");
-    // A cancellation may have cut this step's validation short before the checkpoint was written.
-    if (stops_early && is_due(options_.eval_every) && best_.validated < step_)
-      keep_if_best(best_, saving_if_cancelled([&] { return validate(*validation); }));
-    while (step_ < total_steps_ && !stopped_ && !out_of_patience())
-      summary.validation = step(validation).validation;
-    summary.steps = step_;
-    summary.examples = learner_->batches().examples_before(step_);
-
-    folder_ ? save_checkpoint() : check_finite();
-    if (validation != nullptr && !summary.validation) {
-      summary.validation = saving_if_cancelled([&] { return validate(*validation); });
+    if (options_.patience > 0) {
+      if (validation == nullptr)
+        fail("patience is set, but there is nothing to validate on. Pass a source to fit.");
+      // A cancellation may have cut this step's validation short before the checkpoint was written.
+      if (is_due(options_.eval_every) && run_->best().validated < run_->step()) run_->ask_for_validation();
     }
-    if (summary.validation && summary.validation->count > 0)
-      check_loss(summary.validation->loss, "validation loss after", step_);
-    NamedArrays weights = learner_->weights();
-    if (stops_early) weights = choose_best(summary, *validation);
-    if (folder_) {
-      folder_->save_model({std::move(weights), options_.metadata});
-      folder_->save_summary(summary);
+    std::optional<TrainingSummary> summary;
+    try {
+      while (!is_at_end() || !attempt([&] { conclude(validation, summary); })) {
+        is_at_end() ? report() : advance(validation, /*may_stop=*/true);
+      }
+    } catch (const JobEnded&) {
+      // Once the results are written, the others are no longer needed.
+      if (!summary) throw;
     }
-    return summary;
+    run_->set_stopped(false);
+    return *summary;
   }
 
   void save_checkpoint() {
-    if (!folder_ || saved_step_ == step_) return;
-    check_finite();
-    folder_->save_checkpoint({step_,
-                              {learner_->weights(), options_.metadata},
-                              learner_->optimizer_state(),
-                              identity_,
-                              processor(),
-                              best_});
-    saved_step_ = step_;
-    saved_at_ = Clock::now();
+    while (keeper_.job_has_folder() && !run_->needs_merge() && !run_->can_checkpoint())
+      attempt([&] { run_->gather_workers(); });
+    keeper_.save_checkpoint(*run_);
   }
 
   [[nodiscard]] EvaluationOptions evaluation_options() const {
-    return {ceil_div(learner_->batches().length(0), options_.shards), options_.devices, options_.wait};
+    return {ceil_div(run_->learner().batches().length(0), options_.shards),
+            options_.devices,
+            {options_.wait.timeout, request_}};
   }
 
   void on_step(std::function<void(const StepReport&)> callback) { callbacks_.push_back(std::move(callback)); }
-  void stop() { stopped_ = true; }
-  [[nodiscard]] const Learner& learner() const { return *learner_; }
-  [[nodiscard]] const Arrays& leaves() const {
-    return final_leaves_.empty() ? learner_->leaves() : final_leaves_;
+  void stop() { stop_wanted_ = true; }
+  [[nodiscard]] const RunState& run() const { return *run_; }
+  [[nodiscard]] Arrays leaves() const {
+    return final_leaves_.empty() ? run_->strategy().common_leaves() : final_leaves_;
   }
-  [[nodiscard]] std::int64_t steps_done() const { return step_; }
   [[nodiscard]] std::int64_t total_steps() const { return total_steps_; }
   [[nodiscard]] int shards() const { return options_.shards; }
 
  private:
-  [[nodiscard]] bool is_due(std::int64_t every) const { return every > 0 && step_ % every == 0; }
-  [[nodiscard]] std::string processor() const { return options_.devices.front().description(); }
+  /// For the RunState, which has to wait until the workers have agreed on the shards.
+  struct Ingredients {
+    const FlatModel& model;
+    Objective objective;
+    optim::Optimizer optimizer;
+  };
 
-  void restore(const Checkpoint& checkpoint) {
+  void prepare(bool founding) override {
+    const std::optional<Checkpoint> checkpoint = keeper_.elect();
+    const int wanted = options_.shards == 0 && checkpoint ? saved_shards(*checkpoint) : options_.shards;
+    options_.shards = agree_on_shards(wanted, !ingredients_, options_,
+                                      ingredients_ ? ingredients_->objective.source.size : 0);
+    if (checkpoint) {
+      check_resumable(*checkpoint, options_,
+                      run_ ? run_->identity()
+                           : identity_of(options_, ingredients_->model, ingredients_->objective.source));
+    }
+    if (!run_)
+      run_.emplace(ingredients_->model, ingredients_->objective, ingredients_->optimizer, options_,
+                   total_steps_);
+    if (checkpoint && founding) resume(*checkpoint);
+  }
+
+  [[nodiscard]] std::int64_t version() const override { return run_->version(); }
+  [[nodiscard]] Weights save() const override { return run_->save(); }
+  void load(Weights state) override { run_->load(std::move(state)); }
+  [[nodiscard]] bool drifts() const override { return run_->strategy().drifts(); }
+  [[nodiscard]] std::string position() const override { return fmt::format("step {}", run_->step()); }
+
+  void settle(bool founding) override {
+    if (!run_->take_own_part(founding) && process_index() == 0) {
+      options_.log(fmt::format(
+          "warning: the workers have changed, so their {} lost. The result will differ in its bits.",
+          drifts() ? "local progress is" : "residuals of compression are"));
+    }
+    keeper_.begin(*run_);
+    advisor_.reset();
+  }
+
+  void resume(const Checkpoint& checkpoint) {
     const std::string folder = options_.out.string();
     if (checkpoint.step > total_steps_ && (options_.steps > 0 || options_.epochs > 0)) {
       fail("cannot resume {}: it has done {} steps, and this run ends at {}. Ask for {} or more.", folder,
            checkpoint.step, total_steps_, checkpoint.step);
     }
     try {
-      learner_->restore(checkpoint.model.arrays, checkpoint.optimizer);
+      run_->restore(checkpoint);
     } catch (const InvalidArgument& error) {
       fail("cannot resume {}: it has another model or optimizer. {}", folder, error.what());
     }
-    saved_step_ = step_ = checkpoint.step;
-    if (options_.patience > 0) best_ = checkpoint.best;
-    options_.log(fmt::format("Resuming {} after step {}.", folder, step_));
-    if (checkpoint.processor != processor()) {
+    options_.log(fmt::format("Resuming {} after step {}.", folder, checkpoint.step));
+    if (const std::string processor = options_.devices.front().description();
+        checkpoint.processor != processor) {
       options_.log(
           fmt::format("warning: the run comes from {} and goes on with {}, which may round differently.",
-                      checkpoint.processor, processor()));
+                      checkpoint.processor, processor));
     }
   }
 
+  [[nodiscard]] bool is_due(std::int64_t every) const { return every > 0 && run_->step() % every == 0; }
+
+  [[nodiscard]] bool is_at_end() const {
+    return run_->is_between_steps() &&
+           (run_->step() >= total_steps_ || run_->stopped() || run_->out_of_patience());
+  }
+
+  /// See `Lockstep::attempt`. If the run has to end, it saves what it can first.
+  bool attempt(FunctionRef<void()> round) {
+    try {
+      return lockstep_->attempt(round);
+    } catch (const Cancelled&) {
+      keeper_.save_checkpoint(*run_);
+      fail<Cancelled>("Training stopped after step {}.{}", run_->step(), keeper_.what_is_kept());
+    } catch (const JobEnded& end) {
+      keeper_.save_checkpoint(*run_);
+      fail<JobEnded>("{}{} Start the job again with --resume.", end.what(), keeper_.what_is_kept());
+    }
+  }
+
+  /// One round.
+  void advance(const Objective* validation, bool may_stop) {
+    attempt([&] {
+      if (run_->needs_validation() && !run_->needs_merge())
+        return run_->finish_validation(try_to_validate(validation));
+      const Clock::time_point start = Clock::now();
+      const double waited = traffic().seconds_waited;
+      run_->needs_merge() ? run_->merge() : train(validation != nullptr, may_stop);
+      step_seconds_ += std::chrono::duration<double>(Clock::now() - start).count();
+      waiting_seconds_ += traffic().seconds_waited - waited;
+    });
+    report();
+  }
+
+  void train(bool validates, bool may_stop) {
+    if (options_.wait.cancellation.cancelled()) throw Cancelled("cancelled");
+    if (run_->strategy().meets_after(run_->step()) && !vote(may_stop)) return;
+    keeper_.mark_unfinished();
+    final_leaves_.clear();
+    const double loss = run_->train(validates);
+    if (!std::isfinite(loss))
+      keeper_.check_loss(*run_, loss, fmt::format("loss of step {}", run_->step() + 1));
+  }
+
+  /// Whether the workers go on to the next step.
+  bool vote(bool may_stop) {
+    const bool leaving = request_.cancelled();
+    const std::vector<Lockstep::Vote> votes =
+        lockstep_->poll(fmt::format("the vote after step {}", run_->step()),
+                        (may_stop && stop_wanted_ ? kWishToStop : 0) |
+                            (leaving || keeper_.wants_checkpoint() ? kWishToSave : 0));
+    if (votes.empty()) return false;
+    if (const auto advice = advisor_.consider(votes); advice && process_index() == 0) options_.log(*advice);
+    if ((all_wishes(votes) & kWishToSave) != 0) save_together();
+    run_->set_stopped((all_wishes(votes) & kWishToStop) != 0);
+    if (leaving && !run_->stopped()) throw Cancelled("cancelled");
+    return !run_->stopped();
+  }
+
+  void save_together() {
+    if (keeper_.job_has_folder() && !run_->can_checkpoint()) run_->gather_workers();
+    keeper_.save_checkpoint(*run_);
+  }
+
+  /// Deals with a step that is done, here or by another worker.
+  void report() {
+    if (!run_->is_between_steps() || std::exchange(reported_, run_->step()) == run_->step()) return;
+    keeper_.record(*run_, run_->step() == total_steps_);
+    // Saving may form a new group, and with it bring the next step.
+    const StepReport done = *run_->report();
+    if (is_due(options_.checkpoint_every)) save_checkpoint();
+    for (const auto& callback : callbacks_) callback(done);
+  }
+
   [[nodiscard]] Evaluation validate(const Objective& validation) const {
-    return evaluate(leaves(), validation, evaluation_options());
-  }
-
-  void keep_if_best(BestWeights& best, const Evaluation& validation) const {
-    if (options_.patience == 0) return;
-    best.validated = step_;
-    if (!std::isfinite(validation.loss) || (!best.arrays.empty() && validation.loss >= best.loss)) return;
-    const NamedArrays weights = learner_->weights();
-    best = {tree_unflatten(weights, copy_of(tree_leaves(weights))), validation.loss, step_, step_};
-  }
-
-  [[nodiscard]] bool out_of_patience() const {
-    return !best_.arrays.empty() && (best_.validated - best_.step) / options_.eval_every >= options_.patience;
-  }
-
-  /// The last step competes too, but off the record, since a longer run would not have validated it.
-  NamedArrays choose_best(TrainingSummary& summary, const Objective& validation) {
-    BestWeights best = best_;
-    keep_if_best(best, *summary.validation);
-    final_leaves_ = select_named(paths_, learner_->leaves(), best.arrays);
-    summary.best_step = best.step;
-    if (best.step != step_) summary.validation = saving_if_cancelled([&] { return validate(validation); });
-    return best.arrays;
+    EvaluationOptions how = evaluation_options();
+    how.wait = options_.wait;
+    how.all_processes = true;
+    return evaluate(leaves(), validation, how);
   }
 
   /// Nothing if it is cancelled, so that the step is still reported. Whatever comes next stops the run.
-  [[nodiscard]] std::optional<Evaluation> try_to_validate(const Objective& validation) const {
+  [[nodiscard]] std::optional<Evaluation> try_to_validate(const Objective* validation) const {
     try {
-      return validate(validation);
+      return validation != nullptr ? std::optional(validate(*validation)) : std::nullopt;
     } catch (const Cancelled&) {
       return std::nullopt;
     }
   }
 
-  template <class Work>
-  std::invoke_result_t<Work> saving_if_cancelled(const Work& work) {
-    try {
+  /// The last round, which can be repeated. Sets `written` once the results are in the folders.
+  void conclude(const Objective* validation, std::optional<TrainingSummary>& written) {
+    final_leaves_.clear();
+    keeper_.job_has_folder() ? save_together() : keeper_.check_finite(*run_);
+    const Learner& learner = run_->learner();
+    TrainingSummary summary{run_->step(), learner.batches().examples_before(run_->step())};
+    if (run_->report() && validation != nullptr) summary.validation = run_->report()->validation;
+    if (validation != nullptr && !summary.validation) {
       if (options_.wait.cancellation.cancelled()) throw Cancelled("cancelled");
-      return work();
-    } catch (const Cancelled&) {
-      save_checkpoint();
-      fail<Cancelled>("Training stopped after step {}.{}", step_, what_is_kept());
+      summary.validation = validate(*validation);
     }
-  }
-
-  /// A step looks only at its loss, which a bad gradient spoils one step later. This closes that gap before
-  /// anything is saved, at no cost to the steps between.
-  void check_finite() const {
-    const NamedArrays parameters = learner_->parameters();
-    const auto check = [&](const std::string& name, const Array& x, bool may_be_infinite) {
-      if (!is_floating(x.dtype()) || !any(may_be_infinite ? isnan(x) : ~isfinite(x)).item<bool>()) return;
-      diverged(fmt::format("\"{}\" is not finite after step {}", name, step_));
-    };
-    // What is not trained may be infinite on purpose, as a mask or a running maximum is.
-    for (const auto& [name, x] : learner_->weights()) check(name, x, !parameters.contains(name));
-    for (const auto& [name, x] : learner_->optimizer_state()) check(name, x, false);
-  }
-
-  /// Finite weights can still give a loss that is not. If they were just saved, a resume must not start
-  /// there.
-  void check_loss(double loss, std::string_view which, std::int64_t step) {
-    if (std::isfinite(loss)) return;
-    if (folder_ && saved_step_ == step_) saved_step_ = folder_->retreat_from(step_);
-    diverged(fmt::format("the {} step {} is {}", which, step, loss));
-  }
-
-  [[noreturn]] void diverged(std::string_view symptom) const {
-    fail<Diverged>("{}. Lower the learning rate, or check the data.{}", symptom, what_is_kept());
-  }
-
-  [[nodiscard]] std::string what_is_kept() const {
-    if (!saved_step_) return "";
-    return fmt::format(" {} keeps the checkpoint of step {}.", options_.out.string(), *saved_step_);
+    if (summary.validation && summary.validation->count > 0)
+      keeper_.check_loss(*run_, summary.validation->loss,
+                         fmt::format("validation loss after step {}", run_->step()));
+    if (options_.patience > 0) {
+      // The last step competes too, but off the record, since a longer run would not have validated it.
+      const BestWeights best = run_->best_given(*summary.validation);
+      final_leaves_ = learner.select_leaves(best.arrays);
+      summary.best_step = best.step;
+      if (best.step != run_->step()) summary.validation = validate(*validation);
+    }
+    const NamedArrays weights = learner.name_leaves(leaves());
+    lockstep_->poll(
+        fmt::format("the end of training with weights {}", process_count() > 1 ? checksum_of(weights) : ""),
+        0, /*admits=*/false);
+    summary.workers = process_count();
+    summary.recoveries = lockstep_->recoveries();
+    summary.bytes_sent = lockstep_->bytes_sent();
+    summary.input_seconds = learner.input_seconds();
+    summary.waiting_seconds = waiting_seconds_;
+    summary.compute_seconds = std::max(0.0, step_seconds_ - summary.input_seconds - waiting_seconds_);
+    keeper_.save_results(weights, summary);
+    written = summary;
+    // If a writer has died meanwhile, another takes its place.
+    lockstep_->poll("the end of the run", 0, /*admits=*/false);
   }
 
   TrainerOptions options_;
+  /// The user's token. That of `options_` may follow it later.
+  CancellationToken request_;
+  std::optional<GracePeriod> grace_;
   std::int64_t total_steps_;
-  std::optional<RunFolder> folder_;
-  Metadata identity_;
-  std::unique_ptr<Learner> learner_;
+  std::optional<Ingredients> ingredients_;
+  Keeper keeper_{options_};
+  Advisor advisor_{options_};
+  std::optional<RunState> run_;
+  std::optional<Lockstep> lockstep_;
   std::vector<std::function<void(const StepReport&)>> callbacks_;
-  std::vector<std::string> paths_;
-  BestWeights best_;
   /// Where early stopping ended `fit`, until the next step.
   Arrays final_leaves_;
-  std::int64_t step_ = 0;
-  std::optional<std::int64_t> saved_step_;
-  Clock::time_point saved_at_ = Clock::now();
-  bool stopped_ = false;
+  std::int64_t reported_ = 0;
+  bool stop_wanted_ = false;
+  double step_seconds_ = 0, waiting_seconds_ = 0;
 };
 
 FlatTrainer::FlatTrainer(const FlatModel& model, Objective objective, optim::Optimizer optimizer,
@@ -253,7 +306,7 @@ FlatTrainer::FlatTrainer(FlatTrainer&& other) noexcept = default;
 FlatTrainer& FlatTrainer::operator=(FlatTrainer&& other) noexcept = default;
 FlatTrainer::~FlatTrainer() = default;
 
-StepReport FlatTrainer::step() { return state_->step(nullptr); }
+StepReport FlatTrainer::step() { return state_->step(); }
 TrainingSummary FlatTrainer::fit(const Objective* validation) { return state_->fit(validation); }
 void FlatTrainer::on_step(std::function<void(const StepReport&)> callback) {
   state_->on_step(std::move(callback));
@@ -262,9 +315,11 @@ void FlatTrainer::stop() { state_->stop(); }
 void FlatTrainer::save_checkpoint() { state_->save_checkpoint(); }
 Arrays FlatTrainer::leaves() const { return copy_of(state_->leaves()); }
 EvaluationOptions FlatTrainer::evaluation_options() const { return state_->evaluation_options(); }
-std::int64_t FlatTrainer::steps_done() const { return state_->steps_done(); }
+std::int64_t FlatTrainer::steps_done() const { return state_->run().step(); }
 std::int64_t FlatTrainer::total_steps() const { return state_->total_steps(); }
 int FlatTrainer::shards() const { return state_->shards(); }
-std::vector<std::string> FlatTrainer::compile_reasons() const { return state_->learner().compile_reasons(); }
+std::vector<std::string> FlatTrainer::compile_reasons() const {
+  return state_->run().learner().compile_reasons();
+}
 
 }  // namespace shoal::detail

@@ -31,9 +31,9 @@ Invocation::Invocation(const Program& program, std::vector<Stored> inputs, Devic
   }
 }
 
-void Invocation::run(const RunContext& context) const {
+void Invocation::run(const RunContext& context, const StepObserver& observer) const {
   const std::span<const std::byte* const> reads(pointers_.data(), inputs_.size());
-  program_->run(reads, std::span(pointers_).subspan(inputs_.size()), arena_.get(), context);
+  program_->run(reads, std::span(pointers_).subspan(inputs_.size()), arena_.get(), context, observer);
 }
 
 Arrays Invocation::results() const {
@@ -44,11 +44,16 @@ Arrays Invocation::results() const {
   return arrays;
 }
 
+std::vector<Stored> contents_of(const Arrays& arrays) {
+  std::vector<Stored> stored;
+  stored.reserve(arrays.size());
+  for (const Array& x : arrays) stored.push_back(contents(x));
+  return stored;
+}
+
 Arrays run_program(const Program& program, const Arrays& inputs, const Mask& donated, DeviceImpl& device,
                    const RunContext& context) {
-  std::vector<Stored> stored;
-  stored.reserve(inputs.size());
-  for (const Array& x : inputs) stored.push_back(contents(x));
+  std::vector<Stored> stored = contents_of(inputs);
   donate_all(inputs, donated);
   const Invocation invocation(program, std::move(stored), device);
   invocation.run(context);

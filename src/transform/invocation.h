@@ -16,7 +16,7 @@ class Invocation {
   /// An output takes over its donor only if nothing else shares that memory.
   Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device);
 
-  void run(const RunContext& context) const;
+  void run(const RunContext& context, const StepObserver& observer = {}) const;
 
   [[nodiscard]] const Stored& output(std::size_t index) const { return outputs_[index]; }
   [[nodiscard]] Arrays results() const;
@@ -28,6 +28,8 @@ class Invocation {
   std::vector<std::byte*> pointers_;
   Buffer arena_;
 };
+
+std::vector<Stored> contents_of(const Arrays& arrays);
 
 /// Runs `program` on whole arrays. The flagged ones are donated; `donated` may be empty.
 Arrays run_program(const Program& program, const Arrays& inputs, const Mask& donated, DeviceImpl& device,

@@ -14,6 +14,8 @@
 namespace shoal::detail {
 namespace {
 
+thread_local int device_traces = 0;
+
 /// Ties collectives to the axes of a mesh, and dissolves inner pmaps into further axes.
 class MeshBinder {
  public:
@@ -80,8 +82,10 @@ MeshProgram::MeshProgram(const Graph& body, const MapAxis& axis, const std::vect
   }
 }
 
-void MeshProgram::launch(const WaitLimit& wait, FunctionRef<void(int, const RunContext&)> run) const {
-  const std::unique_ptr<CommunicatorGroup> group = device(0).backend().connect(mesh_);
+void MeshProgram::launch(const WaitLimit& wait, FunctionRef<void(int, const RunContext&)> run,
+                         ProcessGroup* processes) const {
+  const std::unique_ptr<CommunicatorGroup> group =
+      processes != nullptr ? processes->connect(mesh_) : device(0).backend().connect(mesh_);
   std::atomic<bool> failed = false;
   std::exception_ptr cause;
   run_together(workers_, wait, [&](int rank) {
@@ -91,11 +95,16 @@ void MeshProgram::launch(const WaitLimit& wait, FunctionRef<void(int, const RunC
     } catch (...) {
       // Recorded before leaving, which makes the ranks that wait for this one throw as well.
       if (!failed.exchange(true)) cause = std::current_exception();
+      if (processes != nullptr) abandon_for_current_exception(*processes);
     }
     communicator.leave();
   });
   if (cause) std::rethrow_exception(cause);
 }
+
+TracingForDevice::TracingForDevice() { ++device_traces; }
+TracingForDevice::~TracingForDevice() { --device_traces; }
+bool TracingForDevice::is_active() { return device_traces > 0; }
 
 GraphPtr without_pmaps(const Graph& graph) {
   Shape none;

@@ -7,13 +7,15 @@
 
 #include "base/function_ref.h"
 #include "ops/op.h"
+#include "runtime/process_group.h"
 #include "runtime/program.h"
 
 namespace shoal::detail {
 
 class MeshProgram {
  public:
-  /// `body` is what one instance computes. Takes as many of `available` as the mesh has places.
+  /// `body` is what one instance computes, and `axis` has the instances of this process. Takes as many of
+  /// `available` as the mesh has places.
   MeshProgram(const Graph& body, const MapAxis& axis, const std::vector<Device>& available,
               const Mask& donated);
 
@@ -23,8 +25,10 @@ class MeshProgram {
   [[nodiscard]] int ranks_per_instance() const { return ranks() / static_cast<int>(mesh_.front()); }
   [[nodiscard]] DeviceImpl& device(int rank) const { return devices_[rank].impl(); }
 
-  /// Calls `run` for every rank at the same time, and rethrows the exception that came first.
-  void launch(const WaitLimit& wait, FunctionRef<void(int rank, const RunContext&)> run) const;
+  /// Calls `run` for every rank at the same time, and rethrows the exception that came first. With
+  /// `processes`, the first axis goes on in the others.
+  void launch(const WaitLimit& wait, FunctionRef<void(int rank, const RunContext&)> run,
+              ProcessGroup* processes = nullptr) const;
 
  private:
   Shape mesh_;
@@ -33,6 +37,18 @@ class MeshProgram {
   std::vector<Team> teams_;
   /// The threads of every rank but the first, which is the caller.
   std::vector<Worker*> workers_;
+};
+
+/// Says, while it lives, that this thread traces a function for one device, so a pmap in it spans no
+/// processes.
+class TracingForDevice {
+ public:
+  TracingForDevice();
+  TracingForDevice(const TracingForDevice&) = delete;
+  TracingForDevice& operator=(const TracingForDevice&) = delete;
+  ~TracingForDevice();
+
+  static bool is_active();
 };
 
 /// The same function with vmap in place of pmap, for a program whose devices are all busy.

@@ -61,13 +61,27 @@ struct Pmap::State {
     return mapping;
   }
 
-  const Compiled& compiled(const FlatArguments& arguments, const TreeFunction& function) {
+  /// The processes that the axis spans. Null if it stays in this one.
+  [[nodiscard]] std::shared_ptr<ProcessGroup> processes() const {
+    return options.devices.empty() && !TracingForDevice::is_active() ? group_of_several() : nullptr;
+  }
+
+  const Compiled& compiled(const FlatArguments& arguments, const TreeFunction& function,
+                           const ProcessGroup* group) {
+    if (group == nullptr) return compiled(arguments, function, 1);
+    FlatArguments signature = arguments;
+    signature.structure += fmt::format(" in {} processes", group->size());
+    return compiled(signature, function, group->size());
+  }
+
+  const Compiled& compiled(const FlatArguments& arguments, const TreeFunction& function, int process_count) {
     return cache.get(arguments, [&] {
       const PauseTracing paused;
+      const TracingForDevice for_device;
       const std::vector<Device> available = distinct_devices("pmap", options.devices);
       const Mapping mapping = checked_mapping(arguments, available);
       const MapAxis axis{options.axis_name, mapping.size};
-      const AxisBinding binding(axis);
+      const AxisBinding binding({axis.name, axis.size * process_count});
       const Mask donated = donated_leaves("pmap", arguments, options.donate_argnums);
       std::any skeleton;
       const GraphPtr body =
@@ -78,8 +92,16 @@ struct Pmap::State {
   }
 
   [[nodiscard]] FlatResult record(const FlatArguments& arguments, const TreeFunction& function) const {
+    if (processes()) {
+      fail(
+          "pmap: it spans {} processes, so it cannot be inside another transform. Move grad or jit inside "
+          "it, "
+          "or keep it in this process with `.devices = devices()`.",
+          processes()->size());
+    }
     const std::vector<Device> available = distinct_devices("pmap", options.devices);
     const Mapping mapping = checked_mapping(arguments, available);
+    const TracingForDevice for_device;
     const Batched inputs = mapping.moved_to_front(arguments.leaves);
     FlatResult result;
     result.leaves = pmap_arrays(
@@ -98,7 +120,7 @@ struct Pmap::State {
     return result;
   }
 
-  [[nodiscard]] Arrays run(const Compiled& compiled, const Arrays& leaves) const {
+  [[nodiscard]] Arrays run(const Compiled& compiled, const Arrays& leaves, ProcessGroup* group) const {
     const MeshProgram& mesh = compiled.mesh;
     std::vector<std::vector<Stored>> inputs(mesh.ranks());
     for (std::vector<Stored>& own : inputs) own.reserve(leaves.size());
@@ -110,7 +132,7 @@ struct Pmap::State {
     ranks.reserve(inputs.size());
     for (int rank = 0; rank < mesh.ranks(); ++rank)
       ranks.emplace_back(mesh.program(), std::move(inputs[rank]), mesh.device(rank));
-    mesh.launch(options.wait, [&](int rank, const RunContext& context) { ranks[rank].run(context); });
+    mesh.launch(options.wait, [&](int rank, const RunContext& context) { ranks[rank].run(context); }, group);
 
     Arrays results;
     results.reserve(compiled.out_axes.size());
@@ -139,14 +161,15 @@ Pmap::Pmap(PmapOptions options) : state_(std::make_shared<State>()) { state_->op
 
 FlatResult Pmap::operator()(const FlatArguments& arguments, const TreeFunction& function) const {
   if (is_tracing()) return state_->record(arguments, function);
-  const State::Compiled& compiled = state_->compiled(arguments, function);
-  return {state_->run(compiled, arguments.leaves), compiled.skeleton};
+  const std::shared_ptr<ProcessGroup> group = state_->processes();
+  const State::Compiled& compiled = state_->compiled(arguments, function, group.get());
+  return {state_->run(compiled, arguments.leaves, group.get()), compiled.skeleton};
 }
 
 std::vector<std::string> Pmap::compile_reasons() const { return state_->cache.reasons(); }
 
 std::string Pmap::program_text(const FlatArguments& arguments, const TreeFunction& function) const {
-  return to_string(state_->compiled(arguments, function).mesh.program());
+  return to_string(state_->compiled(arguments, function, state_->processes().get()).mesh.program());
 }
 
 }  // namespace shoal::detail

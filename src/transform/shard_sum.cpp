@@ -1,14 +1,22 @@
 // Each busy device takes a run of consecutive shards and adds up the whole subtrees of the reduction tree
 // that lie within it. One last pass, shared by all threads, adds what is left in the order of that tree.
+// In a job, each process takes a run first, and that last pass is a reduction over the processes. A thread of
+// its own starts on it while the devices are still in their last shards.
 
 #include "shoal/shard_sum.h"
 
 #include <algorithm>
+#include <chrono>
+#include <mutex>
+#include <optional>
 
 #include "base/numeric.h"
 #include "base/profile.h"
+#include "base/worker.h"
 #include "compile/compile.h"
 #include "ops/rules.h"
+#include "transform/balancer.h"
+#include "transform/handover.h"
 #include "transform/invocation.h"
 #include "transform/mesh.h"
 #include "transform/signature_cache.h"
@@ -17,18 +25,13 @@
 namespace shoal::detail {
 namespace {
 
+using Clock = std::chrono::steady_clock;
+
 /// The sum over the shards [begin, end).
 struct Partial {
   std::int64_t begin, end;
   Arrays leaves;
 };
-
-RowRange rows_of(std::int64_t shard, std::int64_t shards, std::int64_t rows) {
-  const auto start = [&](std::int64_t index) {
-    return index * (rows / shards) + std::min(index, rows % shards);
-  };
-  return {start(shard), start(shard + 1)};
-}
 
 /// Adds up `parts`, which are consecutive subtrees that make one subtree.
 Arrays add_subtrees(std::span<const Partial> parts) {
@@ -58,6 +61,11 @@ void check_alike(std::span<const Partial> parts) {
   }
 }
 
+Worker& communication_thread() {
+  static Worker worker{std::string(kCommunicationTrack)};
+  return worker;
+}
+
 }  // namespace
 
 struct ShardSumEngine::State {
@@ -65,15 +73,6 @@ struct ShardSumEngine::State {
     Program program;
     std::any skeleton;
   };
-
-  const Compiled& compiled(const ShardCall& call, const Backend& backend) {
-    return shard_programs.get(call.arguments, [&] {
-      std::any skeleton;
-      const Closure closure =
-          trace(types_of(call.arguments.leaves), keeping_skeleton(call.function, skeleton));
-      return Compiled{compile(*without_pmaps(*closure.graph), backend), std::move(skeleton)};
-    });
-  }
 
   /// Adds `parts` in one pass over memory, in place.
   Partial merge(std::span<const Partial> parts, DeviceImpl& device, const RunContext& context) {
@@ -100,13 +99,188 @@ struct ShardSumEngine::State {
             run_program(program, all.leaves, donated, device, context)};
   }
 
+  class Call;
+
   ShardSumOptions options;
+  Speeds speeds;
   SignatureCache<Compiled> shard_programs;
   SignatureCache<Program> merge_programs;
 };
 
+/// One call outside any trace. A lane is a busy device.
+class ShardSumEngine::State::Call {
+ public:
+  Call(State& state, std::int64_t rows, std::int64_t shards, FunctionRef<ShardCall(RowRange)> prepare)
+      : state_(state),
+        options_(state.options),
+        devices_(distinct_devices("shard_sum", options_.devices)),
+        rows_(rows),
+        shards_(shards),
+        prepare_(prepare) {}
+
+  FlatResult in_this_process() {
+    run_together(take({0, shards_}), options_.wait, [&](int lane) { run_lane(lane); });
+    const Team team = team_of(devices_);
+    const RunContext context{team, options_.wait, nullptr, kCommunicationTrack};
+    return {state_.merge(all_subtrees(), devices_.front().impl(), context).leaves, std::move(skeleton_)};
+  }
+
+  FlatResult over(const std::shared_ptr<ProcessGroup>& group) {
+    // A batch with fewer rows than shards is rare, and says little about speed.
+    const bool balanced = options_.balance && shards_ == options_.shards;
+    const auto [starts, note] = balanced ? state_.speeds.deal(group, shards_)
+                                         : std::pair{Balancer(group->size(), shards_).starts(), Note()};
+    std::vector<Worker*> workers = take({starts[group->index()], starts[group->index() + 1]});
+    const auto lanes = static_cast<int>(subtrees_.size());
+    if (lanes > 0) workers.push_back(&communication_thread());
+    group_ = group.get();
+    handover_.emplace(lanes, options_.wait);
+
+    const Clock::time_point start = Clock::now();
+    std::vector<Clock::time_point> ends(lanes + 1, start);
+    Arrays sums;
+    std::vector<Note> notes;
+    std::exception_ptr cause;
+    std::once_flag first_failure;
+    run_together(workers, options_.wait, [&, &starts = starts, &note = note](int task) {
+      try {
+        if (task == lanes) return exchange(starts, note, sums, notes);
+        run_lane(task);
+        ends[task] = Clock::now();
+      } catch (...) {
+        // Kept before the others are released, which makes them throw as well.
+        std::call_once(first_failure, [&] { cause = std::current_exception(); });
+        abandon_for_current_exception(*group);
+        handover_->give_up();
+      }
+    });
+    if (cause) std::rethrow_exception(cause);
+
+    const Clock::time_point computed = std::ranges::max(ends);
+    count_wait(computed);
+    if (balanced) {
+      using Seconds = std::chrono::duration<double>;
+      const auto shards = static_cast<double>(std::max<std::int64_t>(own_.end - own_.begin, 1));
+      state_.speeds.learn(notes, {compiled_ ? 0 : Seconds(computed - start).count() / shards,
+                                  Seconds(Clock::now() - computed).count()});
+    }
+    return {std::move(sums), std::move(skeleton_)};
+  }
+
+ private:
+  /// Makes `run` this process's shards, and gives the threads of all lanes but the first.
+  std::vector<Worker*> take(RowRange run) {
+    own_ = run;
+    subtrees_.resize(std::min(run.end - run.begin, std::ssize(devices_)));
+    std::vector<Worker*> workers;
+    for (std::size_t lane = 1; lane < subtrees_.size(); ++lane)
+      workers.push_back(devices_[lane].impl().workers().front());
+    return workers;
+  }
+
+  std::pair<const Compiled&, Arrays> load(std::int64_t shard, const Backend& backend) {
+    ShardCall call = prepare_(even_part(shard, shards_, rows_));
+    const Compiled& compiled = state_.shard_programs.get(call.arguments, [&] {
+      compiled_ = true;
+      const TracingForDevice for_device;
+      std::any skeleton;
+      const Closure closure =
+          trace(types_of(call.arguments.leaves), keeping_skeleton(call.function, skeleton));
+      return Compiled{compile(*without_pmaps(*closure.graph), backend), std::move(skeleton)};
+    });
+    return {compiled, std::move(call.arguments.leaves)};
+  }
+
+  void run_lane(std::size_t lane) {
+    std::vector<Device> lenders;
+    for (std::size_t index = lane; index < devices_.size(); index += subtrees_.size())
+      lenders.push_back(devices_[index]);
+    DeviceImpl& device = lenders.front().impl();
+    const Team team = team_of(lenders);
+    const RunContext context{team, options_.wait, nullptr, device.name()};
+    std::vector<Partial>& own = subtrees_[lane];
+    const RowRange run =
+        even_part(static_cast<std::int64_t>(lane), std::ssize(subtrees_), own_.end - own_.begin);
+    for (std::int64_t shard = own_.begin + run.begin; shard < own_.begin + run.end; ++shard) {
+      const bool hands_over = handover_ && shard + 1 == own_.begin + run.end;
+      {
+        const auto [compiled, arguments] = load(shard, device.backend());
+        if (shard == own_.begin) skeleton_ = compiled.skeleton;
+        const Invocation invocation(compiled.program, contents_of(arguments), device);
+        own.push_back({shard, shard + 1, invocation.results()});
+        if (hands_over) handover_->begin(lane, compiled.program.steps_until_outputs());
+        const auto observe = [&](std::size_t done) {
+          if (group_ != nullptr) group_->check();
+          if (hands_over) handover_->advance(lane, done);
+        };
+        invocation.run(context, observe);
+      }
+      while (!hands_over && own.size() > 1 && are_siblings(own[own.size() - 2], own.back(), shards_)) {
+        own[own.size() - 2] = state_.merge(std::span(own).last(2), device, context);
+        own.pop_back();
+      }
+    }
+  }
+
+  [[nodiscard]] std::vector<Partial> all_subtrees() const {
+    std::vector<Partial> parts;
+    for (const std::vector<Partial>& own : subtrees_) parts.insert(parts.end(), own.begin(), own.end());
+    return parts;
+  }
+
+  /// A process without shards still needs to know what the result looks like.
+  Types result_types(const std::vector<Partial>& parts) {
+    if (!parts.empty()) return types_of(parts.front().leaves);
+    const Compiled& compiled = load(0, devices_.front().impl().backend()).first;
+    skeleton_ = compiled.skeleton;
+    return compiled.program.outputs;
+  }
+
+  void exchange(const std::vector<std::int64_t>& starts, const Note& note, Arrays& sums,
+                std::vector<Note>& notes) {
+    handover_->await_beginning();
+    const std::vector<Partial> parts = all_subtrees();
+    check_alike(parts);
+    const Types types = result_types(parts);
+    std::vector<std::vector<const std::byte*>> pointers(parts.size());
+    std::vector<Subtree> own;
+    for (const Partial& partial : parts) {
+      std::vector<const std::byte*>& leaves = pointers[own.size()];
+      for (const Array& leaf : partial.leaves) leaves.push_back(contents(leaf).data.get());
+      own.push_back({{partial.begin, partial.end}, leaves});
+    }
+    notes =
+        group_->meet(fmt::format("shard_sum({}) of {} rows, with shards dealt at {}, in buckets of {} bytes",
+                                 to_string(types), rows_, to_string(starts), options_.bucket_bytes),
+                     note, options_.wait);
+    const Clock::time_point start = Clock::now();
+    const std::vector<Buffer> buffers = group_->reduce(
+        {Collective::Kind::all_sum, types, starts, own, static_cast<std::size_t>(options_.bucket_bytes)},
+        [&](std::size_t first, bool wait) { return handover_->is_written(first, wait); }, options_.wait);
+    if (is_profiling())
+      record_work({.name = "sum over processes", .uncounted = true}, kCommunicationTrack, start);
+    for (const Buffer& buffer : buffers)
+      sums.push_back(make_array(types[sums.size()], Stored{buffer, &default_device()}));
+  }
+
+  State& state_;
+  const ShardSumOptions& options_;
+  std::vector<Device> devices_;
+  std::int64_t rows_, shards_;
+  FunctionRef<ShardCall(RowRange)> prepare_;
+  /// The shards of this process.
+  RowRange own_;
+  /// By lane.
+  std::vector<std::vector<Partial>> subtrees_;
+  std::any skeleton_;
+  std::atomic<bool> compiled_ = false;
+  ProcessGroup* group_ = nullptr;
+  std::optional<Handover> handover_;
+};
+
 ShardSumEngine::ShardSumEngine(ShardSumOptions options) : state_(std::make_shared<State>()) {
   if (options.shards < 1) fail("shard_sum: shards is {}. Use 1 or more.", options.shards);
+  if (options.bucket_bytes < 1) fail("shard_sum: bucket_bytes is {}. Use 1 or more.", options.bucket_bytes);
   state_->options = std::move(options);
 }
 
@@ -115,52 +289,20 @@ FlatResult ShardSumEngine::operator()(std::int64_t rows,
   if (rows < 0) fail("shard_sum: the batch has {} rows. Use 0 or more.", rows);
   const ShardSumOptions& options = state_->options;
   const std::int64_t shards = std::clamp<std::int64_t>(rows, 1, options.shards);
-  FlatResult result;
-  if (is_tracing()) {
-    std::vector<Partial> parts;
-    for (std::int64_t shard = 0; shard < shards; ++shard) {
-      const ShardCall call = prepare(rows_of(shard, shards, rows));
-      parts.push_back(
-          {shard, shard + 1, keeping_skeleton(call.function, result.skeleton)(call.arguments.leaves)});
-    }
-    check_alike(parts);
-    result.leaves = add_subtrees(parts);
-    return result;
+  if (!is_tracing()) {
+    const std::shared_ptr<ProcessGroup> group = options.this_process_only ? nullptr : group_of_several();
+    State::Call call(*state_, rows, shards, prepare);
+    return group ? call.over(group) : call.in_this_process();
   }
-
-  const std::vector<Device> chosen = distinct_devices("shard_sum", options.devices);
-  const std::int64_t lanes = std::min(shards, std::ssize(chosen));
-  std::vector<Worker*> workers;
-  for (std::int64_t lane = 1; lane < lanes; ++lane) workers.push_back(chosen[lane].impl().workers().front());
-  std::vector<std::vector<Partial>> subtrees(lanes);
-  run_together(workers, options.wait, [&](int lane) {
-    std::vector<Device> lenders;
-    for (std::int64_t index = lane; index < std::ssize(chosen); index += lanes)
-      lenders.push_back(chosen[index]);
-    DeviceImpl& device = lenders.front().impl();
-    const Team team = team_of(lenders);
-    const RunContext context{team, options.wait, nullptr, device.name()};
-    std::vector<Partial>& own = subtrees[lane];
-    const RowRange run = rows_of(lane, lanes, shards);
-    for (std::int64_t shard = run.begin; shard < run.end; ++shard) {
-      const ShardCall call = prepare(rows_of(shard, shards, rows));
-      const State::Compiled& compiled = state_->compiled(call, device.backend());
-      if (shard == 0) result.skeleton = compiled.skeleton;
-      own.push_back(
-          {shard, shard + 1, run_program(compiled.program, call.arguments.leaves, {}, device, context)});
-      while (own.size() > 1 && are_siblings(own[own.size() - 2], own.back(), shards)) {
-        own[own.size() - 2] = state_->merge(std::span(own).last(2), device, context);
-        own.pop_back();
-      }
-    }
-  });
-
+  FlatResult result;
   std::vector<Partial> parts;
-  for (std::vector<Partial>& own : subtrees) std::ranges::move(own, std::back_inserter(parts));
-  result.leaves =
-      state_
-          ->merge(parts, chosen.front().impl(), {team_of(chosen), options.wait, nullptr, kCommunicationTrack})
-          .leaves;
+  for (std::int64_t shard = 0; shard < shards; ++shard) {
+    const ShardCall call = prepare(even_part(shard, shards, rows));
+    parts.push_back(
+        {shard, shard + 1, keeping_skeleton(call.function, result.skeleton)(call.arguments.leaves)});
+  }
+  check_alike(parts);
+  result.leaves = add_subtrees(parts);
   return result;
 }
 

@@ -27,24 +27,32 @@ bool limit_file_size(std::optional<std::uint64_t> bytes) {
 
 Process::Process(const std::filesystem::path& folder, Words arguments, const Limits& limits) {
   arguments.insert(arguments.begin(), SHOAL_COMMAND);
-  std::vector<char*> words;
-  for (std::string& argument : arguments) words.push_back(argument.data());
-  words.push_back(nullptr);
-  const std::filesystem::path out = write_file(output_ / "out", "");
-
   std::array<int, 2> ends{};
   if (::pipe2(ends.data(), O_CLOEXEC) != 0) throw std::runtime_error("cannot make a pipe");
   log_pipe_ = ends[0];
   ::fcntl(log_pipe_, F_SETPIPE_SZ, kPipeBytes);
+  start(folder, std::move(arguments), ends[1], limits);
+}
+
+Process::Process(const std::filesystem::path& folder, Program program) {
+  start(folder, std::move(program.words),
+        ::open(write_file(output_ / "log", "").c_str(), O_WRONLY | O_CLOEXEC), {});
+}
+
+void Process::start(const std::filesystem::path& folder, Words words, int log, const Limits& limits) {
+  std::vector<char*> arguments;
+  for (std::string& word : words) arguments.push_back(word.data());
+  arguments.push_back(nullptr);
+  const std::filesystem::path out = write_file(output_ / "out", "");
   id_ = ::fork();
   if (id_ == 0) {
     if (::chdir(folder.c_str()) == 0 && ::dup2(::open(out.c_str(), O_WRONLY), STDOUT_FILENO) >= 0 &&
-        ::dup2(ends[1], STDERR_FILENO) >= 0 && limit_file_size(limits.file_size)) {
-      ::execv(words.front(), words.data());
+        ::dup2(log, STDERR_FILENO) >= 0 && limit_file_size(limits.file_size)) {
+      ::execvp(arguments.front(), arguments.data());
     }
     ::_exit(kCannotStart);
   }
-  ::close(ends[1]);
+  ::close(log);
   if (id_ < 0) throw std::runtime_error("cannot start a process");
 }
 
@@ -78,6 +86,7 @@ Outcome Process::finish() {
   int status = 0;
   ::waitpid(std::exchange(id_, 0), &status, 0);
   outcome.status = WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+  if (log_pipe_ < 0) outcome.err = log();
   outcome.out = read_file(output_ / "out");
   return outcome;
 }

@@ -26,11 +26,18 @@ struct Limits {
   std::optional<std::uint64_t> file_size{};
 };
 
+/// Any program on the PATH, with its arguments.
+struct Program {
+  Words words;
+};
+
 /// The `shoal` command, running in `folder`. Its stderr is a small pipe that only `finish` reads, so one that
 /// logs enough cannot end before a test has signalled it.
 class Process {
  public:
   Process(const std::filesystem::path& folder, Words arguments, const Limits& limits = {});
+  /// Its stderr goes to a file instead, which `log` reads.
+  Process(const std::filesystem::path& folder, Program program);
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   /// Kills the process if it still runs.
@@ -39,9 +46,12 @@ class Process {
   /// Throws if the process ends first.
   void wait_until(const std::function<bool()>& condition);
   void send(int signal) const;
+  [[nodiscard]] std::string log() const { return read_file(output_ / "log"); }
   Outcome finish();
 
  private:
+  void start(const std::filesystem::path& folder, Words words, int log, const Limits& limits);
+
   ScratchFolder output_;
   pid_t id_ = 0;
   int log_pipe_ = -1;

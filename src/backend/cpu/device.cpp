@@ -1,6 +1,4 @@
 #include <algorithm>
-#include <charconv>
-#include <cstdlib>
 #include <deque>
 #include <fstream>
 
@@ -8,6 +6,7 @@
 #include "backend/cpu/instruction.h"
 #include "backend/cpu/onednn.h"
 #include "backend/cpu/registry.h"
+#include "base/environment.h"
 #include "base/fail.h"
 #include "base/worker.h"
 #include "comm/thread_transport.h"
@@ -73,27 +72,13 @@ class CpuDevice final : public DeviceImpl {
   std::vector<Worker*> handles_;
 };
 
-/// Empty if it is not set.
-std::string_view environment(const char* variable) {
-  const char* value = std::getenv(variable);
-  return value == nullptr ? "" : value;
-}
-
 /// `configured` if it is set, then the environment variable, then `otherwise`.
 int count_of(int configured, const char* variable, int otherwise) {
-  if (configured > 0) return configured;
-  const std::string_view text = environment(variable);
-  if (text.empty()) return otherwise;
-  int count = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
-  if (error != std::errc() || end != text.data() + text.size() || count < 1) {
-    fail("{} is \"{}\". Set it to a whole number of 1 or more, or unset it.", variable, text);
-  }
-  return count;
+  return configured > 0 ? configured : environment_count(variable, 1).value_or(otherwise);
 }
 
 void limit_instruction_set() {
-  const std::string_view name = environment("SHOAL_CPU_ISA");
+  const std::string name = environment("SHOAL_CPU_ISA");
   if (name.empty()) return;
   if (name != "avx2" && name != "baseline")
     fail("SHOAL_CPU_ISA is \"{}\". Set it to avx2 or baseline, or unset it.", name);

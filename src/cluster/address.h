@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace shoal::detail {
+
+/// A host and a port, resolved once.
+struct NetworkAddress {
+  /// Takes "host:port" or "[IPv6]:port". Throws if it is malformed or the host is unknown.
+  static NetworkAddress resolve(std::string_view text);
+
+  /// As it was given, which is the name in a certificate.
+  std::string host;
+  std::string numeric;
+  int port = 0;
+
+  [[nodiscard]] bool is_ipv6() const { return numeric.find(':') != std::string::npos; }
+  [[nodiscard]] bool is_loopback() const { return numeric.starts_with("127.") || numeric == "::1"; }
+  [[nodiscard]] std::string text() const;
+  [[nodiscard]] std::string numeric_text() const;
+  /// The numeric address from which this host reaches it.
+  [[nodiscard]] std::string local_end() const;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,25 @@
+#pragma once
+
+// Collectives between the processes of the job, on host data. In a process that runs alone they are trivial.
+
+#include <string>
+#include <vector>
+
+#include "base/function_ref.h"
+#include "comm/channel.h"
+#include "shoal/weights.h"
+
+namespace shoal::detail {
+
+/// Has the processes meet for `purpose`, runs `exchange`, and counts the time as waiting. Gives their notes.
+std::vector<Note> with_processes(const std::string& purpose, const Note& note, const WaitLimit& wait,
+                                 FunctionRef<void(const Channel&)> exchange);
+
+/// Everyone's text, by index.
+std::vector<std::string> gather_texts(const std::string& purpose, const std::string& own,
+                                      const WaitLimit& wait);
+
+void send_weights(const Channel& channel, const std::vector<int>& receivers, const Weights& weights);
+Weights receive_weights(const Channel& channel, int sender);
+
+}  // namespace shoal::detail

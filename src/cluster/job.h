@@ -1,0 +1,43 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "comm/linked_group.h"
+#include "shoal/error.h"
+
+namespace shoal::detail {
+
+/// The job cannot go on, and no new group will help.
+class JobEnded : public Error {
+ public:
+  using Error::Error;
+};
+
+/// This process's membership of its job, from `distributed::initialize` until it exits.
+class Job {
+ public:
+  /// Null in a process that runs alone.
+  static Job* current();
+
+  Job() = default;
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  virtual ~Job() = default;
+
+  /// The same on all its workers, and on those of no other job.
+  [[nodiscard]] virtual std::string id() const = 0;
+  /// Null for a worker that came late, until `regroup` has taken it in.
+  [[nodiscard]] virtual std::shared_ptr<LinkedGroup> group() const = 0;
+  [[nodiscard]] virtual bool has_newcomer() const = 0;
+  /// Whether the group failed because a member left of its own accord.
+  [[nodiscard]] virtual bool was_left() const = 0;
+
+  /// Gives up the group, and returns once the next is connected. That takes all members that are still there.
+  /// Throws JobEnded if there will be none.
+  virtual void regroup(const WaitLimit& limit) = 0;
+  /// Leaves now rather than at exit.
+  virtual void leave() = 0;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,269 @@
+// The launcher: it hosts or joins the coordinator, starts this host's workers, and sees them to their end.
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+
+#include <poll.h>
+
+#include "base/cores.h"
+#include "base/fail.h"
+#include "base/log.h"
+#include "cluster/child.h"
+#include "cluster/inbox.h"
+#include "cluster/launchers.h"
+#include "cluster/membership_client.h"
+#include "cluster/membership_server.h"
+
+namespace shoal {
+namespace detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using distributed::LaunchOptions;
+
+constexpr int kMostWorkers = 1024;
+/// Plus the signal's number, as shells report it.
+constexpr int kSignalled = 128;
+constexpr int kPollMilliseconds = 100;
+/// For a worker to save its state and exit, once it has been told to.
+constexpr std::chrono::seconds kGrace{10};
+
+/// One start of one rank.
+struct Start {
+  Start(int given_rank, int given_restarts, const Child::Options& options)
+      : rank(given_rank), restarts(given_restarts), child(options) {}
+
+  [[nodiscard]] bool is(const wire::WorkerName& name) const {
+    return name.rank() == rank && name.restarts() == restarts;
+  }
+
+  int rank, restarts;
+  Child child;
+  std::optional<int> status;
+  /// The launcher ended it, so its status is no news.
+  bool terminated = false;
+  bool exit_noted = false;
+  std::optional<wire::Departure> departure;
+  /// When its end became known. The coordinator sees a cause leave before those that it takes along.
+  int order = 0;
+};
+
+void check(const LaunchOptions& options) {
+  if (options.command.empty()) fail("launch: there is no program to run. Put it after --.");
+  if (options.workers < 1 || options.workers > kMostWorkers)
+    fail("launch: {} workers were asked for. Use 1 to {} on a host.", options.workers, kMostWorkers);
+  if (options.nodes < 0 || options.restarts < 0) fail("launch: nodes and restarts cannot be negative.");
+  if (options.nodes > 1 && options.coordinator.empty())
+    fail("launch: {} nodes need an address to meet at. Pass --coordinator HOST:PORT on each.", options.nodes);
+}
+
+class Launcher {
+ public:
+  explicit Launcher(const LaunchOptions& options)
+      : options_(options),
+        security_(security_from(options.security)),
+        timeout_(timeout_from(options.timeout)),
+        min_workers_(min_workers_from(options.min_workers)),
+        address_(NetworkAddress::resolve(options.coordinator.empty() ? "127.0.0.1:0" : options.coordinator)) {
+    const int nodes = options.coordinator.empty() ? 1 : options.nodes;
+    // A launcher that can check a certificate but has none leaves the hosting to another.
+    const bool lacks_certificate = !security_.authority.empty() && security_.certificate.empty();
+    if (nodes == 1 || (nodes > 1 && !lacks_certificate))
+      server_ = MembershipServer::start(address_, security_, {.nodes = nodes});
+    if (!server_ && options.coordinator.empty())
+      fail<Error>("launch: cannot listen on loopback. Bring it up.");
+    wire::Hello hello;
+    hello.set_workers(options.workers);
+    hello.set_nodes(nodes);
+    // It stays for the verdict, so it is slower to give up than its workers.
+    hello.set_timeout_seconds(2 * timeout_.count());
+    // Signals act as usual until the coordinator is there.
+    client_.emplace(
+        address_, security_, hello, [this](const wire::Notice& notice) { inbox_.post(notice); }, options.wait,
+        log_);
+    inbox_.catch_signals();
+    log_(fmt::format("{} the coordinator at {}{}.", server_ ? "Hosting" : "Joined", address_.text(),
+                     nodes > 1 ? fmt::format(", for {} nodes", nodes) : ""));
+  }
+
+  ~Launcher() {
+    client_.reset();
+    if (server_) server_->end("the launcher that hosts the coordinator has stopped");
+  }
+
+  int run() {
+    const Clock::time_point began = Clock::now();
+    while (!welcome_) {
+      if (ended_) throw_ended(*ended_);
+      if (stop_signal_ != 0) return kSignalled + stop_signal_;
+      if (Clock::now() - began >= options_.wait.timeout) {
+        fail<DeadlineExceeded>(
+            "waited {:g} s for the other nodes to join at {}. Start `shoal launch` on each.",
+            options_.wait.timeout.count(), address_.text());
+      }
+      take_turn();
+    }
+    for (int worker = 0; worker < options_.workers; ++worker) start(welcome_->first_rank() + worker, 0);
+    while (!is_done()) take_turn();
+    return verdict();
+  }
+
+ private:
+  void start(int rank, int restarts) {
+    const int local_rank = rank - welcome_->first_rank();
+    const CoreShare share = share_of_cores(local_rank, options_.workers);
+    const std::map<std::string, std::string> variables{
+        {"SHOAL_COORDINATOR", address_.text()},
+        {"SHOAL_RANK", std::to_string(rank)},
+        {"SHOAL_WORKERS", std::to_string(welcome_->workers())},
+        {"SHOAL_LOCAL_RANK", std::to_string(local_rank)},
+        {"SHOAL_LOCAL_WORKERS", std::to_string(options_.workers)},
+        {"SHOAL_RESTARTS", std::to_string(restarts)},
+        {"SHOAL_CPU_CORES", std::to_string(share.count)},
+        {"SHOAL_TIMEOUT", fmt::format("{}", timeout_.count())},
+        {"SHOAL_MIN_WORKERS", std::to_string(min_workers_)},
+        {"SHOAL_TOKEN", security_.token},
+        {"SHOAL_TLS_CA", security_.authority.string()}};
+    const Start& started = starts_.emplace_back(
+        rank, restarts, Child::Options{options_.command, variables, share.cores, fmt::format("[{}] ", rank)});
+    log_(fmt::format("Rank {} is process {}.", rank, started.child.id()));
+    guard_running();
+  }
+
+  void guard_running() const {
+    std::vector<pid_t> groups;
+    for (const Start& start : starts_) {
+      if (!start.status) groups.push_back(start.child.id());
+    }
+    guard_.watch(groups);
+  }
+
+  [[nodiscard]] bool is_done() const {
+    const auto is_over = [&](const Start& start) {
+      return start.status && (start.exit_noted || coordinator_gone_);
+    };
+    // The workers of other hosts need the coordinator for as long as they train.
+    return std::ranges::all_of(starts_, is_over) &&
+           (!server_ || ended_ || coordinator_gone_ || stop_signal_ != 0);
+  }
+
+  void take_turn() {
+    std::vector<pollfd> awaited{{inbox_.descriptor(), POLLIN, 0}};
+    for (const Start& start : starts_) {
+      for (const int pipe : start.child.pipes()) awaited.push_back({pipe, POLLIN, 0});
+    }
+    ::poll(awaited.data(), awaited.size(), kPollMilliseconds);
+    for (const int signal : inbox_.take_signals()) pass_on(signal);
+    if (options_.wait.cancellation.cancelled() && stop_signal_ == 0) pass_on(SIGTERM);
+    for (const wire::Notice& notice : inbox_.take_notices()) hear(notice);
+    // A restart adds to the list.
+    for (std::size_t index = 0; index < starts_.size(); ++index) {
+      Start& start = starts_[index];
+      start.child.relay();
+      if (!start.status && start.child.reap()) bury(start);
+    }
+    for (Start& start : starts_) {
+      // A frozen worker is left alone while it could still come back.
+      const bool frozen = ended_ && start.departure && start.departure->evicted();
+      if (frozen || (deadline_ && Clock::now() >= *deadline_)) terminate(start, SIGKILL);
+    }
+  }
+
+  void pass_on(int signal) {
+    for (const Start& start : starts_) start.child.signal(signal);
+    if (signal == SIGTSTP) std::raise(SIGSTOP);
+    if (signal == SIGINT || signal == SIGTERM || signal == SIGHUP || signal == SIGQUIT) stop_signal_ = signal;
+  }
+
+  static void terminate(Start& start, int signal) {
+    start.terminated = start.terminated || !start.status;
+    start.child.signal(signal);
+  }
+
+  void hear(const wire::Notice& notice) {
+    if (notice.has_welcome()) welcome_ = notice.welcome();
+    if (notice.has_group()) generation_ = notice.group().generation();
+    if (notice.has_ended() && !ended_) ended_ = notice.ended();
+    if (notice.has_evicted() || notice.ended().connection_closed()) {
+      coordinator_gone_ = true;
+      // Workers in the job exit by themselves, unless they are frozen.
+      if (notice.ended().cause() != wire::Ended::ORDERLY && !deadline_) deadline_ = Clock::now() + kGrace;
+    }
+    for (Start& start : starts_) {
+      if (notice.has_exit_noted() && start.is(notice.exit_noted())) start.exit_noted = true;
+      if (!notice.has_departure() || !start.is(notice.departure().worker())) continue;
+      start.departure = notice.departure();
+      start.order = ++ends_;
+    }
+  }
+
+  void bury(Start& start) {
+    const int status = *(start.status = start.child.reap());
+    if (!start.departure) start.order = ++ends_;
+    guard_running();
+    wire::Report report;
+    report.mutable_exited()->set_rank(start.rank);
+    report.mutable_exited()->set_restarts(start.restarts);
+    client_->send(report);
+    if (status == 0 || start.terminated || stop_signal_ != 0) return;
+    log_(status > 0 ? fmt::format("Rank {} exited with status {}.", start.rank, status)
+                    : fmt::format("Rank {} was killed by signal {} ({}).", start.rank, -status,
+                                  ::strsignal(-status)));
+    if (generation_ > 0 || !welcome_->founder()) {
+      if (start.restarts < options_.restarts && !ended_) this->start(start.rank, start.restarts + 1);
+    } else if (!deadline_) {
+      // With no group, nothing tells the others.
+      for (Start& other : starts_) terminate(other, SIGTERM);
+      deadline_ = Clock::now() + kGrace;
+    }
+  }
+
+  /// The status of the first worker to fail, leaving out those that the job recovered from.
+  [[nodiscard]] int verdict() const {
+    const bool any_succeeded =
+        std::ranges::any_of(starts_, [](const Start& start) { return start.status == 0; });
+    const auto recovered_from = [&](const Start& start) {
+      return generation_ > 0 &&
+             (start.departure ? start.departure->generation() < generation_ : !coordinator_gone_);
+    };
+    const auto precedence = [&](const Start& start) {
+      return std::tuple{start.status == 0, recovered_from(start), start.terminated,
+                        start.departure.has_value(), start.order};
+    };
+    const Start& first = *std::ranges::min_element(starts_, {}, precedence);
+    if (recovered_from(first) && any_succeeded) return 0;
+    return *first.status >= 0 ? *first.status : kSignalled - *first.status;
+  }
+
+  const LaunchOptions& options_;
+  distributed::Security security_;
+  distributed::Seconds timeout_;
+  int min_workers_;
+  NetworkAddress address_;
+  Log log_ = [say = log_or_default({})](const std::string& line) { say("[launch] " + line); };
+  OrphanGuard guard_;
+  LauncherInbox inbox_;
+  std::unique_ptr<MembershipServer> server_;
+  std::optional<MembershipClient> client_;
+
+  std::optional<wire::Welcome> welcome_;
+  std::uint64_t generation_ = 0;
+  std::optional<wire::Ended> ended_;
+  bool coordinator_gone_ = false;
+  std::deque<Start> starts_;
+  int ends_ = 0;
+  int stop_signal_ = 0;
+  /// When those that still run are killed.
+  std::optional<Clock::time_point> deadline_;
+};
+
+}  // namespace
+}  // namespace detail
+
+int distributed::launch(const LaunchOptions& options) {
+  detail::check(options);
+  return detail::Launcher(options).run();
+}
+
+}  // namespace shoal

@@ -1,0 +1,35 @@
+#pragma once
+
+// What the launchers that start a job say about it, through environment variables.
+
+#include <optional>
+#include <string>
+
+#include "shoal/distributed.h"
+
+namespace shoal::detail {
+
+struct Placement {
+  /// For messages: "mpirun".
+  std::string launcher;
+  int rank = 0;
+  int workers = 1;
+  /// On this host. 0 if that is not known.
+  int local_workers = 0;
+  std::string coordinator{};
+  /// The launcher hosts the coordinator. Otherwise rank 0 does.
+  bool hosted = false;
+  /// Tells this job from another that came to the same port.
+  std::string job{};
+  int restarts = 0;
+};
+
+/// This process's place, from `options` and the innermost launcher. Nothing if it runs alone.
+std::optional<Placement> find_placement(const distributed::JobOptions& options);
+
+// Each takes what was given, or else its variable, or else the default.
+distributed::Security security_from(distributed::Security given);
+distributed::Seconds timeout_from(std::optional<distributed::Seconds> given);
+int min_workers_from(std::optional<int> given);
+
+}  // namespace shoal::detail

@@ -1,0 +1,200 @@
+#include "cluster/lockstep.h"
+
+#include <algorithm>
+
+#include <membership.pb.h>
+
+#include "base/fail.h"
+#include "base/log.h"
+#include "cluster/collectives.h"
+#include "cluster/job.h"
+#include "data/file.h"
+#include "ops/storage.h"
+
+namespace shoal::detail {
+namespace {
+
+constexpr unsigned kNewcomerWish = 1U << 31;
+
+/// Empty if there are none.
+std::string differences(const wire::Greeting& one, int rank, const wire::Greeting& other, int other_rank) {
+  const auto value_in = [](const wire::Greeting& greeting, const std::string& key) {
+    const auto found = greeting.agreed().find(key);
+    return found == greeting.agreed().end() ? "unset" : found->second;
+  };
+  Metadata all(one.agreed().begin(), one.agreed().end());
+  all.insert(other.agreed().begin(), other.agreed().end());
+  std::string text;
+  for (const auto& [key, ignored] : all) {
+    if (value_in(one, key) == value_in(other, key)) continue;
+    text += fmt::format("{}{} is {} on rank {}, but {} on rank {}", text.empty() ? "" : "; ", key,
+                        value_in(one, key), rank, value_in(other, key), other_rank);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string checksum_of(const NamedArrays& arrays) {
+  Checksum checksum;
+  for (const auto& [name, x] : arrays) checksum.add({contents(x).data.get(), x.nbytes()});
+  return checksum.hex();
+}
+
+Lockstep::Lockstep(Replica& replica, Metadata agreed, Log log, WaitLimit wait)
+    : job_(Job::current()),
+      replica_(replica),
+      agreed_(std::move(agreed)),
+      log_(log_or_default(std::move(log))),
+      wait_(std::move(wait)),
+      standing_(job_ != nullptr && !job_->group() ? Standing::without_group : Standing::out_of_step) {}
+
+void Lockstep::synchronize() {
+  if (job_ == nullptr && standing_ != Standing::in_step) {
+    replica_.prepare(true);
+    replica_.settle(true);
+    standing_ = Standing::in_step;
+  }
+  for (bool first_group = standing_ == Standing::out_of_step; standing_ != Standing::in_step;
+       first_group = false) {
+    if (standing_ == Standing::without_group) job_->regroup(wait_);
+    standing_ = Standing::without_group;
+    try {
+      if (try_to_synchronize()) standing_ = Standing::in_step;
+    } catch (const WorkerLost& loss) {
+      // One that leaves before the work has begun has found fault with its input, which the user has to see.
+      if (first_group && job_->was_left()) throw;
+      note_loss(loss);
+    } catch (...) {
+      // It cannot take part, and the others must not wait for it to exit.
+      if (!first_group) job_->leave();
+      throw;
+    }
+  }
+}
+
+bool Lockstep::try_to_synchronize() {
+  const std::shared_ptr<LinkedGroup> group = job_->group();
+  wire::Greeting own;
+  own.set_fresh(fresh_);
+  own.set_recovering(!loss_.empty() && !fresh_);
+  own.mutable_agreed()->insert(agreed_.begin(), agreed_.end());
+  own.set_processor(default_device().description());
+  own.set_recoveries(recoveries_);
+  own.set_bytes_sent(bytes_sent_);
+  std::vector<wire::Greeting> all;
+  for (const std::string& text : gather_texts("the start of training", own.SerializeAsString(), wait_))
+    all.emplace_back().ParseFromString(text);
+
+  // Newcomers are held to what the others have.
+  const auto veteran = std::ranges::find(all, false, &wire::Greeting::fresh);
+  const bool founding = veteran == all.end();
+  const auto model = static_cast<int>(founding ? 0 : veteran - all.begin());
+  const auto rank = [&](int index) { return group->links().rank(index); };
+  bool all_agree = true;
+  std::vector<bool> fresh;
+  for (int index = 0; index < group->size(); ++index) {
+    fresh.push_back(all[index].fresh());
+    const std::string difference = differences(all[index], rank(index), all[model], rank(model));
+    if (!difference.empty() && (founding || index == group->index()))
+      fail("the workers differ: {}. Start all with the same program, settings and data.", difference);
+    all_agree = all_agree && difference.empty();
+    if (group->index() != model) continue;
+    if (!difference.empty()) log_(fmt::format("warning: rank {} may not join: {}.", rank(index), difference));
+    if (all[index].fresh() && all[index].processor() != all[model].processor()) {
+      log_(fmt::format("warning: rank {} has {} and rank {} has {}, which may round differently.",
+                       rank(index), all[index].processor(), rank(model), all[model].processor()));
+    }
+  }
+  if (!all_agree) return false;
+
+  replica_.prepare(founding);
+  equalize(founding, fresh);
+  recoveries_ = std::ranges::max(all, {}, &wire::Greeting::recoveries).recoveries() +
+                (std::ranges::any_of(all, &wire::Greeting::recovering) ? 1 : 0);
+  bytes_sent_ = std::ranges::max(all, {}, &wire::Greeting::bytes_sent).bytes_sent();
+  if (!founding && (group->index() == model || fresh_)) {
+    log_(fmt::format("{} {} go{} on after {}.",
+                     loss_.empty() || fresh_ ? "A worker has joined." : "warning: " + loss_,
+                     group->size() == 1 ? "1 worker" : fmt::format("{} workers", group->size()),
+                     group->size() == 1 ? "es" : "", replica_.position()));
+  }
+  replica_.settle(founding);
+  fresh_ = false;
+  loss_.clear();
+  voted_at_ = std::chrono::steady_clock::now();
+  voted_traffic_.seconds_waited = traffic().seconds_waited;
+  return true;
+}
+
+void Lockstep::equalize(bool founding, const std::vector<bool>& fresh) {
+  // Founders have usually made the same state each, and then nothing needs to be sent.
+  const std::string checksum = founding && process_count() > 1 ? checksum_of(replica_.save().arrays) : "0";
+  const Note own{static_cast<double>(replica_.version()),
+                 static_cast<double>(std::stoul(checksum, nullptr, 16))};
+  const std::vector<Note> notes =
+      with_processes("comparing states", own, wait_, [](const Channel& /*channel*/) {});
+  const auto standing = [&](int index) { return std::pair{!fresh[index], notes[index][0]}; };
+  int leader = 0;
+  for (int index = 1; index < std::ssize(notes); ++index) {
+    if (standing(index) > standing(leader)) leader = index;
+  }
+  std::vector<int> behind;
+  for (int index = 0; index < std::ssize(notes); ++index) {
+    const bool differs = notes[index] != notes[leader] || (!founding && (fresh[index] || replica_.drifts()));
+    if (index != leader && differs) behind.push_back(index);
+  }
+  if (behind.empty()) return;
+  with_processes("copying the state", {}, wait_, [&](const Channel& channel) {
+    if (channel.index() == leader) send_weights(channel, behind, replica_.save());
+    if (std::ranges::count(behind, channel.index()) > 0) replica_.load(receive_weights(channel, leader));
+  });
+}
+
+void Lockstep::note_loss(const WorkerLost& loss) {
+  if (loss_.empty()) loss_ = loss.what();
+  job_->group()->abandon(loss.what());
+  standing_ = Standing::without_group;
+}
+
+bool Lockstep::attempt(FunctionRef<void()> round) {
+  if (standing_ != Standing::in_step) {
+    synchronize();
+    return false;
+  }
+  try {
+    round();
+  } catch (const WorkerLost& loss) {
+    if (job_ == nullptr) throw;
+    note_loss(loss);
+  }
+  return standing_ == Standing::in_step;
+}
+
+std::vector<Lockstep::Vote> Lockstep::poll(const std::string& occasion, unsigned wishes, bool admits) {
+  if (job_ == nullptr) return {{0, wishes}};
+  const Traffic before = std::exchange(voted_traffic_, traffic());
+  const auto since = std::exchange(voted_at_, std::chrono::steady_clock::now());
+  const Note own{static_cast<double>(wishes | (admits && job_->has_newcomer() ? kNewcomerWish : 0)),
+                 std::chrono::duration<double>(voted_at_ - since).count(),
+                 voted_traffic_.seconds_waited - before.seconds_waited,
+                 static_cast<double>(voted_traffic_.bytes_sent - before.bytes_sent)};
+  const std::shared_ptr<LinkedGroup> group = job_->group();
+  std::vector<Vote> votes;
+  for (const Note& note : with_processes(occasion, own, wait_, [](const Channel& /*channel*/) {})) {
+    votes.push_back({group->links().rank(static_cast<int>(votes.size())), static_cast<unsigned>(note[0]),
+                     note[1], note[2]});
+    bytes_sent_ += static_cast<std::int64_t>(note[3]);
+  }
+  if ((all_wishes(votes) & kNewcomerWish) == 0) return votes;
+  standing_ = Standing::without_group;
+  return {};
+}
+
+unsigned all_wishes(const std::vector<Lockstep::Vote>& votes) {
+  unsigned wishes = 0;
+  for (const Lockstep::Vote& vote : votes) wishes |= vote.wishes;
+  return wishes;
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <membership.pb.h>
+
+namespace shoal::detail {
+
+/// The coordinator's rules, with no network and no clock. It alone forms groups, and it forms the next only
+/// when every member of the last has either asked for it or been dropped, so a job never has two.
+class Roster {
+ public:
+  /// Numbers a connection.
+  using Id = std::uint64_t;
+
+  /// Its calls must not block, nor call the roster.
+  class Outbox {
+   public:
+    virtual ~Outbox() = default;
+    virtual void send(Id to, const wire::Notice& notice) = 0;
+    /// Hangs up once all is sent. The roster has forgotten the connection.
+    virtual void close(Id id) = 0;
+  };
+
+  /// The job starts with `workers` workers, or with those of `nodes` launchers.
+  struct Options {
+    int workers = 0;
+    int nodes = 0;
+    std::string job{};
+  };
+
+  Roster(Outbox& outbox, Options options);
+
+  void open(Id id);
+  void hear(Id id, const wire::Report& report);
+  /// The connection broke.
+  void lose(Id id);
+  /// Counts `seconds` of silence against everyone.
+  void tick(double seconds);
+  /// No group is formed from here on. Only the first call counts.
+  void end(const std::string& reason, wire::Ended::Cause cause);
+
+ private:
+  enum class Exit : std::uint8_t { left, died, froze, cut_off };
+
+  struct Attendee {
+    std::optional<wire::Hello> hello;
+    double silence = 0;
+    /// In the current group.
+    std::optional<int> index;
+    std::optional<int> unreachable;
+
+    [[nodiscard]] bool is_worker() const { return hello && hello->has_worker(); }
+    [[nodiscard]] int rank() const { return hello->worker().rank(); }
+  };
+
+  void greet(Id id, const wire::Hello& hello);
+  [[nodiscard]] std::string objection_to(const wire::Hello& hello) const;
+  void refuse(Id id, const std::string& reason, wire::Ended::Cause cause);
+  void admit_launcher(Id id);
+  void welcome(Id id, int first_rank);
+  void wait_for_group(Id id, const wire::Ready& ready);
+  void forward(const Attendee& from, const wire::Addresses& addresses);
+  void note_exit(Id launcher, const wire::WorkerName& worker);
+  void depart(Id id, Exit exit);
+  void break_group(const std::string& reason, bool orderly);
+  void try_to_form();
+  [[nodiscard]] std::optional<Id> cut_off_member() const;
+  void form(std::vector<Id> ids);
+  void tell_members(const wire::Notice& notice);
+  void tell_launchers(const wire::Notice& notice);
+
+  Outbox& outbox_;
+  Options options_;
+  std::string job_id_;
+  std::map<Id, Attendee> attendees_;
+  std::map<std::pair<int, int>, Id> workers_by_name_;
+  std::vector<Id> launchers_;
+  int next_rank_ = 0;
+  int min_workers_ = 1;
+
+  std::uint64_t generation_ = 0;
+  /// By index. Those that have departed stay in the list.
+  std::vector<Id> members_;
+  /// Members that are neither ready nor gone; before the first group, founders.
+  int awaited_;
+  int remaining_ = 0;
+  std::set<Id> ready_;
+  std::optional<wire::Broken> broken_;
+  bool newcomer_announced_ = false;
+  std::optional<wire::Ended> ended_;
+};
+
+/// What `Hello.version` has to be.
+std::string job_version();
+
+}  // namespace shoal::detail

@@ -1,0 +1,106 @@
+#include "cluster/rpc.h"
+
+#include <mutex>
+
+#include <grpc/support/log.h>
+
+#include "base/environment.h"
+#include "base/fail.h"
+#include "data/file.h"
+
+namespace shoal::detail {
+namespace {
+
+/// With this ending, gRPC carries any bytes.
+constexpr const char* kTokenKey = "shoal-token-bin";
+constexpr int kLargestMessage = 1 << 20;
+constexpr int kRetryMilliseconds = 100;
+constexpr int kLongestRetryMilliseconds = 500;
+
+/// gRPC prints every failed handshake and bind, which the errors here put better.
+void silence_grpc() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    if (environment("GRPC_VERBOSITY").empty()) gpr_set_log_function([](gpr_log_func_args* /*line*/) {});
+  });
+}
+
+void require_token(const NetworkAddress& address, const distributed::Security& security) {
+  if (address.is_loopback() || !security.token.empty()) return;
+  fail(
+      "the coordinator at {} is open to other hosts, so it needs a token. Set SHOAL_TOKEN to one secret on "
+      "all "
+      "hosts, such as the output of `openssl rand -hex 16`.",
+      address.text());
+}
+
+std::string read_pem(const std::filesystem::path& file, std::string_view content) {
+  std::string text = read_file(file);
+  if (text.find(fmt::format("{}-----", content)) == std::string::npos)
+    fail("{} holds no {} in PEM form. Check the SHOAL_TLS variables.", file.string(), content);
+  return text;
+}
+
+std::shared_ptr<grpc::ServerCredentials> server_credentials(const distributed::Security& security) {
+  if (security.authority.empty() && security.key.empty()) return grpc::InsecureServerCredentials();
+  if (security.certificate.empty() || security.key.empty())
+    fail(
+        "the coordinator needs a certificate and its key for TLS. Set both SHOAL_TLS_CERT and "
+        "SHOAL_TLS_KEY.");
+  grpc::SslServerCredentialsOptions options;
+  options.pem_key_cert_pairs.push_back(
+      {read_pem(security.key, "PRIVATE KEY"), read_pem(security.certificate, "CERTIFICATE")});
+  return grpc::SslServerCredentials(options);
+}
+
+}  // namespace
+
+std::unique_ptr<grpc::Server> start_server(grpc::Service& service, NetworkAddress& address,
+                                           const distributed::Security& security) {
+  silence_grpc();
+  require_token(address, security);
+  grpc::ServerBuilder builder;
+  int port = 0;
+  builder.AddListeningPort(address.numeric_text(), server_credentials(security), &port);
+  // Otherwise two jobs could listen at one port, and each get some of the other's workers.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  builder.SetMaxReceiveMessageSize(kLargestMessage);
+  builder.RegisterService(&service);
+  std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
+  if (server) address.port = port;
+  return server;
+}
+
+bool has_token(const grpc::ServerContextBase& call, const distributed::Security& security) {
+  const auto found = call.client_metadata().find(kTokenKey);
+  const grpc::string_ref given = found == call.client_metadata().end() ? "" : found->second;
+  if (given.size() != security.token.size()) return false;
+  // The time that this takes says nothing about where they differ.
+  unsigned difference = 0;
+  for (std::size_t i = 0; i < given.size(); ++i) difference |= given.data()[i] ^ security.token[i];
+  return difference == 0;
+}
+
+std::shared_ptr<grpc::Channel> open_channel(const NetworkAddress& address,
+                                            const distributed::Security& security) {
+  silence_grpc();
+  require_token(address, security);
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, kRetryMilliseconds);
+  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, kLongestRetryMilliseconds);
+  const std::string target = (address.is_ipv6() ? "ipv6:" : "ipv4:") + address.numeric_text();
+  if (security.authority.empty())
+    return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  arguments.SetSslTargetNameOverride(address.host);
+  grpc::SslCredentialsOptions options;
+  options.pem_root_certs = read_pem(security.authority, "CERTIFICATE");
+  return grpc::CreateCustomChannel(target, grpc::SslCredentials(options), arguments);
+}
+
+void add_token(grpc::ClientContext& call, const distributed::Security& security) {
+  if (!security.token.empty()) call.AddMetadata(kTokenKey, security.token);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,25 @@
+#pragma once
+
+// How Shoal's gRPC servers and clients are set up: addresses, the token and TLS.
+
+#include <memory>
+
+#include <grpcpp/grpcpp.h>
+
+#include "cluster/address.h"
+#include "shoal/distributed.h"
+
+namespace shoal::detail {
+
+/// Starts serving at `address`, and sets its port if that is 0. Null if this host cannot listen there. Throws
+/// if the address needs a token and there is none, or if the TLS files are of no use.
+std::unique_ptr<grpc::Server> start_server(grpc::Service& service, NetworkAddress& address,
+                                           const distributed::Security& security);
+bool has_token(const grpc::ServerContextBase& call, const distributed::Security& security);
+
+/// It connects when it is first used, and keeps trying.
+std::shared_ptr<grpc::Channel> open_channel(const NetworkAddress& address,
+                                            const distributed::Security& security);
+void add_token(grpc::ClientContext& call, const distributed::Security& security);
+
+}  // namespace shoal::detail

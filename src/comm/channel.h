@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "comm/links.h"
+#include "runtime/process_group.h"
+
+namespace shoal::detail {
+
+/// One ordered series of collectives over the links. Channels with other numbers may be in use meanwhile.
+class Channel {
+ public:
+  /// What follows a meeting travels in at most two rounds, which may overlap.
+  enum class Round : std::uint8_t { meeting, first, second };
+
+  Channel(Links& links, int number, const WaitLimit& limit, std::string_view purpose)
+      : links_(links), number_(number), limit_(limit), purpose_(purpose) {}
+
+  [[nodiscard]] int index() const { return links_.index(); }
+  [[nodiscard]] int size() const { return links_.size(); }
+  /// The others, from the next one on, so that not everyone turns to the same process first.
+  [[nodiscard]] std::vector<int> peers() const;
+
+  /// See `ProcessGroup::meet`. The purpose is the fingerprint.
+  [[nodiscard]] std::vector<Note> meet(const Note& note = {}) const;
+
+  void send(Transfers& transfers, int peer, std::span<const std::byte> bytes,
+            Round round = Round::first) const;
+  void receive(Transfers& transfers, int peer, std::span<std::byte> bytes, Round round = Round::first) const;
+  void finish(Transfers& transfers) const { links_.finish(transfers, limit_, purpose_); }
+
+  /// `all` has one equal part per process, of which this one's is filled in.
+  void all_gather(std::span<std::byte> all, Round round = Round::first) const;
+  /// Everyone's text, of any length.
+  [[nodiscard]] std::vector<std::string> all_gather(const std::string& own) const;
+
+ private:
+  [[nodiscard]] int tag(Round round) const;
+
+  Links& links_;
+  int number_;
+  const WaitLimit& limit_;
+  std::string_view purpose_;
+};
+
+/// Throws the error for two ranks that are in different collectives.
+[[noreturn]] void fail_to_agree(int rank, std::string_view fingerprint, int other_rank,
+                                std::string_view other);
+
+}  // namespace shoal::detail

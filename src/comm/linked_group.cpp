@@ -1,0 +1,29 @@
+#include "comm/linked_group.h"
+
+#include <fmt/core.h>
+
+#include "comm/spread_reduction.h"
+#include "comm/thread_transport.h"
+
+namespace shoal::detail {
+
+void LinkedGroup::abandon(const std::string& cause) {
+  const std::string_view sentence(cause.data(), cause.size() - (cause.ends_with('.') ? 1 : 0));
+  links_.fail(fmt::format("rank {} failed: {}", links_.rank(index()), sentence));
+}
+
+std::vector<Note> LinkedGroup::meet(const std::string& fingerprint, const Note& note,
+                                    const WaitLimit& limit) {
+  return channel(fingerprint, limit).meet(note);
+}
+
+std::vector<Buffer> LinkedGroup::reduce(const SpreadReduction& reduction, OperandsReady ready,
+                                        const WaitLimit& limit) {
+  return reduce_spread(channel("a sum over all processes", limit), reduction, ready);
+}
+
+std::unique_ptr<CommunicatorGroup> LinkedGroup::connect(const Shape& mesh) {
+  return connect_threads(mesh, &links_);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,283 @@
+// The only file that includes Gloo. It uses Gloo's messages and none of its collectives, whose order of
+// additions depends on the number of processes.
+
+#include "comm/links.h"
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <cstring>
+#include <list>
+#include <mutex>
+#include <numeric>
+#include <thread>
+#include <utility>
+
+#include <gloo/transport/context.h>
+#include <gloo/transport/tcp/device.h>
+
+#include "base/fail.h"
+#include "comm/keepalive.h"
+#include "runtime/process_group.h"
+#include "shoal/processes.h"
+
+namespace shoal::detail {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
+
+/// Gloo's waits end in an abort from here, never by its own clock.
+constexpr std::chrono::milliseconds kForever = 24h * 365;
+constexpr auto kLimitPoll = 20ms;
+/// A broken connection is rarely the cause, which the coordinator takes a moment to name.
+constexpr auto kWaitForReason = 1s;
+/// Gloo's header. A message has one, and each side announces it with another.
+constexpr std::size_t kHeaderBytes = 48;
+/// Tags from 0 on are the callers'.
+constexpr int kIntroductionTag = -1;
+
+}  // namespace
+
+Transfer::Transfer(std::unique_ptr<gloo::transport::UnboundBuffer> buffer, int peer, bool outgoing)
+    : buffer_(std::move(buffer)), peer_(peer), outgoing_(outgoing) {}
+Transfer::Transfer(Transfer&& other) noexcept = default;
+Transfer& Transfer::operator=(Transfer&& other) noexcept = default;
+Transfer::~Transfer() = default;
+
+class Links::State {
+ public:
+  explicit State(Options given) : options(std::move(given)), ranks(options.size), addresses(options.size) {
+    std::iota(ranks.begin(), ranks.end(), 0);
+    ranks[options.index] = options.rank;
+    if (options.size == 1) return;
+    try {
+      context = gloo::transport::tcp::CreateDevice(options.host.c_str())
+                    ->createContext(options.index, options.size);
+      context->setTimeout(kForever);
+      for (int peer = 0; peer < options.size; ++peer) {
+        if (peer == options.index) continue;
+        const std::vector<char> address = context->createPair(peer)->address().bytes();
+        addresses[peer].assign(address.begin(), address.end());
+      }
+    } catch (const std::exception& error) {
+      detail::fail<Error>(
+          "cannot listen for {} workers on {}: {}. Set SHOAL_ADDRESS to an address of this host, or raise "
+          "the "
+          "limit on open files.",
+          options.size - 1, options.host, error.what());
+    }
+    watchdog_ = std::jthread([this](const std::stop_token& stop) { enforce_limits(stop); });
+  }
+
+  /// Runs a call of Gloo's that involves `peer`, and turns its failure into one of ours.
+  void guarded(int peer, FunctionRef<void()> call) {
+    check();
+    try {
+      call();
+    } catch (const std::exception&) {
+      std::unique_lock lock(mutex_);
+      changed_.wait_for(lock, kWaitForReason, [&] { return !reason_.empty(); });
+      lock.unlock();
+      abort(fmt::format("rank {} lost its connection to rank {}", options.rank, ranks[peer]), true);
+      check();
+    }
+  }
+
+  /// The same for a call that blocks. `transfer` is null while connecting.
+  void blocking(int peer, const Transfer* transfer, const WaitLimit& limit, std::string_view purpose,
+                FunctionRef<void()> call) {
+    Wait wait{transfer, limit, Clock::now()};
+    try {
+      const Watched watched(*this, wait);
+      guarded(peer, call);
+      check();
+    } catch (const WorkerLost&) {
+      if (!wait.over) throw;
+      if (limit.cancellation.cancelled())
+        detail::fail<Cancelled>("cancelled while waiting for rank {} in {}.", ranks[peer], purpose);
+      detail::fail<DeadlineExceeded>(
+          "waited {:g} s for rank {} in {}. If it is only slow, raise the time-out.", limit.timeout.count(),
+          ranks[peer], purpose);
+    }
+  }
+
+  void check() const {
+    if (!failed_) return;
+    const std::lock_guard lock(mutex_);
+    throw WorkerLost(reason_ + ".");
+  }
+
+  void explain(const std::string& reason) {
+    const std::lock_guard lock(mutex_);
+    if (reason_.empty()) reason_ = reason;
+    changed_.notify_all();
+  }
+
+  void abort(const std::string& reason, bool report) {
+    explain(reason);
+    {
+      const std::lock_guard lock(mutex_);
+      if (failed_.exchange(true)) return;
+      for (const Wait* wait : waits_) {
+        if (wait->transfer == nullptr) continue;
+        wait->transfer->buffer_->abortWaitRecv();
+        wait->transfer->buffer_->abortWaitSend();
+      }
+    }
+    if (report && options.on_failure) options.on_failure(reason);
+    for (int peer = 0; peer < options.size; ++peer) {
+      if (peer != options.index) context->getPair(peer)->close();
+    }
+  }
+
+  const Options options;
+  std::vector<int> ranks;
+  /// By peer: where this process listens for it.
+  std::vector<std::string> addresses;
+  int unreachable = -1;
+  std::shared_ptr<gloo::transport::Context> context;
+
+ private:
+  struct Wait {
+    const Transfer* transfer;
+    const WaitLimit& limit;
+    Clock::time_point start;
+    std::atomic<bool> over = false;
+  };
+
+  class Watched {
+   public:
+    Watched(State& state, Wait& wait) : state_(state) {
+      const std::lock_guard lock(state_.mutex_);
+      place_ = state_.waits_.insert(state_.waits_.end(), &wait);
+    }
+    Watched(const Watched&) = delete;
+    Watched& operator=(const Watched&) = delete;
+    ~Watched() {
+      const std::lock_guard lock(state_.mutex_);
+      state_.waits_.erase(place_);
+    }
+
+   private:
+    State& state_;
+    std::list<Wait*>::iterator place_;
+  };
+
+  /// Gloo's waits know no cancellation, so this thread ends them.
+  void enforce_limits(const std::stop_token& stop) {
+    std::unique_lock lock(mutex_);
+    while (!changed_.wait_for(lock, stop, kLimitPoll, [this] { return failed_.load(); }) &&
+           !stop.stop_requested()) {
+      for (Wait* wait : waits_) {
+        const bool cancelled = wait->limit.cancellation.cancelled();
+        if (!cancelled && Clock::now() - wait->start < wait->limit.timeout) continue;
+        wait->over = true;
+        lock.unlock();
+        return abort(fmt::format("rank {} {}", options.rank, cancelled ? "was cancelled" : "gave up waiting"),
+                     true);
+      }
+    }
+  }
+
+  mutable std::mutex mutex_;
+  std::condition_variable_any changed_;
+  std::atomic<bool> failed_ = false;
+  std::string reason_;
+  std::list<Wait*> waits_;
+  std::jthread watchdog_;
+};
+
+Links::Links(Options options) : state_(std::make_unique<State>(std::move(options))) {}
+Links::~Links() = default;
+
+int Links::index() const { return state_->options.index; }
+int Links::size() const { return state_->options.size; }
+int Links::rank(int index) const { return state_->ranks[index]; }
+std::string Links::address_for(int neighbour) const { return state_->addresses[neighbour]; }
+int Links::unreachable() const { return state_->unreachable; }
+
+void Links::connect(const std::string& previous, const std::string& next, const WaitLimit& limit) {
+  if (size() == 1) return;
+  State& state = *state_;
+  const int before = (index() + size() - 1) % size();
+  const int after = (index() + 1) % size();
+  const WaitLimit patience{state.options.timeout, limit.cancellation};
+  std::vector<std::string> theirs(size());
+  theirs[before] = previous;
+  theirs[after] = next;
+  // In the order of their indices, so that no circle of processes waits for each other.
+  const auto connect_to = [&](bool neighbours) {
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == index() || neighbours != (peer == before || peer == after)) continue;
+      state.unreachable = peer;
+      state.blocking(peer, nullptr, patience, "connecting", [&] {
+        state.context->getPair(peer)->connect({theirs[peer].begin(), theirs[peer].end()});
+      });
+    }
+  };
+  // Each process's rank and addresses travel once around the ring.
+  const auto introduce = [&] {
+    const std::size_t width = previous.size();
+    std::string held(reinterpret_cast<const char*>(&state.options.rank), sizeof(int));
+    for (const std::string& address : state.addresses)
+      held += address.empty() ? std::string(width, 0) : address;
+    state.unreachable = before;
+    for (int hop = 1; hop < size(); ++hop) {
+      std::string arriving(held.size(), 0);
+      Transfers transfers;
+      receive(transfers, before, kIntroductionTag, std::as_writable_bytes(std::span(arriving)));
+      send(transfers, after, kIntroductionTag, std::as_bytes(std::span(held)));
+      finish(transfers, patience, "connecting");
+      held = std::move(arriving);
+      const int owner = (index() + size() - hop) % size();
+      std::memcpy(&state.ranks[owner], held.data(), sizeof(int));
+      theirs[owner] = held.substr(sizeof(int) + index() * width, width);
+    }
+  };
+  try {
+    connect_to(/*neighbours=*/true);
+    introduce();
+    connect_to(/*neighbours=*/false);
+  } catch (const DeadlineExceeded&) {
+    detail::fail<WorkerLost>("rank {} cannot connect to the others.", state.options.rank);
+  }
+  state.unreachable = -1;
+  keep_alive(state.addresses, theirs, state.options.timeout);
+}
+
+void Links::send(Transfers& transfers, int peer, int tag, std::span<const std::byte> bytes) {
+  if (bytes.empty()) return;
+  state_->guarded(peer, [&] {
+    auto buffer = state_->context->createUnboundBuffer(const_cast<std::byte*>(bytes.data()), bytes.size());
+    buffer->send(peer, tag - kIntroductionTag);
+    transfers.push_back({std::move(buffer), peer, true});
+  });
+  count_bytes_sent(bytes.size() + 2 * kHeaderBytes);
+}
+
+void Links::receive(Transfers& transfers, int peer, int tag, std::span<std::byte> bytes) {
+  if (bytes.empty()) return;
+  state_->guarded(peer, [&] {
+    auto buffer = state_->context->createUnboundBuffer(bytes.data(), bytes.size());
+    buffer->recv(peer, tag - kIntroductionTag);
+    transfers.push_back({std::move(buffer), peer, false});
+  });
+  count_bytes_sent(kHeaderBytes);
+}
+
+void Links::finish(Transfers& transfers, const WaitLimit& limit, std::string_view purpose) {
+  for (const Transfer& transfer : transfers) {
+    state_->blocking(transfer.peer_, &transfer, limit, purpose, [&] {
+      transfer.outgoing_ ? transfer.buffer_->waitSend(kForever) : transfer.buffer_->waitRecv(kForever);
+    });
+  }
+  transfers.clear();
+}
+
+void Links::check() const { state_->check(); }
+void Links::fail(const std::string& reason) { state_->abort(reason, true); }
+void Links::abort(const std::string& reason) { state_->abort(reason, false); }
+void Links::explain(const std::string& reason) { state_->explain(reason); }
+
+}  // namespace shoal::detail

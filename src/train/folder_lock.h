@@ -1,0 +1,37 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+
+#include "data/file.h"
+#include "shoal/cancellation.h"
+
+namespace shoal::detail {
+
+/// The right to write a run folder. It ends with its process, or when its job goes on without that process.
+class FolderLock {
+ public:
+  /// Gives each folder of the job's workers one holder, however many of them see it. All workers call it,
+  /// with the lock that they have, if any. An empty path is no folder. Throws if another run holds one.
+  /// Returns whether any worker has a lock.
+  static bool elect(const std::filesystem::path& folder, std::optional<FolderLock>& lock,
+                    const WaitLimit& wait);
+
+  /// False once another worker has taken it from this one, which was frozen.
+  [[nodiscard]] bool is_held() const;
+  /// Whether its last holder was a worker of this job.
+  [[nodiscard]] bool is_inherited() const { return inherited_; }
+
+ private:
+  FolderLock(File file, std::filesystem::path path);
+  static void try_to_take(const std::filesystem::path& folder, std::optional<FolderLock>& lock);
+
+  File file_;
+  std::filesystem::path path_;
+  /// What the file says: the job and a random word. It is empty outside a job.
+  std::string holder_;
+  bool inherited_ = false;
+};
+
+}  // namespace shoal::detail

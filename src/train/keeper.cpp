@@ -1,0 +1,93 @@
+#include "train/keeper.h"
+
+#include <cmath>
+
+#include "base/fail.h"
+#include "train/options.h"
+
+namespace shoal::detail {
+namespace {
+
+constexpr std::chrono::minutes kDefaultCheckpointInterval{1};
+
+}  // namespace
+
+std::optional<Checkpoint> Keeper::elect() {
+  if (!writes()) {
+    folder_.reset();
+    saved_step_.reset();
+    begun_ = false;
+  }
+  job_has_folder_ = FolderLock::elect(options_.out, lock_, options_.wait);
+  if (!lock_ || folder_) return std::nullopt;
+  folder_.emplace(options_.out, options_.resume || lock_->is_inherited());
+  if (lock_->is_inherited() && !folder_->never_stepped()) {
+    saved_step_ = folder_->newest_checkpoint();
+    return std::nullopt;
+  }
+  std::optional<Checkpoint> checkpoint = folder_->load_checkpoint(options_.log);
+  if (checkpoint) saved_step_ = checkpoint->step;
+  return checkpoint;
+}
+
+void Keeper::begin(const RunState& state) {
+  if (!folder_ || std::exchange(begun_, true)) return;
+  folder_->begin(state.step(), settings_of(options_), options_.log);
+  if (saved_step_ > state.step()) saved_step_ = folder_->newest_checkpoint();
+  // The last writer may have died between this step and its line.
+  if (state.is_between_steps()) record(state, false);
+  // With a checkpoint from the start, every resume is checked against one, and every failure leaves one.
+  if (!lock_->is_inherited() || !saved_step_) save_checkpoint(state);
+}
+
+bool Keeper::wants_checkpoint() const {
+  return folder_ && options_.checkpoint_every == 0 && Clock::now() - saved_at_ >= kDefaultCheckpointInterval;
+}
+
+void Keeper::mark_unfinished() {
+  if (folder_) folder_->mark_unfinished();
+}
+
+void Keeper::record(const RunState& state, bool is_last) {
+  const std::optional<StepReport>& report = state.report();
+  if (report && (report->step % options_.log_every == 0 || is_last || report->validation) && writes())
+    folder_->record(*report);
+}
+
+void Keeper::save_checkpoint(const RunState& state) {
+  if (!state.can_checkpoint()) return;
+  if (saved_step_ != state.step() && writes()) {
+    check_finite(state);
+    folder_->save_checkpoint(state.checkpoint());
+    saved_step_ = state.step();
+  }
+  saved_at_ = Clock::now();
+}
+
+void Keeper::save_results(NamedArrays weights, const TrainingSummary& summary) {
+  if (!writes()) return;
+  folder_->save_model({std::move(weights), options_.metadata});
+  folder_->save_summary(summary);
+}
+
+void Keeper::check_finite(const RunState& state) const {
+  if (const auto name = state.find_non_finite())
+    diverged(fmt::format("\"{}\" is not finite after step {}", *name, state.step()));
+}
+
+void Keeper::check_loss(const RunState& state, double loss, const std::string& which) {
+  if (std::isfinite(loss)) return;
+  if (saved_step_ == state.step() && writes()) saved_step_ = folder_->retreat_from(state.step());
+  diverged(fmt::format("the {} is {}", which, loss));
+}
+
+void Keeper::diverged(const std::string& symptom) const {
+  fail<Diverged>("{}. Lower the learning rate, or check the data.{}", symptom, what_is_kept());
+}
+
+std::string Keeper::what_is_kept() const {
+  if (!saved_step_) return "";
+  return fmt::format(" {} keeps the checkpoint of step {}.", options_.out.string(), *saved_step_);
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "train/folder_lock.h"
+#include "train/run_folder.h"
+#include "train/run_state.h"
+
+namespace shoal::detail {
+
+/// Keeps a run's folder up to date, for as long as this worker is the one that writes it. Otherwise, and
+/// without a folder, its functions do nothing.
+class Keeper {
+ public:
+  explicit Keeper(const TrainerOptions& options) : options_(options) {}
+
+  /// All workers call it in each new group. Gives the newest checkpoint of a folder that this worker has just
+  /// opened, unless the job wrote it.
+  std::optional<Checkpoint> elect();
+  /// Once `state` is the group's: brings a folder that was just opened into line with it.
+  void begin(const RunState& state);
+
+  /// Whether any worker writes a folder.
+  [[nodiscard]] bool job_has_folder() const { return job_has_folder_; }
+  /// By the clock.
+  [[nodiscard]] bool wants_checkpoint() const;
+
+  void mark_unfinished();
+  /// Writes the line of the last step, if it is due one.
+  void record(const RunState& state, bool is_last);
+  /// Throws Diverged rather than save what is not finite.
+  void save_checkpoint(const RunState& state);
+  void save_results(NamedArrays weights, const TrainingSummary& summary);
+
+  /// Throws Diverged if a weight is not finite. A step looks only at its loss, which a bad gradient spoils
+  /// one step later.
+  void check_finite(const RunState& state) const;
+  /// Throws Diverged if `loss` is not finite. Finite weights can give such a loss, so if they were just
+  /// saved, their checkpoint is set aside.
+  void check_loss(const RunState& state, double loss, const std::string& which);
+  /// A sentence to add to an error, with a space before it.
+  [[nodiscard]] std::string what_is_kept() const;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  [[nodiscard]] bool writes() const { return folder_ && begun_ && lock_->is_held(); }
+  [[noreturn]] void diverged(const std::string& symptom) const;
+
+  const TrainerOptions& options_;
+  std::optional<FolderLock> lock_;
+  std::optional<RunFolder> folder_;
+  bool begun_ = false, job_has_folder_ = false;
+  std::optional<std::int64_t> saved_step_;
+  Clock::time_point saved_at_ = Clock::now();
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,1 @@
+shoal_test(comm LABELS sanitize USES shoal_comm_headers shoal_transform_headers)

@@ -1,0 +1,138 @@
+// Groups whose processes are threads here, over real sockets on loopback.
+
+#include <future>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "comm/linked_group.h"
+#include "comm/reduce.h"
+#include "shoal/processes.h"
+#include "support/checks.h"
+
+namespace shoal::test {
+namespace {
+
+using namespace detail;
+using namespace std::chrono_literals;
+
+class Groups {
+ public:
+  explicit Groups(int size) {
+    for (int index = 0; index < size; ++index)
+      members_.push_back(
+          std::make_unique<LinkedGroup>(Links::Options{"127.0.0.1", index, size, 10 + index, 60s}));
+    each([&](LinkedGroup& group) {
+      const int index = group.index();
+      group.links().connect(members_[(index + size - 1) % size]->links().address_for(index),
+                            members_[(index + 1) % size]->links().address_for(index), {});
+    });
+  }
+
+  LinkedGroup& operator[](int index) { return *members_[index]; }
+
+  void each(const std::function<void(LinkedGroup&)>& work) {
+    std::vector<std::future<void>> running;
+    for (const auto& member : members_)
+      running.push_back(std::async(std::launch::async, work, std::ref(*member)));
+    for (std::future<void>& end : running) end.get();
+  }
+
+ private:
+  std::vector<std::unique_ptr<LinkedGroup>> members_;
+};
+
+TEST(Links, AnyDealOfTermsAndAnyBucketGiveTheSameBits) {
+  constexpr int kProcesses = 5;
+  Groups groups(kProcesses);
+  std::minstd_rand random(7);
+  for (int round = 0; round < 12; ++round) {
+    const auto terms = static_cast<int>(1 + random() % 13);
+    const Types types{
+        {DType::f32, {static_cast<std::int64_t>(random() % 30000)}}, {DType::f32, {0}}, {DType::f32, {3}}};
+    std::vector<std::int64_t> starts{0, terms};
+    while (starts.size() <= kProcesses) starts.push_back(static_cast<std::int64_t>(random() % (terms + 1)));
+    std::ranges::sort(starts);
+    std::vector<std::vector<float>> values(terms, std::vector<float>(types[0].size() + 3));
+    std::vector<std::vector<const std::byte*>> pointers;
+    for (std::vector<float>& term : values) {
+      std::ranges::generate(term, [&] { return std::lognormal_distribution<float>(0, 4)(random); });
+      const auto* bytes = reinterpret_cast<const std::byte*>(term.data());
+      pointers.push_back({bytes, nullptr, bytes + types[0].bytes()});
+    }
+    std::vector<std::byte> expected(types[0].bytes() + types[2].bytes());
+    reduce_pairwise(
+        Collective::Kind::all_sum, DType::f32, terms, [&](int term) { return pointers[term][0]; },
+        types[0].size() + 3, expected.data());
+
+    const std::size_t bucket = 2000 + random() % 100000;
+    groups.each([&](LinkedGroup& group) {
+      std::vector<Subtree> own;
+      for (std::int64_t term = starts[group.index()]; term < starts[group.index() + 1]; ++term)
+        own.push_back({{term, term + 1}, pointers[term]});
+      const std::vector<Buffer> sums =
+          group.reduce({Collective::Kind::all_sum, types, starts, own, bucket},
+                       [](std::size_t /*first*/, bool wait) { return wait; }, {});
+      const std::span<const std::byte> want(expected);
+      EXPECT_TRUE(
+          std::ranges::equal(want.first(types[0].bytes()), std::span(sums[0].get(), types[0].bytes())))
+          << round;
+      EXPECT_TRUE(std::ranges::equal(want.last(types[2].bytes()), std::span(sums[2].get(), types[2].bytes())))
+          << round;
+    });
+  }
+}
+
+TEST(Links, TheLastOperandGoesOutBeforeTheFirstIsWritten) {
+  Groups groups(2);
+  const Types types(2, {DType::f32, {1 << 16}});
+  const std::vector<std::byte> zeros(types[0].bytes());
+  const std::vector<const std::byte*> operands(2, zeros.data());
+  const std::vector<std::int64_t> starts{0, 1, 2};
+  const std::int64_t before = traffic().bytes_sent;
+  groups.each([&](LinkedGroup& group) {
+    const Subtree own{{group.index(), group.index() + 1}, operands};
+    const auto ready = [&](std::size_t first, bool wait) {
+      if (first == 0 && wait) {
+        EXPECT_GE(traffic().bytes_sent - before, 2 * std::ssize(zeros));
+      }
+      return first == 1 || wait;
+    };
+    group.reduce({Collective::Kind::all_sum, types, starts, {&own, 1}, zeros.size()}, ready, {});
+  });
+}
+
+TEST(Links, AllNameADisagreementAndGoOn) {
+  Groups groups(3);
+  groups.each([](LinkedGroup& group) {
+    EXPECT_TRUE(throws([&] { group.meet(group.index() == 2 ? "psum(f32[98])" : "psum(f32[100])", {}, {}); },
+                       {"rank 10 is in psum(f32[100])", "rank 12 is in psum(f32[98])"}));
+    EXPECT_EQ(group.meet("barrier", {1.0 * group.index()}, {})[2][0], 2);
+  });
+}
+
+TEST(Links, AWaitTimesOutAndNamesThePeer) {
+  Groups groups(2);
+  EXPECT_TRUE(
+      throws<DeadlineExceeded>([&] { groups[0].meet("barrier", {}, {50ms}); }, {"rank 11", "barrier"}));
+  EXPECT_TRUE(throws<WorkerLost>([&] { groups[0].check(); }, {"rank 10 gave up"}));
+}
+
+TEST(Links, AWaitCanBeCancelled) {
+  Groups groups(2);
+  const WaitLimit limit;
+  const std::jthread canceller([&] { limit.cancellation.cancel(); });
+  EXPECT_TRUE(throws<Cancelled>([&] { groups[0].meet("barrier", {}, limit); }, {"rank 11"}));
+}
+
+TEST(Links, AFailureReleasesThoseWhoWait) {
+  Groups groups(3);
+  groups.each([](LinkedGroup& group) {
+    if (group.index() == 1) return group.abandon("out of memory.");
+    group.links().explain("rank 11 failed");
+    EXPECT_TRUE(throws<WorkerLost>([&] { group.meet("barrier", {}, {}); }, {"rank 11 failed"}));
+  });
+}
+
+}  // namespace
+}  // namespace shoal::test

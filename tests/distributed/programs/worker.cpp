@@ -1,0 +1,150 @@
+// A user's program on the public API, with faults on request.
+//
+// Usage: test_worker train|loop|sizes|extra|leave|throw [KEY=VALUE]...
+// In a value, % stands for the rank.
+
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <map>
+#include <thread>
+
+#include <unistd.h>
+
+#include "shoal/shoal.h"
+
+namespace {
+
+using namespace shoal;
+using namespace std::chrono_literals;
+
+class Arguments {
+ public:
+  explicit Arguments(std::span<char*> words)
+      : rank_(std::getenv("SHOAL_RANK") ? std::getenv("SHOAL_RANK") : "0") {
+    for (std::string word : words) {
+      if (const std::size_t at = word.find('%'); at != std::string::npos) word.replace(at, 1, rank_);
+      values_[word.substr(0, word.find('='))] = word.substr(word.find('=') + 1);
+    }
+  }
+
+  [[nodiscard]] std::string text(const std::string& key, const std::string& otherwise = "") const {
+    return values_.contains(key) ? values_.at(key) : otherwise;
+  }
+  [[nodiscard]] int number(const std::string& key, int otherwise = 0) const {
+    return std::stoi(text(key, std::to_string(otherwise)));
+  }
+  /// The number under "key" followed by this rank, such as die2=10.
+  [[nodiscard]] int own(const std::string& key) const { return number(key + rank_); }
+
+ private:
+  std::string rank_;
+  std::map<std::string, std::string> values_;
+};
+
+struct Points {
+  Array positions, sides;
+  SHOAL_FIELDS(positions, sides)
+};
+
+Points points(std::uint64_t seed, std::int64_t count) {
+  const Array positions = random::normal(random::key(seed), {count, 16});
+  return {positions, astype(sum(positions * sin(arange(16, DType::f32)), 1) > 0, DType::i32)};
+}
+
+struct Classifier {
+  nn::Dense input, output;
+  nn::BatchNorm norm;
+  nn::Dropout dropout;
+  SHOAL_FIELDS(input, output, norm, dropout)
+};
+
+nn::Loss loss(Classifier& model, const Points& batch, nn::Pass& pass) {
+  return nn::cross_entropy(
+      model.output(model.dropout(relu(model.norm(model.input(batch.positions), pass)), pass)), batch.sides);
+}
+
+/// Trains for `steps`, or until the file "stop" appears.
+void train(const Arguments& arguments) {
+  const StopSignals signals;
+  data::Source<Points> source = data::from_arrays(points(1 + arguments.own("data"), 200));
+  std::atomic<std::int64_t> shards_read = 0;
+  source.read = [&, read = source.read](data::Indices indices) {
+    ++shards_read;
+    std::this_thread::sleep_for(arguments.own("slow") * 1ms);
+    return read(indices);
+  };
+  const int width = arguments.number("width", 32);
+  const Classifier model{nn::Dense::init(random::key(2 + arguments.own("weights")), 16, width),
+                         nn::Dense::init(random::key(3), width, 2),
+                         nn::BatchNorm::init(width),
+                         {.rate = 0.1}};
+  Trainer trainer(model, loss, optim::adamw(0.003 * (1 + arguments.own("rate"))), source,
+                  {.batch = 48,
+                   .shards = arguments.number("shards", 6),
+                   .steps = arguments.number("steps", 1'000'000),
+                   .devices = {devices().front()},
+                   .out = arguments.text("out", "run"),
+                   .resume = arguments.number("resume") != 0,
+                   .checkpoint_every = arguments.number("save"),
+                   .eval_every = 7,
+                   .patience = arguments.number("patience"),
+                   .wait = {.cancellation = signals.token()},
+                   .strategy = arguments.text("strategy", "sync"),
+                   .local = {arguments.number("local", 4), arguments.number("outer") != 0 ? 0.7 : 1,
+                             arguments.number("outer") != 0 ? 0.5 : 0},
+                   .compress = arguments.text("compress", "none")});
+  std::ofstream("in-step-" + std::to_string(::getpid())).put('\n');
+  trainer.on_step([&](const StepReport& report) {
+    if (report.step == arguments.own("die")) std::raise(SIGKILL);
+    if (report.step == arguments.own("freeze")) std::raise(SIGSTOP);
+    if (report.step == arguments.own("pause")) std::this_thread::sleep_for(2500ms);
+    if (process_index() == 0 && std::filesystem::exists("stop")) trainer.stop();
+  });
+  trainer.fit(data::from_arrays(points(9, 100)));
+  std::cerr << "read " << shards_read << " shards\n";
+}
+
+/// A loop of one's own.
+void loop(const Arguments& arguments) {
+  const Points all = points(1, 64);
+  const auto gradient = shard_sum(grad([](const Array& weights, const Points& rows) {
+                                    return sum(square(matmul(rows.positions, weights) - rows.sides));
+                                  }),
+                                  {.shards = 8});
+  const Array weights = distributed::run_steps(zeros({16}), 30, [&](const Array& now, std::int64_t step) {
+    if (step + 1 == arguments.own("die")) std::raise(SIGKILL);
+    return now - 0.001 * gradient(now, all);
+  });
+  if (process_index() != 0) return;
+  for (const float weight : weights.to_vector<float>()) std::cout << std::hexfloat << weight << '\n';
+}
+
+void misbehave(const std::string& fault) {
+  const bool culprit = process_index() == 1;
+  const auto reduce = pmap([](const Array& x) { return psum(x, "i"); }, {.axis_name = "i"});
+  if (culprit && fault == "leave") return;
+  if (culprit && fault == "extra") distributed::barrier();
+  if (fault == "throw") {
+    shard_sum([](const Array& scale, const Array& rows) { return scale * sum(rows); }, {.shards = 3})
+        .over_rows(ones({}), 3, [&](RowRange /*rows*/) {
+          return culprit ? throw InvalidArgument("row 7 is bad.") : ones({1});
+        });
+  }
+  reduce(ones({1, culprit && fault == "sizes" ? 98 : 100}));
+}
+
+}  // namespace
+
+int main(int count, char** words) {
+  try {
+    distributed::initialize();
+    const std::string task = words[1];
+    const Arguments arguments(std::span(words, count).subspan(2));
+    task == "train" ? train(arguments) : task == "loop" ? loop(arguments) : misbehave(task);
+  } catch (const Error& error) {
+    std::cerr << std::string(error.what()) + '\n';
+    return dynamic_cast<const InvalidArgument*>(&error) != nullptr ? 2 : 1;
+  }
+}

@@ -1,0 +1,79 @@
+#include "cluster/roster.h"
+
+#include <gmock/gmock.h>
+
+namespace shoal::test {
+namespace {
+
+using detail::Roster;
+
+/// A roster with all that it has sent.
+struct Recorded final : Roster::Outbox {
+  explicit Recorded(int workers) : roster(*this, {.workers = workers}), size(workers) {}
+
+  void send(Roster::Id to, const wire::Notice& notice) override {
+    bytes += notice.ByteSizeLong();
+    ++notices;
+    last[to] = notice;
+  }
+  void close(Roster::Id /*id*/) override {}
+
+  void greet(int id, int rank, const std::string& version = detail::job_version()) {
+    wire::Report report;
+    wire::Hello& hello = *report.mutable_hello();
+    hello.set_version(version);
+    hello.set_workers(size);
+    hello.set_timeout_seconds(30);
+    hello.mutable_worker()->set_rank(rank);
+    roster.open(id);
+    roster.hear(id, report);
+  }
+
+  /// The first `count` form a group, and connect.
+  void regroup(int count) {
+    wire::Report report;
+    report.mutable_ready();
+    for (int id = 0; id < count; ++id) roster.hear(id, report);
+    report.mutable_addresses()->set_generation(last[0].group().generation());
+    report.mutable_addresses()->set_previous(std::string(128, 'p'));
+    report.mutable_addresses()->set_next(std::string(128, 'n'));
+    for (int id = 0; id < count; ++id) roster.hear(id, report);
+    ASSERT_TRUE(last[count - 1].has_addresses());
+  }
+
+  Roster roster;
+  int size;
+  std::size_t notices = 0, bytes = 0;
+  std::map<Roster::Id, wire::Notice> last;
+};
+
+TEST(Roster, SendsAsMuchPerWorkerToAThousandAsToThirtyTwo) {
+  const auto per_worker = [](int workers) {
+    Recorded job(workers);
+    for (int id = 0; id < workers; ++id) job.greet(id, id);
+    job.regroup(workers);
+    job.roster.lose(workers - 1);
+    job.regroup(workers - 1);
+    for (int id = 0; id < workers; ++id) job.roster.lose(id);
+    return std::pair{static_cast<double>(job.notices) / workers, static_cast<double>(job.bytes) / workers};
+  };
+  const auto [notices, bytes] = per_worker(32);
+  EXPECT_NEAR(per_worker(1000).first, notices, notices / 10);
+  EXPECT_NEAR(per_worker(1000).second, bytes, bytes / 10);
+}
+
+TEST(Roster, NamesAnotherVersionAndARepeatedRankToAll) {
+  Recorded versions(2);
+  versions.greet(0, 0);
+  versions.greet(1, 1, "9.9");
+  Recorded ranks(2);
+  ranks.greet(0, 1);
+  ranks.greet(1, 1);
+  for (const int id : {0, 1}) {
+    EXPECT_THAT(versions.last[id].ended().reason(), ::testing::HasSubstr("rank 1 runs Shoal 9.9"));
+    EXPECT_THAT(ranks.last[id].ended().reason(), ::testing::HasSubstr("two workers have rank 1"));
+  }
+}
+
+}  // namespace
+}  // namespace shoal::test
