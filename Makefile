@@ -21,7 +21,7 @@ sources = $(shell find $(wildcard bench cli examples include python scripts src 
 CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
-.PHONY: all demo test lint format sanitize fuzz bench bench-input clean help configure lint-tools
+.PHONY: all demo test lint format sanitize fuzz bench bench-input bench-job clean help configure lint-tools
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
 
@@ -70,6 +70,11 @@ bench-input: all ## Time the input pipelines against tf.data; `make bench` ends 
 fuzz: all ## Run libFuzzer on each parser of files
 	@scripts/setup.sh fuzz
 	scripts/fuzz.sh $(JOBS) $(FUZZ_SECONDS) $(FUZZ_PARSERS)
+
+bench-job: all ## Measure overlap, balancing, recovery and compression between processes; needs root
+	@scripts/setup.sh test
+	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
+	python3 bench/job.py --shoal $(SHOAL) --data "$(DEMO_DATA)" $(BENCH_ARGS)
 
 clean: ## Remove the builds. Runs and the Python environments in .cache/ stay
 	rm -rf build

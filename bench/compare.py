@@ -14,10 +14,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from workloads import WORKLOADS, UserModel
+from workloads import WORKLOADS, Linreg, UserModel
 
 HERE = Path(__file__).resolve().parent
 PEERS = ["jax-jit", "jax-pmap", "torch-eager", "torch-compile", "torch-ddp"]
+# Shoal with a process for each core, as PyTorch's DDP has.
+PROCESSES = "shoal-processes"
 FIGURES = ["step_ms", "first_step_s", "peak_rss_mib"]
 TIMEOUT_SECONDS = 1200
 # The peers free and allocate in every step. These keep glibc from returning that memory to the kernel.
@@ -49,15 +51,25 @@ def run_once(contestant: str, workload: str, options: argparse.Namespace) -> Any
         return run_json(
             [str(options.bin / "user_models"), workload], {"SHOAL_CPU_DEVICES": str(options.devices)}
         )
+    shoal = str(options.bin / "shoal")
     if contestant == "shoal":
-        return run_json([str(options.bin / "shoal"), "bench", *arguments, "--json"], {})
+        return run_json([shoal, "bench", *arguments, "--json"], {})
+    if contestant == PROCESSES:
+        return run_json(
+            [shoal, "launch", "-n", str(options.devices), "--", shoal, "bench", workload, "--json"], {}
+        )
     framework, mode = contestant.split("-")
     return run_json([sys.executable, str(HERE / f"peer_{framework}.py"), mode, *arguments], PEER_ENVIRONMENT)
 
 
 def contestants(workload: str, peers: list[str]) -> list[str]:
     only_jax = isinstance(WORKLOADS[workload], UserModel)
-    return ["shoal", *(peer for peer in peers if peer.startswith("jax") or not only_jax)]
+    races_ddp = "torch-ddp" in peers and not isinstance(WORKLOADS[workload], UserModel | Linreg)
+    return [
+        "shoal",
+        *[PROCESSES] * races_ddp,
+        *(peer for peer in peers if peer.startswith("jax") or not only_jax),
+    ]
 
 
 def race(workload: str, options: argparse.Namespace) -> dict[str, Figures]:
@@ -89,6 +101,9 @@ def print_table(workload: str, results: dict[str, Figures], peak_gflops: float) 
         print(
             f"| {contestant} | {step_ms:.4g} | {ratio} | {share} | {first_step_s:.2f} | {peak_rss_mib:.0f} |"
         )
+    if PROCESSES in results and "torch-ddp" in results:
+        lead = results["torch-ddp"]["step_ms"] / results[PROCESSES]["step_ms"]
+        print(f"\nWith a process for each core, Shoal is {lead:.2f}x as fast as torch-ddp.")
     sys.stdout.flush()
 
 

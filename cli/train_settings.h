@@ -98,7 +98,7 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
         settings.local.outer_lr);
   visit(Info{"outer-momentum", "R", group, "local: its Nesterov momentum (default: 0)"},
         settings.local.outer_momentum);
-  visit(Info{"bucket-bytes", "N", group, "How much of the gradient is sent at a time (default: 1048576)", 1},
+  visit(Info{"bucket-bytes", "N", group, "How much of the gradient is sent at a time (default: 4194304)", 1},
         settings.bucket_bytes);
   visit(Info{"balance", "", group, "Move shards to faster workers; =false turns it off"}, settings.balance);
 

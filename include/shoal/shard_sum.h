@@ -23,7 +23,7 @@ struct ShardSumOptions {
   /// In a job of several processes, they share the shards unless this is set.
   bool this_process_only = false;
   /// How much of the result travels between processes at a time, while the rest is still being computed.
-  std::int64_t bucket_bytes = std::int64_t{1} << 20;
+  std::int64_t bucket_bytes = std::int64_t{4} << 20;
   /// Moves shards from slower processes to faster ones.
   bool balance = true;
 };

@@ -77,7 +77,7 @@ struct TrainerOptions {
   /// How gradients travel: "none", "fp16", "bf16", "topk:FRACTION" or "powersgd:RANK".
   std::string compress = "none";
   /// As for `shard_sum`. Neither changes the result.
-  std::int64_t bucket_bytes = std::int64_t{1} << 20;
+  std::int64_t bucket_bytes = std::int64_t{4} << 20;
   bool balance = true;
 };
 

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstring>
+#include <future>
 #include <list>
 #include <mutex>
 #include <numeric>
@@ -15,6 +16,7 @@
 
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
+#include <sched.h>
 
 #include "base/fail.h"
 #include "comm/keepalive.h"
@@ -37,6 +39,18 @@ constexpr std::size_t kHeaderBytes = 48;
 /// Tags from 0 on are the callers'.
 constexpr int kIntroductionTag = -1;
 
+/// Gloo's thread spins while another holds the lock of a connection. If it could preempt that one on a shared
+/// core, it would spin away a whole time slice, so it inherits a policy under which waking does not preempt.
+std::shared_ptr<gloo::transport::Device> start_device(const std::string& host) {
+  return std::async(std::launch::async,
+                    [&] {
+                      const sched_param no_priority{};
+                      ::sched_setscheduler(0, SCHED_BATCH, &no_priority);
+                      return gloo::transport::tcp::CreateDevice(host.c_str());
+                    })
+      .get();
+}
+
 }  // namespace
 
 Transfer::Transfer(std::unique_ptr<gloo::transport::UnboundBuffer> buffer, int peer, bool outgoing)
@@ -52,8 +66,7 @@ class Links::State {
     ranks[options.index] = options.rank;
     if (options.size == 1) return;
     try {
-      context = gloo::transport::tcp::CreateDevice(options.host.c_str())
-                    ->createContext(options.index, options.size);
+      context = start_device(options.host)->createContext(options.index, options.size);
       context->setTimeout(kForever);
       for (int peer = 0; peer < options.size; ++peer) {
         if (peer == options.index) continue;

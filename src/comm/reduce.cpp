@@ -25,8 +25,8 @@ const T* reduce_block(const ReductionSources& sources, int first, int last, std:
       sources.start(first) + pairwise_left_count(sources.start(last) - sources.start(first));
   int middle = first + 1;
   while (sources.start(middle) < split) ++middle;
-  std::array<T, kBlock> right_space;
-  const T* left = reduce_block(sources, first, middle, begin, count, space, combine);
+  std::array<T, kBlock> left_space, right_space;
+  const T* left = reduce_block(sources, first, middle, begin, count, left_space.data(), combine);
   const T* right = reduce_block(sources, middle, last, begin, count, right_space.data(), combine);
 #pragma omp simd
   for (std::int64_t i = 0; i < count; ++i) space[i] = combine(left[i], right[i]);

@@ -17,7 +17,7 @@ struct ReductionSources {
 };
 
 /// Reduces `count` elements of each source into `result`, in the pairwise order. `kind` chooses max or min;
-/// anything else sums. Every sum is rounded to `dtype`, as `+` on arrays does.
+/// anything else sums. Every sum is rounded to `dtype`, as `+` on arrays does. `result` may be a source.
 void reduce_pairwise(Collective::Kind kind, DType dtype, const ReductionSources& sources, std::int64_t count,
                      std::byte* result);
 

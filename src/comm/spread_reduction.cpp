@@ -74,11 +74,8 @@ class Reducer {
     }
     first_piece_.push_back(static_cast<int>(piece_starts_.size()));
     piece_starts_.push_back(terms);
-    // Sending everything to everyone takes one round, and between two processes no more bytes.
-    const std::size_t processes = channel.size();
-    const std::size_t whole = flat_.bytes() * (processes - 1) * most_pieces;
-    const std::size_t sliced = flat_.bytes() * (processes - 1) * (most_pieces + 1) / processes;
-    in_slices_ = whole > sliced + kBytesOfRound;
+    // What is small goes whole to everyone, which takes one round.
+    in_slices_ = flat_.bytes() * (channel.size() - 1) * most_pieces > kBytesOfRound;
   }
 
   std::vector<Buffer> run(OperandsReady ready) {
@@ -141,8 +138,9 @@ class Reducer {
       own_slices += slice(buckets_.back(), self_).size();
     }
     const std::size_t foreign_pieces = pieces() - own_pieces();
-    result_ = default_device().allocate(flat_.bytes());
     outbox_ = default_device().allocate(own_pieces() * flat_.bytes());
+    // A finished slice arrives only after the part that it replaces has gone out.
+    result_ = in_slices_ && own_pieces() == 1 ? outbox_ : default_device().allocate(flat_.bytes());
     inbox_ = default_device().allocate(foreign_pieces * own_slices);
     std::byte* next = inbox_.get();
     for (Bucket& bucket : buckets_)

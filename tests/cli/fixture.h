@@ -8,7 +8,7 @@
 #include <gmock/gmock.h>
 
 #include "cli/process.h"
-#include "support/files.h"
+#include "support/results.h"
 
 namespace shoal::test {
 
@@ -60,7 +60,7 @@ class Command : public ::testing::Test {
 
   [[nodiscard]] bool same_file(const std::string& name, const std::string& run,
                                const std::string& other) const {
-    return read_file(folder / run / name) == read_file(folder / other / name);
+    return read_result(folder / run / name) == read_result(folder / other / name);
   }
 
   ScratchFolder folder;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "support/files.h"
+#include "support/results.h"
 #include "train/fixture.h"
 
 namespace shoal::test {
@@ -59,7 +60,8 @@ TEST(EarlyStopping, AResumeAfterAnyStepEndsTheSame) {
     }
     classifier_trainer(patient(out)).fit(noise());
     for (const char* name : {"model.safetensors", "summary.json"})
-      EXPECT_TRUE(read_file(out / name) == read_file(scratch / "whole" / name)) << name << " after " << stop;
+      EXPECT_TRUE(read_result(out / name) == read_result(scratch / "whole" / name))
+          << name << " after " << stop;
   }
 }
 

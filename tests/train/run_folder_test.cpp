@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "support/files.h"
+#include "support/results.h"
 #include "train/fixture.h"
 
 namespace shoal::test {
@@ -32,7 +33,7 @@ class RunFolder : public ::testing::Test {
     classifier_trainer({.shards = 6, .steps = 12, .devices = first_devices(1), .out = scratch / "whole"})
         .fit();
     for (const char* name : {"model.safetensors", "metrics.jsonl", "summary.json"}) {
-      EXPECT_TRUE(read_file(run / name) == read_file(scratch / "whole" / name)) << name;
+      EXPECT_TRUE(read_result(run / name) == read_result(scratch / "whole" / name)) << name;
     }
   }
 
@@ -56,13 +57,19 @@ TEST_F(RunFolder, HoldsWhatScriptsDependOn) {
   ClassifierTrainer trainer = classifier_trainer(options);
   const Evaluation validation = trainer.fit(points(20)).validation.value();
 
-  EXPECT_EQ(Json::parse(read_file(run / "summary.json")),
-            (Json{{"steps", 12},
-                  {"examples", 300},
-                  {"val_loss", validation.loss},
-                  {"val_accuracy", validation.metrics.at("accuracy")},
-                  {"bytes_sent", 0},
-                  {"recoveries", 0}}));
+  Json summary = Json::parse(read_file(run / "summary.json"));
+  for (const char* part : {"input_seconds", "compute_seconds"}) {
+    EXPECT_GT(summary.at(part), 0);
+    summary.erase(part);
+  }
+  EXPECT_EQ(summary, (Json{{"steps", 12},
+                           {"examples", 300},
+                           {"val_loss", validation.loss},
+                           {"val_accuracy", validation.metrics.at("accuracy")},
+                           {"workers", 1},
+                           {"waiting_seconds", 0},
+                           {"bytes_sent", 0},
+                           {"recoveries", 0}}));
   std::vector<int> steps;
   for (const std::string& line : lines_of(read_file(run / "metrics.jsonl"))) {
     steps.push_back(Json::parse(line).at("step"));
