@@ -2,6 +2,7 @@
 //
 // Usage: custom_model [RUN_FOLDER]
 // With a folder it writes checkpoints there, and continues from them when it is run again.
+// `shoal launch -n 2 -- custom_model` trains in two processes, to the same weights.
 
 #include <cstdint>
 #include <iomanip>
@@ -63,9 +64,11 @@ void train(const char* run_folder) {
       shoal::data::from_arrays(spirals(1, 4096)),
       {.batch = 128, .shards = 4, .steps = 400, .out = run_folder, .resume = *run_folder != '\0'});
   trainer.on_step([](const shoal::StepReport& report) {
-    if (report.step % 100 == 0) std::cout << "step " << report.step << ": loss " << report.loss << '\n';
+    if (report.step % 100 == 0 && shoal::process_index() == 0)
+      std::cout << "step " << report.step << ": loss " << report.loss << '\n';
   });
   trainer.fit();
+  if (shoal::process_index() != 0) return;
 
   const shoal::Evaluation validation = trainer.evaluate(shoal::data::from_arrays(spirals(2, 1000)));
   std::cout << "validation accuracy " << validation.metrics.at("accuracy") << '\n';
@@ -76,6 +79,7 @@ void train(const char* run_folder) {
 int main(int argc, char** argv) {
   std::cout << std::fixed << std::setprecision(3);
   try {
+    shoal::distributed::initialize();
     train(argc > 1 ? argv[1] : "");
   } catch (const shoal::Error& error) {
     std::cerr << error.what() << '\n';
