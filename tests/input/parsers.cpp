@@ -20,6 +20,12 @@ namespace {
 namespace fs = std::filesystem;
 using namespace data;
 
+/// File systems flush a file that is written over, which would take far longer than parsing it.
+fs::path write_anew(const fs::path& file, std::string_view content) {
+  fs::remove(file);
+  return write_file(file, content);
+}
+
 void require(bool condition, const char* what) {
   if (!condition) throw std::logic_error(what);
 }
@@ -115,7 +121,7 @@ Parser checkpoint_parser(const fs::path& scratch) {
   std::string unchecked = read_file(file);
   for (const char* key : {"shoal.crc32", "shoal.version"}) unchecked[unchecked.find(key)] = 'S';
   return {[=](std::string_view input, const fs::path& /*file*/) {
-            write_file(file, input);
+            write_anew(file, input);
             load_run(scratch / "run", [](const std::string& /*line*/) {});
           },
           {read_file(file), unchecked}};
@@ -163,7 +169,7 @@ std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
 
 bool try_parser(const Parser& parser, std::string_view input, const fs::path& scratch) {
   try {
-    parser.read(input, write_file(scratch / "input", input));
+    parser.read(input, write_anew(scratch / "input", input));
     return true;
   } catch (const InvalidArgument&) {
     return false;
