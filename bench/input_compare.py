@@ -1,4 +1,4 @@
-"""Times Shoal's input pipelines against tf.data on two cores, and measures the waiting and memory of training."""
+"""Times Shoal's input pipelines against tf.data on two cores, and training's waits and memory."""
 
 import argparse
 import json
@@ -53,11 +53,22 @@ def report(binaries: Path, folder: Path, rounds: int) -> None:
         print(f"| {title} | {size:.0f} | {ours:.0f} | {theirs:.0f} | {ours / theirs:.1f} |", flush=True)
 
     cnn = run(shoal, "cnn", folder / "png")
-    print(f"\nThe cnn waits for input {cnn['waiting']:.2%} of the time, after {cnn['decoding_s']:.2f} s of decoding.")
+    print(f"\nAfter {cnn['decoding_s']:.2f} s of decoding, the cnn waits {cnn['waiting']:.2%} of the time.")
     for number, pattern in enumerate(("0.csv", "*.csv")):
-        flags = ("--data", folder / pattern, "--target", "label", "--epochs", "1", "--out", folder / f"run-{number}")
+        flags = (
+            "--data",
+            folder / pattern,
+            "--target",
+            "label",
+            "--epochs",
+            "1",
+            "--out",
+            folder / f"run-{number}",
+        )
         peak = peak_mebibytes(binaries / "shoal", "train", "linear", *flags)
-        print(f"An epoch over {megabytes(folder, pattern):.0f} MB of CSV peaks at {peak:.1f} MiB.", flush=True)
+        print(
+            f"An epoch over {megabytes(folder, pattern):.0f} MB of CSV peaks at {peak:.1f} MiB.", flush=True
+        )
 
 
 def main() -> None:

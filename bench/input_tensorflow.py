@@ -17,7 +17,11 @@ CORES = len(os.sched_getaffinity(0))
 def decode(kind: str, records: Any) -> Any:
     if kind == "csv":
         return tuple(tf.io.decode_csv(records, [0.0] * COLUMNS + [tf.constant(0, tf.int64)]))
-    x = tf.io.FixedLenFeature([COLUMNS], tf.float32) if kind == "floats" else tf.io.FixedLenFeature([], tf.string)
+    x = (
+        tf.io.FixedLenFeature([COLUMNS], tf.float32)
+        if kind == "floats"
+        else tf.io.FixedLenFeature([], tf.string)
+    )
     parsed = tf.io.parse_example(records, {"x": x, "label": tf.io.FixedLenFeature([], tf.int64)})
     return parsed["x"] if kind == "floats" else tf.io.decode_raw(parsed["x"], tf.uint8), parsed["label"]
 
@@ -42,7 +46,9 @@ def pipelines(kind: str, folder: Path, size: int) -> list[Any]:
 def read_once(dataset: Any) -> tuple[float, int]:
     """The loop stays in the runtime, so that Python costs nothing per batch."""
     start = time.perf_counter()
-    labels = dataset.prefetch(4).reduce(tf.constant(0, tf.int64), lambda total, batch: total + tf.reduce_sum(batch[-1]))
+    labels = dataset.prefetch(4).reduce(
+        tf.constant(0, tf.int64), lambda total, batch: total + tf.reduce_sum(batch[-1])
+    )
     return time.perf_counter() - start, int(labels)
 
 
@@ -66,7 +72,9 @@ def main() -> None:
         prepare(folder)
         print("{}")
         return
-    seconds, labels = min(read_once(dataset) for size in BATCH_SIZES for dataset in pipelines(kind, folder, size))
+    seconds, labels = min(
+        read_once(dataset) for size in BATCH_SIZES for dataset in pipelines(kind, folder, size)
+    )
     print(json.dumps({"seconds": seconds, "labels": labels}))
 
 

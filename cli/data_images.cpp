@@ -25,16 +25,24 @@ Layout layout_of(const fs::path& path) {
         "--target.",
         path.string());
   }
-  Layout layout = Layout::idx;
+  bool has_subfolders = false;
   for (const fs::directory_entry& entry : fs::directory_iterator(path, error)) {
     const std::string name = entry.path().filename().string();
     if (name.find("-ubyte") != std::string::npos) return Layout::idx;
     if (name.starts_with("data_batch_1.bin")) return Layout::cifar;
     if (name == "data_batch_1")
       refuse("{} is CIFAR-10's Python version. Fetch its binary version.", path.string());
-    if (entry.is_directory(error) && !name.starts_with('.')) layout = Layout::by_class;
+    std::error_code ignored;
+    has_subfolders = has_subfolders || (entry.is_directory(ignored) && !name.starts_with('.'));
   }
-  return layout;
+  if (error) refuse("cannot read {}: {}. Check the path.", path.string(), error.message());
+  if (!has_subfolders) {
+    refuse(
+        "{} has no subfolder of images for each class, and no IDX or CIFAR-10 files. If it holds tables, "
+        "name the column to predict with --target.",
+        path.string());
+  }
+  return Layout::by_class;
 }
 
 /// A folder's name cannot hold a slash.

@@ -276,7 +276,9 @@ TEST_F(Tables, RareSpellingsJoinTheUsualOneAndCommonOnesStayApart) {
   const std::string clean = column({"Café", "tea"});
   for (const char* slip : {"CAFÉ", "Cafe\u0301", "Café."})
     expect_same(std::string(clean).replace(clean.find("Café"), std::string_view("Café").size(), slip), clean);
-  EXPECT_EQ(prepare(column({"AA", "Aa", "aa"})).preparation.feature_count(), 3);
+  for (const Strings& values :
+       {Strings{"AA", "Aa", "aa"}, {"01234", "10001", "94110"}, {"0", "1", "1", "0", "0", "1", "3+"}})
+    EXPECT_EQ(prepare(column(values)).preparation.feature_count(), 3) << values.back();
   expect_same(column({"1.5", "-999", "2", "unknown"}), column({"1.5", "", "2", ""}),
               {.missing = {"-999", "unknown"}});
 }
@@ -311,10 +313,11 @@ TEST_F(Tables, ColumnsAreSortedOutAndStandardisedFromTheTrainingRowsAlone) {
                    : row == 0 || row == 1 ? ""
                                           : std::to_string(row % 5),
                    row % 3 == 0 ? "a" : "b",
-                   std::to_string(row * 1.5)}[i];
+                   std::to_string(row * 1.5),
+                   std::to_string(row % 25) + " kg"}[i];
   };
-  const PreparedTable table =
-      prepare(csv({"n", "code", "note", "constant", "size", "kind", "y"}, cell), {.holdout = holdout});
+  const PreparedTable table = prepare(
+      csv({"n", "code", "note", "constant", "size", "kind", "y", "load"}, cell), {.holdout = holdout});
   EXPECT_THAT(table.preparation.columns(), ElementsAre("kind", "size"));
   EXPECT_TRUE(table.preparation.labels().empty());
   EXPECT_EQ(table.validation.size, 15);

@@ -57,7 +57,8 @@ Choice choose(const ColumnSurvey& column, const std::string& key) {
     if (is_named_like_id(key))
       return column.values.share() > 0.9 ? Choice{{}, "an identifier"} : Choice{Kind::category};
     if (column.counts_up && column.filled > kFewValues) return {{}, "it counts the rows"};
-    return {Kind::number};
+    // Such as postal codes.
+    return {column.zero_padded && column.values.distinct() <= kFewValues ? Kind::category : Kind::number};
   }
   const std::int64_t texts =
       column.filled - column.placeholders - column.numbers.readable() - column.dates.readable();
@@ -66,6 +67,8 @@ Choice choose(const ColumnSurvey& column, const std::string& key) {
     return {{}, "free text"};
   if (column.numbers.readable() > texts && column.values.distinct() > kFewValues)
     return {{}, fmt::format("numbers mixed with text such as {}", column.first_text)};
+  if (column.with_units * 2 > column.filled && column.texts.distinct() > kFewValues)
+    return {{}, fmt::format("numbers with units such as {}: remove the units to use it", column.first_text)};
   if (are_mostly_distinct(column.texts) || (column.texts.share() == 1 && column.texts.distinct() >= 8))
     return {{}, fmt::format("an identifier: values such as {} hardly repeat", column.first_text)};
   return {Kind::category};

@@ -71,7 +71,7 @@ class Decoder {
     ::iconv(converter_.get(), &from, &unread, &to, &free);
     // What came before a bad or an incomplete character goes out first, so that the line is right.
     if (unread == bytes.size() || !utf8::is_valid(room.data(), to)) {
-      fail("{}:{}: the text is not valid {}. Name its encoding with --encoding, or save it as UTF-8.",
+      fail("{}:{}: the text is not valid {}. If it is a table, save it as UTF-8 CSV, or pass --encoding.",
            input_.name(), line_, *encoding_);
     }
     input_.consume(bytes.size() - unread);

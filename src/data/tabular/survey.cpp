@@ -64,7 +64,10 @@ void ColumnSurvey::add(std::string_view cell, const TableRow& row) {
   } else if (!dates.add(parse_date(cell, DateOrder::day_first), parse_date(cell, DateOrder::month_first), row,
                         cell)) {
     texts.add(std::hash<std::string_view>()(cell));
-    words += 1 + std::ranges::count(cell, ' ');
+    const std::int64_t gaps = std::ranges::count(cell, ' ');
+    words += 1 + gaps;
+    const std::string_view first_word = cell.substr(0, cell.find(' '));
+    with_units += gaps == 1 && (parse_number(first_word, '.') || parse_number(first_word, ',')) ? 1 : 0;
     if (first_text.empty()) first_text = quote(cell);
   }
 }

@@ -45,7 +45,8 @@ struct ColumnSurvey {
   /// With a point and with a comma; with the day and with the month first.
   Readings numbers{}, dates{};
   Variety values{64}, texts{4096};
-  std::int64_t words = 0;
+  /// Of the cells that are text.
+  std::int64_t words = 0, with_units = 0;
   std::string first_text{};
   bool all_whole = true, counts_up = true, zero_padded = false;
   double last_number = 0;

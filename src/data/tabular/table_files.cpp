@@ -212,7 +212,7 @@ std::size_t TableFiles::require(std::string_view column, std::string_view role) 
   const Part& first = parts_.front();
   if (column.empty()) fail("{} is missing. Choose one of the columns of {}: {}.", role, first.name, names);
   fail(
-      "{}:{}: there is no column {} for {}. The columns are {}. If that is not the header, pass "
+      "{}:{}: there is no column {} for {}. The columns are {}. If that is not the header, add one, or pass "
       "--header-line or "
       "--separator.",
       first.name, first.header_line, quote(column), role, names);
