@@ -37,6 +37,9 @@ class Bytes {
   explicit Bytes(const std::vector<std::string>& strings);
   /// Copies `strings`, in row-major order.
   Bytes(const std::vector<std::string_view>& strings, Shape shape);
+  /// Takes over `text`, which is the strings one after another, each ending at its entry of `ends`. The shape
+  /// is [n].
+  static Bytes from_joined(std::string text, std::vector<std::size_t> ends);
 
   [[nodiscard]] bool defined() const { return content_ != nullptr; }
   [[nodiscard]] const Shape& shape() const;
@@ -151,7 +154,7 @@ Element::Element(const Tree& tree) {
 template <class Tree>
 Tree Element::as(Tree like) const {
   if constexpr (std::is_same_v<Tree, Element>) {
-    return *this;
+    like = *this;
   } else {
     if constexpr (std::is_same_v<Tree, Arrays>) like.resize(size());
     if constexpr (std::is_same_v<Tree, NamedArrays>) {
@@ -160,8 +163,8 @@ Tree Element::as(Tree like) const {
     detail::LeafPlaces visitor;
     detail::walk(like, visitor);
     detail::place_leaves(*this, visitor);
-    return like;
   }
+  return like;
 }
 
 }  // namespace shoal::data

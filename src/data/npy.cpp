@@ -34,7 +34,7 @@ std::string read_header(InputStream& input) {
   const std::string_view start = input.peek(kMagic.size() + 6);
   if (!start.starts_with(kMagic) || start.size() < kMagic.size() + 6)
     damaged(input.name(), "this is not a .npy file");
-  const int version = start[kMagic.size()];
+  const int version = static_cast<unsigned char>(start[kMagic.size()]);
   if (version < 1 || version > 3)
     damaged(input.name(), fmt::format("its version is {}, and Shoal reads 1 to 3", version));
   const std::size_t length_bytes = version == 1 ? 2 : 4;

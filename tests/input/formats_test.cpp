@@ -69,6 +69,36 @@ TEST_F(Formats, AnyCellsSurviveCsvAcrossBuffersAndGzipMembers) {
   }
 }
 
+TEST_F(Formats, RecordsOfNumbersDecodeAsTheyDoWhenCutIntoCells) {
+  const auto outcome = [](const std::string& record, const CsvOptions& options) -> std::string {
+    try {
+      const Element cells = decode_csv(Bytes(record), {0.5F, 7}, options);
+      return to_string(cells.array(0)) + ' ' + to_string(cells.array(1));
+    } catch (const InvalidArgument&) {
+      return "refused";
+    }
+  };
+  for (int round = 0; round < 1500; ++round) {
+    const std::string record = random_text("1109.e- ", 4) + ',' + random_text("1109-\" ", 3);
+    const std::string missing = round % 2 == 0 ? "" : "-1";
+    ASSERT_EQ(outcome(record, {.na_value = missing}),
+              outcome(record, {.na_value = missing, .select_cols = {0, 1}}))
+        << record;
+  }
+}
+
+TEST_F(Formats, BatchesOfRecordsSpanFilesAndGoOnAfterAnError) {
+  file("1.bin", "aabbcc");
+  file("2.bin", "ddeef");
+  file("3.bin", "gghhii");
+  Iterator batches =
+      read_keyed_records((folder / "*.bin").string(), FixedLengthRecords{2}).batch(2, true).iterator();
+  batches.next();
+  EXPECT_THAT(batches.next()->bytes("value").to_vector(), ElementsAre("cc", "dd"));
+  EXPECT_THROW(batches.next(), DataLoss);
+  EXPECT_THAT(strings_in(batches, 1), ElementsAre("gg", "hh"));
+}
+
 TEST_F(Formats, FixedLengthRecordsAndCifar) {
   const Dataset records = read_records(file("a.bin", "H\1\2\3\4FF"), FixedLengthRecords{2, 1, 2});
   EXPECT_THAT(decode_raw((*records.batch(2).begin()).bytes()).to_vector<int>(), ElementsAre(1, 2, 3, 4));

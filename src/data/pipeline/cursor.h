@@ -24,6 +24,11 @@ class Cursor {
   /// As `Iterator::next`. What a call has gathered when a wait ends it must be kept for the next. Once it has
   /// given nothing, it always does.
   virtual std::optional<data::Element> next(const WaitLimit& limit) = 0;
+  /// For sources that can write a batch in place: the next `count` elements stacked, or fewer at the end. It
+  /// is nothing at the very end, and for all other cursors, whose `next` is then asked.
+  virtual std::optional<data::Element> next_batch(std::int64_t /*count*/, const WaitLimit& /*limit*/) {
+    return std::nullopt;
+  }
   /// Writes the position, or reads it into a cursor that was just opened.
   virtual void archive(Archive& archive) = 0;
 };
@@ -42,7 +47,8 @@ data::Dataset make_dataset(Stage stage);
 
 /// `input`, then a stage whose cursor is `Next(input's cursor, arguments...)`.
 template <class Next, class... Arguments>
-data::Dataset add_stage(const data::Dataset& input, std::string_view description, Arguments... arguments) {
+data::Dataset add_stage(const data::Dataset& input, std::string_view description,
+                        const Arguments&... arguments) {
   return make_dataset({input.stage().description + "." + std::string(description), [=](std::uint64_t epoch) {
                          return std::make_unique<Next>(input.stage().open(epoch), arguments...);
                        }});

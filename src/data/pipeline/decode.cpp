@@ -78,6 +78,13 @@ class Column {
     return {};
   }
 
+  /// Reads a plain number from `next` on. Returns where it ends, or null if there is none.
+  const char* take_number(std::size_t row, const char* next, const char* end) {
+    if (dtype_ == DType::f32) return take<float>(row, next, end);
+    if (dtype_ == DType::f64) return take<double>(row, next, end);
+    return dtype_ == DType::i32 ? take<std::int32_t>(row, next, end) : take<std::int64_t>(row, next, end);
+  }
+
   [[nodiscard]] Value finish(const Shape& shape) const {
     if (dtype_) return Array::from_bytes(*dtype_, shape, detail::bytes_of(numbers_));
     return Bytes(std::vector<std::string_view>(strings_.begin(), strings_.end()), shape);
@@ -85,10 +92,18 @@ class Column {
 
  private:
   template <class Number>
-  std::string_view parse(std::size_t row, std::string_view cell) {
+  const char* take(std::size_t row, const char* next, const char* end) {
     Number value{};
-    auto [end, error] = std::from_chars(cell.begin(), cell.end(), value);
-    if (error != std::errc() || end != cell.end()) error = parse_unusual(cell, value);
+    const auto [stop, error] = std::from_chars(next, end, value);
+    std::memcpy(&numbers_[row * sizeof(value)], &value, sizeof(value));
+    return error == std::errc() ? stop : nullptr;
+  }
+
+  template <class Number>
+  std::string_view parse(std::size_t row, std::string_view cell) {
+    if (take<Number>(row, cell.begin(), cell.end()) == cell.end()) return {};
+    Number value{};
+    const std::errc error = parse_unusual(cell, value);
     if (error == std::errc::result_out_of_range) return "is too large for the column's type";
     if (error != std::errc()) return std::is_integral_v<Number> ? "is not a whole number" : "is not a number";
     std::memcpy(&numbers_[row * sizeof(value)], &value, sizeof(value));
@@ -103,6 +118,29 @@ class Column {
   std::string numbers_;
   std::vector<std::string> strings_;
 };
+
+/// A record of nothing but plain numbers needs no cutting: each number ends at its separator. False for any
+/// other.
+bool take_numbers(std::string_view record, char separator, std::size_t row, std::vector<Column>& columns) {
+  const char* next = record.begin();
+  for (Column& column : columns) {
+    next = column.take_number(row, next, record.end());
+    if (next == nullptr || next == record.end()) return next != nullptr && &column == &columns.back();
+    if (*next++ != separator) return false;
+  }
+  return false;
+}
+
+/// Whether `take_numbers` gives what cutting the record would: no number may hold the separator, or mean
+/// none.
+bool may_take_numbers(const std::vector<CsvColumn>& columns, const CsvOptions& options) {
+  double ignored = 0;
+  const std::string_view missing = options.na_value;
+  return options.select_cols.empty() && options.field_delim.find_first_of(",;|\t ") == 0 &&
+         std::from_chars(missing.begin(), missing.end(), ignored).ec == std::errc::invalid_argument &&
+         std::ranges::none_of(columns,
+                              [](const CsvColumn& column) { return column.type == ValueType(kBytes); });
+}
 
 void check_options(const CsvOptions& options, std::size_t columns) {
   if (options.field_delim.size() != 1)
@@ -130,12 +168,14 @@ Element decode_csv(const Element& records, const std::vector<CsvColumn>& columns
   const bool selects = !options.select_cols.empty();
   const std::size_t expected =
       selects ? static_cast<std::size_t>(options.select_cols.back()) + 1 : columns.size();
+  const bool numeric = may_take_numbers(columns, options);
   detail::CsvCells splitter;
   const std::vector<std::string_view>& cells = splitter.cells;
   for (std::size_t row = 0; row < count; ++row) {
     const auto where = [&] { return batch.where(static_cast<std::int64_t>(row)); };
     std::string_view record = batch.values().at(static_cast<std::int64_t>(row));
     if (record.ends_with('\r')) record.remove_suffix(1);
+    if (numeric && take_numbers(record, dialect.separator, row, decoded)) continue;
     if (const std::string_view problem =
             splitter.split(record, dialect, selects ? expected : expected + kMaxColumns);
         !problem.empty()) {

@@ -43,6 +43,16 @@ Bytes::Bytes(const std::vector<std::string_view>& strings, Shape shape) {
   content_ = std::make_shared<const Content>(std::move(content));
 }
 
+Bytes Bytes::from_joined(std::string text, std::vector<std::size_t> ends) {
+  const std::int64_t count = std::ssize(ends);
+  if (!std::ranges::is_sorted(ends) || (ends.empty() ? 0 : ends.back()) != text.size())
+    fail("Bytes: the ends do not cut up {} bytes. Make them rise to that length.", text.size());
+  if (count > 0) ends.pop_back();
+  Bytes bytes;
+  bytes.content_ = std::make_shared<const Content>(Content{{count}, std::move(text), std::move(ends), count});
+  return bytes;
+}
+
 const Bytes::Content& Bytes::content() const {
   if (!content_) fail("undefined Bytes were used. Assign them a value first, or test them with defined().");
   return *content_;

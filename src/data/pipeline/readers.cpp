@@ -33,6 +33,15 @@ Element keyed(Bytes key, Bytes value) {
   return kNames.with_values(std::move(values));
 }
 
+/// A batch of strings as it grows.
+struct Joiner {
+  void add(std::string_view piece) { ends.push_back(text.append(piece).size()); }
+  Bytes finish() { return Bytes::from_joined(std::move(text), std::move(ends)); }
+
+  std::string text;
+  std::vector<std::size_t> ends;
+};
+
 class FileRecords final : public detail::Cursor {
  public:
   FileRecords(std::vector<std::filesystem::path> paths, RecordFormat format, bool with_keys)
@@ -40,12 +49,25 @@ class FileRecords final : public detail::Cursor {
 
   std::optional<Element> next(const WaitLimit& limit) override {
     detail::check_cancelled(limit);
-    while (file_ || opened_ < std::ssize(paths_)) {
-      if (!file_) open(++opened_);
-      if (const std::optional<std::string_view> record = next_or_close(file_))
-        return with_keys_ ? keyed(file_->key(), std::string(*record)) : Element(Bytes(std::string(*record)));
+    const std::optional<std::string_view> record = next_record();
+    if (!record) return std::nullopt;
+    return with_keys_ ? keyed(file_->key(), std::string(*record)) : Element(Bytes(std::string(*record)));
+  }
+
+  std::optional<Element> next_batch(std::int64_t count, const WaitLimit& limit) override {
+    detail::check_cancelled(limit);
+    Joiner keys;
+    Joiner values;
+    values.text.reserve(last_batch_bytes_ + last_batch_bytes_ / 8);
+    while (std::ssize(values.ends) < count) {
+      const std::optional<std::string_view> record = next_record();
+      if (!record) break;
+      values.add(*record);
+      if (with_keys_) keys.add(file_->key());
     }
-    return std::nullopt;
+    if (values.ends.empty()) return std::nullopt;
+    last_batch_bytes_ = values.text.size();
+    return with_keys_ ? keyed(keys.finish(), values.finish()) : Element(values.finish());
   }
 
   void archive(detail::Archive& archive) override {
@@ -57,6 +79,14 @@ class FileRecords final : public detail::Cursor {
   }
 
  private:
+  std::optional<std::string_view> next_record() {
+    while (file_ || opened_ < std::ssize(paths_)) {
+      if (!file_) open(++opened_);
+      if (const std::optional<std::string_view> record = next_or_close(file_)) return record;
+    }
+    return std::nullopt;
+  }
+
   void open(std::int64_t number) {
     file_.emplace(paths_[static_cast<std::size_t>(number - 1)].string(), format_);
   }
@@ -66,6 +96,7 @@ class FileRecords final : public detail::Cursor {
   bool with_keys_;
   std::int64_t opened_ = 0;
   std::optional<RecordFile> file_;
+  std::size_t last_batch_bytes_ = 0;
 };
 
 Dataset records_of(std::string_view pattern, const RecordFormat& format, bool with_keys) {
@@ -125,18 +156,18 @@ Element Reader::read(const Queue& files, const WaitLimit& limit) const {
 Element Reader::read_up_to(const Queue& files, std::int64_t count, const WaitLimit& limit) const {
   detail::check_positive("read_up_to", "the count", count);
   const detail::Turnstile::Turn turn(state_->turnstile, limit, "another thread's use of the reader");
-  std::vector<std::string> keys;
-  std::vector<std::string> values;
+  Joiner keys;
+  Joiner values;
   std::optional<std::string_view> record = state_->next(files, limit);
   try {
-    for (; record; record = std::ssize(values) < count ? state_->next_in_file() : std::nullopt) {
-      keys.push_back(state_->file->key());
-      values.emplace_back(*record);
+    for (; record; record = std::ssize(values.ends) < count ? state_->next_in_file() : std::nullopt) {
+      keys.add(state_->file->key());
+      values.add(*record);
     }
   } catch (const Error&) {
     state_->held_error = std::current_exception();
   }
-  return keyed(Bytes(keys), Bytes(values));
+  return keyed(keys.finish(), values.finish());
 }
 
 std::int64_t Reader::records_produced() const { return state_->records; }

@@ -67,6 +67,8 @@ class Batched final : public Cursor {
         padding_(std::move(padding)) {}
 
   std::optional<Element> next(const WaitLimit& limit) override {
+    if (std::optional<Element> batch = padding_ ? std::nullopt : input_->next_batch(size_, limit))
+      return drop_remainder_ && detail::count_rows("batch", *batch) < size_ ? std::nullopt : std::move(batch);
     while (std::ssize(gathered_) < size_) {
       detail::Outcome outcome = detail::Outcome::of([&] { return input_->next(limit); });
       if (outcome.ended()) break;
