@@ -300,6 +300,10 @@ TEST_F(Tables, AFileAsPeopleSaveItGivesTheSameExamples) {
   file("parts/2.csv", "net_mass;drink;y\n" + replaced(clean.substr(middle), ",", ";"));
   EXPECT_EQ(prepare_table(folder / "parts/*.csv", {.target = "y"}).training.fingerprint,
             prepare(clean).training.fingerprint);
+  const Preparation known = prepare(clean).preparation;
+  EXPECT_EQ(
+      prepare_table(file("joined.csv", csv({"NetMass", "drink", "y"}, cell)), known, {}).training.fingerprint,
+      prepare(clean).training.fingerprint);
 }
 
 TEST_F(Tables, RareSpellingsJoinTheUsualOneAndCommonOnesStayApart) {

@@ -138,7 +138,7 @@ TablePlan choose_columns(const TableFiles& table, const Survey& survey, const Ta
   const std::map<std::size_t, Choice> forced = forced_choices(table, options);
   const std::size_t target = table.require(options.target, "--target");
   TablePlan plan{.columns = {},
-                 .target = {fold_text(options.target),
+                 .target = {fold_text(table.columns()[target]),
                             choose_target(survey[target], table.columns()[target], table, options.task)},
                  .id = fold_text(options.id)};
   std::vector<std::string> left_out;

@@ -19,6 +19,11 @@ std::vector<std::size_t> RowCoder::places_of(const TablePlan& plan, const TableF
   std::vector<std::size_t> places;
   for (const ColumnPlan& column : plan.columns) places.push_back(table.require(column.name, "the model"));
   if (with_target) places.push_back(table.require(plan.target.name, "the target"));
+  std::vector<std::size_t> sorted = places;
+  std::ranges::sort(sorted);
+  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end())
+    fail("{}: the column {} matches two of the model's. Give each its own.", table.name(),
+         quote(table.columns()[*twice]));
   return places;
 }
 

@@ -64,6 +64,13 @@ class Records {
   std::int64_t next_line_ = 1;
 };
 
+/// "StudyName" and "study name" are one column, unless a file has both.
+std::string without_spaces(std::string_view name) {
+  std::string key = fold_text(name);
+  std::erase(key, ' ');
+  return key;
+}
+
 bool are_empty(std::span<const std::string_view> cells) {
   return std::ranges::all_of(cells, &std::string_view::empty);
 }
@@ -88,7 +95,7 @@ Likeness likeness_to_header(std::span<const std::string_view> cells, const std::
   const auto is_letter = [](unsigned char byte) { return byte >= 'A'; };
   for (std::size_t i = 0; i < cells.size(); ++i) {
     if (cells[i].empty()) continue;
-    likeness.expected += wanted.contains(fold_text(cells[i])) ? 1 : 0;
+    likeness.expected += wanted.contains(without_spaces(cells[i])) ? 1 : 0;
     likeness.words += i > 0 && std::ranges::any_of(cells[i], is_letter) ? 1 : 0;
     likeness.filled += i > 0 ? 1 : 0;
   }
@@ -141,7 +148,7 @@ TableFiles::TableFiles(const std::string& pattern, data::TableFormat format,
 
 void TableFiles::find_header(Part& part, const std::vector<std::string>& expected) const {
   std::set<std::string> wanted;
-  for (const std::string& name : expected) wanted.insert(fold_text(name));
+  for (const std::string& name : expected) wanted.insert(without_spaces(name));
   Likeness best{};
   const std::int64_t last_line = format_.header_line > 0 ? format_.header_line : kLinesToFindHeader;
   for (const char separator :
@@ -201,8 +208,9 @@ void TableFiles::match_columns(Part& part) {
 }
 
 std::optional<std::size_t> TableFiles::find(std::string_view column) const {
-  const auto found = positions_.find(fold_text(column));
-  return found == positions_.end() ? std::nullopt : std::optional(found->second);
+  if (const auto found = positions_.find(fold_text(column)); found != positions_.end()) return found->second;
+  const auto alike = std::ranges::find(keys_, without_spaces(column), without_spaces);
+  return alike == keys_.end() ? std::nullopt : std::optional<std::size_t>(alike - keys_.begin());
 }
 
 std::size_t TableFiles::require(std::string_view column, std::string_view role) const {
