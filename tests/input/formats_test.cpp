@@ -69,6 +69,36 @@ TEST_F(Formats, AnyCellsSurviveCsvAcrossBuffersAndGzipMembers) {
   }
 }
 
+TEST_F(Formats, RecordsOfNumbersDecodeAsTheyDoWhenCutIntoCells) {
+  const auto outcome = [](const std::string& record, const CsvOptions& options) -> std::string {
+    try {
+      const Element cells = decode_csv(Bytes(record), {0.5F, 7}, options);
+      return to_string(cells.array(0)) + ' ' + to_string(cells.array(1));
+    } catch (const InvalidArgument&) {
+      return "refused";
+    }
+  };
+  for (int round = 0; round < 1500; ++round) {
+    const std::string record = random_text("1109.e- ", 4) + ',' + random_text("1109-\" ", 3);
+    const std::string missing = round % 2 == 0 ? "" : "-1";
+    ASSERT_EQ(outcome(record, {.na_value = missing}),
+              outcome(record, {.na_value = missing, .select_cols = {0, 1}}))
+        << record;
+  }
+}
+
+TEST_F(Formats, BatchesOfRecordsSpanFilesAndGoOnAfterAnError) {
+  file("1.bin", "aabbcc");
+  file("2.bin", "ddeef");
+  file("3.bin", "gghhii");
+  Iterator batches =
+      read_keyed_records((folder / "*.bin").string(), FixedLengthRecords{2}).batch(2, true).iterator();
+  batches.next();
+  EXPECT_THAT(batches.next()->bytes("value").to_vector(), ElementsAre("cc", "dd"));
+  EXPECT_THROW(batches.next(), DataLoss);
+  EXPECT_THAT(strings_in(batches, 1), ElementsAre("gg", "hh"));
+}
+
 TEST_F(Formats, FixedLengthRecordsAndCifar) {
   const Dataset records = read_records(file("a.bin", "H\1\2\3\4FF"), FixedLengthRecords{2, 1, 2});
   EXPECT_THAT(decode_raw((*records.batch(2).begin()).bytes()).to_vector<int>(), ElementsAre(1, 2, 3, 4));
@@ -270,13 +300,19 @@ TEST_F(Tables, AFileAsPeopleSaveItGivesTheSameExamples) {
   file("parts/2.csv", "net_mass;drink;y\n" + replaced(clean.substr(middle), ",", ";"));
   EXPECT_EQ(prepare_table(folder / "parts/*.csv", {.target = "y"}).training.fingerprint,
             prepare(clean).training.fingerprint);
+  const Preparation known = prepare(clean).preparation;
+  EXPECT_EQ(
+      prepare_table(file("joined.csv", csv({"NetMass", "drink", "y"}, cell)), known, {}).training.fingerprint,
+      prepare(clean).training.fingerprint);
 }
 
 TEST_F(Tables, RareSpellingsJoinTheUsualOneAndCommonOnesStayApart) {
   const std::string clean = column({"Café", "tea"});
   for (const char* slip : {"CAFÉ", "Cafe\u0301", "Café."})
     expect_same(std::string(clean).replace(clean.find("Café"), std::string_view("Café").size(), slip), clean);
-  EXPECT_EQ(prepare(column({"AA", "Aa", "aa"})).preparation.feature_count(), 3);
+  for (const Strings& values :
+       {Strings{"AA", "Aa", "aa"}, {"01234", "10001", "94110"}, {"0", "1", "1", "0", "0", "1", "3+"}})
+    EXPECT_EQ(prepare(column(values)).preparation.feature_count(), 3) << values.back();
   expect_same(column({"1.5", "-999", "2", "unknown"}), column({"1.5", "", "2", ""}),
               {.missing = {"-999", "unknown"}});
 }
@@ -311,10 +347,11 @@ TEST_F(Tables, ColumnsAreSortedOutAndStandardisedFromTheTrainingRowsAlone) {
                    : row == 0 || row == 1 ? ""
                                           : std::to_string(row % 5),
                    row % 3 == 0 ? "a" : "b",
-                   std::to_string(row * 1.5)}[i];
+                   std::to_string(row * 1.5),
+                   std::to_string(row % 25) + " kg"}[i];
   };
-  const PreparedTable table =
-      prepare(csv({"n", "code", "note", "constant", "size", "kind", "y"}, cell), {.holdout = holdout});
+  const PreparedTable table = prepare(
+      csv({"n", "code", "note", "constant", "size", "kind", "y", "load"}, cell), {.holdout = holdout});
   EXPECT_THAT(table.preparation.columns(), ElementsAre("kind", "size"));
   EXPECT_TRUE(table.preparation.labels().empty());
   EXPECT_EQ(table.validation.size, 15);
