@@ -11,7 +11,7 @@ case "${1:-}" in
     ;;
   test) packages=(openmpi-bin iproute2 openssl) ;;
   demo) packages=(dataset-fashion-mnist) ;;
-  lint) packages=(clang-format-19 clang-tidy-19 clang-tools-19 libomp-19-dev shellcheck python3-venv) ;;
+  lint) packages=(clang-format-19 clang-tidy-22 clang-tools-22 libomp-22-dev shellcheck python3-venv) ;;
   fuzz) packages=(clang-19 libclang-rt-19-dev) ;;
   bench) packages=(python3-venv python3-dev) ;;
   *)

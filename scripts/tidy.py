@@ -21,7 +21,7 @@ ROOT = Path(__file__).resolve().parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoal" / "clang-tidy"
 KEEP_SECONDS = 30 * 24 * 3600
 # The commands are GCC's, and the compiler's own warnings are the build's business.
-TIDY = ["clang-tidy-19", "--quiet", "--extra-arg=-w"]
+TIDY = ["clang-tidy-22", "--quiet", "--extra-arg=-w"]
 
 
 def output_of(command: list[str]) -> str:
@@ -35,7 +35,7 @@ def digest(path: Path) -> str:
 
 def included_files(database: Path, jobs: int) -> dict[Path, set[Path]]:
     """For each source, the files that compiling it reads, itself included."""
-    rules = output_of(["clang-scan-deps-19", f"--compilation-database={database}", "-j", str(jobs)])
+    rules = output_of(["clang-scan-deps-22", f"--compilation-database={database}", "-j", str(jobs)])
     included: dict[Path, set[Path]] = {}
     for rule in rules.replace("\\\n", " ").splitlines():
         files = [Path(name) for name in shlex.split(rule.partition(": ")[2])]

@@ -70,7 +70,8 @@ pid_t spawn(std::vector<std::string> command, const std::map<std::string, std::s
   if (id < 0) fail<Error>("cannot start a process: {}. Start fewer workers.", std::strerror(errno));
   if (id == 0) {
     ::setpgid(0, 0);
-    std::signal(SIGPIPE, SIG_DFL);
+    // Signals that the launcher ignores would stay so across exec.
+    for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_DFL);
     prepare();
     ::execvpe(arguments.front(), arguments.data(), environment.data());
     const int error = errno;

@@ -67,6 +67,12 @@ class Launcher {
         min_workers_(min_workers_from(options.min_workers)),
         address_(NetworkAddress::resolve(options.coordinator.empty() ? "127.0.0.1:0" : options.coordinator)) {
     const int nodes = options.coordinator.empty() ? 1 : options.nodes;
+    if (nodes > 1 && address_.is_loopback() && address_.host != address_.numeric &&
+        address_.host != "localhost") {
+      log_(fmt::format(
+          "warning: here {} stands for {}, which other hosts cannot reach. Pass its network address.",
+          address_.host, address_.numeric));
+    }
     // A launcher that can check a certificate but has none leaves the hosting to another.
     const bool lacks_certificate = !security_.authority.empty() && security_.certificate.empty();
     if (nodes == 1 || (nodes > 1 && !lacks_certificate))
@@ -139,6 +145,8 @@ class Launcher {
     guard_.watch(groups);
   }
 
+  [[nodiscard]] bool is_vacant() const { return ended_ && ended_->vacant(); }
+
   [[nodiscard]] bool is_done() const {
     const auto is_over = [&](const Start& start) {
       return start.status && (start.exit_noted || coordinator_gone_);
@@ -166,7 +174,11 @@ class Launcher {
     for (Start& start : starts_) {
       // A frozen worker is left alone while it could still come back.
       const bool frozen = ended_ && start.departure && start.departure->evicted();
-      if (frozen || (deadline_ && Clock::now() >= *deadline_)) terminate(start, SIGKILL);
+      // One that is still starting would wait for a coordinator that is about to go.
+      const bool too_late = is_vacant() && !start.departure;
+      if (too_late && !start.status && !start.terminated)
+        log_(fmt::format("The job has ended before rank {} could join it.", start.rank));
+      if (frozen || too_late || (deadline_ && Clock::now() >= *deadline_)) terminate(start, SIGKILL);
     }
   }
 
@@ -224,8 +236,8 @@ class Launcher {
     const bool any_succeeded =
         std::ranges::any_of(starts_, [](const Start& start) { return start.status == 0; });
     const auto recovered_from = [&](const Start& start) {
-      return generation_ > 0 &&
-             (start.departure ? start.departure->generation() < generation_ : !coordinator_gone_);
+      return generation_ > 0 && (start.departure ? start.departure->generation() < generation_
+                                                 : !coordinator_gone_ || is_vacant());
     };
     const auto precedence = [&](const Start& start) {
       return std::tuple{start.status == 0, recovered_from(start), start.terminated,

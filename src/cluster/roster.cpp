@@ -75,6 +75,7 @@ void Roster::end(const std::string& reason, wire::Ended::Cause cause) {
   if (ended_) return;
   ended_.emplace().set_reason(reason);
   ended_->set_cause(cause);
+  ended_->set_vacant(generation_ > 0 && remaining_ == 0);
   for (const auto& [id, attendee] : attendees_) {
     if (attendee.hello) outbox_.send(id, notice_of(*ended_));
   }

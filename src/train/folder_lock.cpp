@@ -31,11 +31,22 @@ bool is_of_this_job(const std::string& holder) {
 
 FolderLock::FolderLock(File file, fs::path path) : file_(std::move(file)), path_(std::move(path)) {
   if (Job::current() == nullptr) return;
-  inherited_ = is_of_this_job(holder_in(path_));
+  std::string last_holder;
+  bool adopted = false;
+  std::ifstream(path_) >> last_holder >> adopted;
+  inherited_ = adopted && is_of_this_job(last_holder);
   std::random_device random;
   holder_ = fmt::format("{}-{:08x}{:08x}", Job::current()->id(), random(), random());
+  sign(inherited_);
+}
+
+void FolderLock::adopt() {
+  if (!holder_.empty() && !inherited_) sign(true);
+}
+
+void FolderLock::sign(bool adopted) {
   file_.seek(0);
-  file_.write(bytes_of(holder_ + '\n'));
+  file_.write(bytes_of(fmt::format("{} {:d}\n", holder_, adopted)));
   // For the workers that share the folder over a network.
   file_.sync();
 }
@@ -63,7 +74,7 @@ bool FolderLock::elect(const fs::path& folder, std::optional<FolderLock>& lock, 
       gather_texts("finding folders without a writer", orphaned ? seen : "", wait);
   if (orphaned && std::ranges::find(orphans, seen) - orphans.begin() == process_index()) {
     // The lock of a frozen worker cannot be broken, but its file can be replaced.
-    if (is_of_this_job(seen.substr(1))) replace_file(folder / kLock, seen.substr(1));
+    if (is_of_this_job(seen.substr(1))) replace_file(folder / kLock, read_file(folder / kLock));
     try_to_take(folder, lock);
     if (!lock) {
       fail("{} is in use by a run that is still training. Stop that run first, or choose another folder.",

@@ -20,16 +20,20 @@ class FolderLock {
 
   /// False once another worker has taken it from this one, which was frozen.
   [[nodiscard]] bool is_held() const;
-  /// Whether its last holder was a worker of this job.
+  /// Whether an earlier holder has adopted the folder for this job.
   [[nodiscard]] bool is_inherited() const { return inherited_; }
+  /// Tells later holders that what is in the folder is this job's run, and no stranger's.
+  void adopt();
 
  private:
   FolderLock(File file, std::filesystem::path path);
   static void try_to_take(const std::filesystem::path& folder, std::optional<FolderLock>& lock);
 
+  void sign(bool adopted);
+
   File file_;
   std::filesystem::path path_;
-  /// What the file says: the job and a random word. It is empty outside a job.
+  /// The first word of the file: the job and a random number. It is empty outside a job.
   std::string holder_;
   bool inherited_ = false;
 };

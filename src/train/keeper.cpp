@@ -12,7 +12,7 @@ constexpr std::chrono::minutes kDefaultCheckpointInterval{1};
 
 }  // namespace
 
-std::optional<Checkpoint> Keeper::elect() {
+std::optional<Checkpoint> Keeper::elect(bool founding) {
   if (!writes()) {
     folder_.reset();
     saved_step_.reset();
@@ -21,7 +21,7 @@ std::optional<Checkpoint> Keeper::elect() {
   job_has_folder_ = FolderLock::elect(options_.out, lock_, options_.wait);
   if (!lock_ || folder_) return std::nullopt;
   folder_.emplace(options_.out, options_.resume || lock_->is_inherited());
-  if (lock_->is_inherited() && !folder_->never_stepped()) {
+  if (lock_->is_inherited() && !founding && !folder_->never_stepped()) {
     saved_step_ = folder_->newest_checkpoint();
     return std::nullopt;
   }
@@ -31,7 +31,15 @@ std::optional<Checkpoint> Keeper::elect() {
 }
 
 void Keeper::begin(const RunState& state) {
-  if (!folder_ || std::exchange(begun_, true)) return;
+  if (!folder_ || begun_) return;
+  if (!lock_->is_inherited() && saved_step_ > state.step()) {
+    fail(
+        "{} has reached step {}, but the job is at step {}. Join with another folder, or resume from this "
+        "one in a new job.",
+        options_.out.string(), *saved_step_, state.step());
+  }
+  lock_->adopt();
+  begun_ = true;
   folder_->begin(state.step(), settings_of(options_), options_.log);
   if (saved_step_ > state.step()) saved_step_ = folder_->newest_checkpoint();
   // The last writer may have died between this step and its line.
@@ -56,18 +64,30 @@ void Keeper::record(const RunState& state, bool is_last) {
 
 void Keeper::save_checkpoint(const RunState& state) {
   if (!state.can_checkpoint()) return;
-  if (saved_step_ != state.step() && writes()) {
-    check_finite(state);
-    folder_->save_checkpoint(state.checkpoint());
-    saved_step_ = state.step();
+  if (saved_step_ != state.step()) {
+    write([&] {
+      check_finite(state);
+      folder_->save_checkpoint(state.checkpoint());
+      saved_step_ = state.step();
+    });
   }
   saved_at_ = Clock::now();
 }
 
 void Keeper::save_results(NamedArrays weights, const TrainingSummary& summary) {
-  if (!writes()) return;
-  folder_->save_model({std::move(weights), options_.metadata});
-  folder_->save_summary(summary);
+  write([&] {
+    folder_->save_model({std::move(weights), options_.metadata});
+    folder_->save_summary(summary);
+  });
+}
+
+void Keeper::write(FunctionRef<void()> save) {
+  try {
+    if (writes()) save();
+  } catch (const IoError&) {
+    // If this worker froze in the middle, its successor has cleared the temporary file away.
+    if (writes()) throw;
+  }
 }
 
 void Keeper::check_finite(const RunState& state) const {

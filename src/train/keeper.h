@@ -5,6 +5,7 @@
 #include <optional>
 #include <string>
 
+#include "base/function_ref.h"
 #include "train/folder_lock.h"
 #include "train/run_folder.h"
 #include "train/run_state.h"
@@ -18,9 +19,10 @@ class Keeper {
   explicit Keeper(const TrainerOptions& options) : options_(options) {}
 
   /// All workers call it in each new group. Gives the newest checkpoint of a folder that this worker has just
-  /// opened, unless the job wrote it.
-  std::optional<Checkpoint> elect();
-  /// Once `state` is the group's: brings a folder that was just opened into line with it.
+  /// opened, unless the job wrote it and still has a newer state in memory, which a `founding` group has not.
+  std::optional<Checkpoint> elect(bool founding);
+  /// Once `state` is the group's: brings a folder that was just opened into line with it. Throws rather than
+  /// roll back a run that this job did not write.
   void begin(const RunState& state);
 
   /// Whether any worker writes a folder.
@@ -48,6 +50,8 @@ class Keeper {
   using Clock = std::chrono::steady_clock;
 
   [[nodiscard]] bool writes() const { return folder_ && begun_ && lock_->is_held(); }
+  /// Runs `save` if this worker writes.
+  void write(FunctionRef<void()> save);
   [[noreturn]] void diverged(const std::string& symptom) const;
 
   const TrainerOptions& options_;

@@ -102,7 +102,7 @@ class FlatTrainer::State final : private Replica {
   };
 
   void prepare(bool founding) override {
-    const std::optional<Checkpoint> checkpoint = keeper_.elect();
+    const std::optional<Checkpoint> checkpoint = keeper_.elect(founding);
     const int wanted = options_.shards == 0 && checkpoint ? saved_shards(*checkpoint) : options_.shards;
     options_.shards = agree_on_shards(wanted, !ingredients_, options_,
                                       ingredients_ ? ingredients_->objective.source.size : 0);

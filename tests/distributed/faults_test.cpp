@@ -125,6 +125,34 @@ TEST_F(Faults, ALateWorkerWithOtherDataIsTurnedAway) {
   EXPECT_TRUE(matches_one_process());
 }
 
+TEST_F(Faults, ALateWorkerWhoseFolderIsAheadKeepsIt) {
+  complete("worker train steps=1000 out=ahead");
+  const std::string metrics = read_file(folder / "ahead/metrics.jsonl");
+  const auto launcher = start("shoal launch -n 1 -- worker train steps=1000 slow0=20");
+  const std::string late = "shoal launch -n 1 --coordinator " + coordinator_of(*launcher);
+  await_progress(*launcher);
+  EXPECT_THAT(complete(late + " -- worker train steps=1000 out=ahead resume=1", 2).err,
+              HasSubstr("ahead has reached step 1000, but the job is at step"));
+  stop(*launcher);
+  EXPECT_EQ(read_file(folder / "ahead/metrics.jsonl"), metrics);
+}
+
+TEST_F(Faults, NoWorkerInheritsAFolderThatAnotherRefused) {
+  complete("worker train steps=10");
+  std::filesystem::copy(folder / "run", folder / "before", std::filesystem::copy_options::recursive);
+  EXPECT_THAT(complete("shoal launch -n 3 --restarts 3 -- worker train steps=20", 2).err,
+              HasSubstr("already holds a run"));
+  for (const char* file : {"model.safetensors", "metrics.jsonl"})
+    EXPECT_TRUE(same_file(file, "run", "before"));
+}
+
+TEST_F(Faults, ARestartThatComesTooLateIsEndedWithTheJob) {
+  const std::string script =
+      "test $SHOAL_RESTARTS = 0 || exec sleep 1000; exec $0 train steps=30 die1=5 slow0=10";
+  EXPECT_THAT(complete("shoal launch -n 2 --restarts 1 -- sh -c", 0, {script, TEST_WORKER}).err,
+              HasSubstr("The job has ended before rank 1 could join it."));
+}
+
 TEST_F(Faults, BelowTheMinimumAllExitAndTheResumeIsExact) {
   const Outcome outcome =
       complete("shoal launch -n 3 --min-workers 3 -- worker train steps=30 save=5 die1=12", 128 + SIGKILL);
