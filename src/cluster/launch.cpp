@@ -240,8 +240,12 @@ class Launcher {
                                                  : !coordinator_gone_ || is_vacant());
     };
     const auto precedence = [&](const Start& start) {
-      return std::tuple{start.status == 0, recovered_from(start), start.terminated,
-                        start.departure.has_value(), start.order};
+      return std::tuple{start.status == 0,
+                        recovered_from(start),
+                        start.terminated,
+                        start.departure.has_value(),
+                        start.departure && !start.departure->broke_group(),
+                        start.order};
     };
     const Start& first = *std::ranges::min_element(starts_, {}, precedence);
     if (recovered_from(first) && any_succeeded) return 0;

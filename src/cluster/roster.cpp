@@ -57,6 +57,7 @@ void Roster::hear(Id id, const wire::Report& report) {
   } else if (report.has_addresses() && from.index && report.addresses().generation() == generation_) {
     forward(from, report.addresses());
   } else if (report.has_broken() && from.index && report.broken().generation() == generation_) {
+    from.broke_group = from.broke_group || !broken_;
     break_group(report.broken().reason(), /*orderly=*/false);
   }
 }
@@ -208,6 +209,7 @@ void Roster::depart(Id id, Exit exit) {
   *departure.mutable_worker() = gone.hello->worker();
   departure.set_generation(gone.index ? generation_ : 0);
   departure.set_evicted(exit == Exit::froze);
+  departure.set_broke_group(gone.broke_group);
   tell_launchers(notice);
 
   const std::string reason = fmt::format(
@@ -293,6 +295,7 @@ void Roster::form(std::vector<Id> ids) {
     Attendee& member = attendees_[members_[index]];
     member.index = index;
     member.unreachable.reset();
+    member.broke_group = false;
     ready_.erase(members_[index]);
     notice.mutable_group()->set_index(index);
     outbox_.send(members_[index], notice);

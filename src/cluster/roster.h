@@ -55,6 +55,7 @@ class Roster {
     /// In the current group.
     std::optional<int> index;
     std::optional<int> unreachable;
+    bool broke_group = false;
 
     [[nodiscard]] bool is_worker() const { return hello && hello->has_worker(); }
     [[nodiscard]] int rank() const { return hello->worker().rank(); }

@@ -94,7 +94,8 @@ TEST(Links, TheLastOperandGoesOutBeforeTheFirstIsWritten) {
     const Subtree own{{group.index(), group.index() + 1}, operands};
     const auto ready = [&](std::size_t first, bool wait) {
       if (first == 0 && wait) {
-        EXPECT_GE(traffic().bytes_sent - before, 2 * std::ssize(zeros));
+        // Each sends two halves, and the other may not have counted its second yet.
+        EXPECT_GE(traffic().bytes_sent - before, 3 * std::ssize(zeros) / 2);
       }
       return first == 1 || wait;
     };

@@ -8,6 +8,7 @@
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
+#include "backend/cpu/instruction.h"
 #include "base/fail.h"
 
 namespace shoal::detail::cpu {
@@ -17,11 +18,14 @@ constexpr std::int64_t kSmallestDepth = 256;
 // Where rows * columns / (rows + columns) is less, oneDNN does not pack, and long strides cost it a quarter.
 constexpr std::int64_t kSmallestReuse = 270;
 
+/// With the 32 registers of AVX-512, `multiply` is ahead at every size. For Arm, oneDNN has no tuned kernel.
+bool can_be_faster() {
 #if defined(__x86_64__)
-constexpr bool kHasTunedKernels = true;
+  return instruction_set() != "AVX-512";
 #else
-constexpr bool kHasTunedKernels = false;
+  return false;
 #endif
+}
 
 /// Keeps oneDNN from starting an OpenMP team that would fight the devices for their cores. The setting
 /// belongs to the thread, which may be the user's, so it is put back.
@@ -58,7 +62,7 @@ std::optional<BlasOperand> right_of(const Product& product) {
 }  // namespace
 
 bool is_large_enough_for_onednn(std::int64_t rows, std::int64_t columns, std::int64_t depth) {
-  return kHasTunedKernels && depth >= kSmallestDepth && rows * columns >= kSmallestReuse * (rows + columns);
+  return depth >= kSmallestDepth && rows * columns >= kSmallestReuse * (rows + columns) && can_be_faster();
 }
 
 bool suits_onednn(const Product& product) {
