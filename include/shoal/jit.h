@@ -8,6 +8,7 @@
 #include "shoal/cancellation.h"
 #include "shoal/detail/flat.h"
 #include "shoal/device.h"
+#include "shoal/placement.h"
 
 namespace shoal {
 
@@ -17,6 +18,9 @@ struct JitOptions {
   /// The devices whose threads share the work; the first holds the results. All devices when empty.
   std::vector<Device> devices{};
   WaitLimit wait{};
+  /// With automatic placement, a memory limit or a DeviceScope in the function, each op runs on one of
+  /// `devices`, and independent ones at the same time. The time-out is then for the whole call.
+  PlacementOptions placement{};
 };
 
 namespace detail {

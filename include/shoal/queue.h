@@ -59,6 +59,10 @@ class Queue {
   /// The same, but a closed queue gives the fewer that it has.
   [[nodiscard]] Element dequeue_up_to(std::int64_t count, const WaitLimit& limit = {}) const;
 
+  /// Undoes a dequeue whose result nobody got: `taken`, or its rows, are next again, even if the queue is
+  /// closed.
+  void give_back(const Element& taken, bool many) const;
+
   /// Lets no more in. It waits behind the enqueues that are blocked, and throws Cancelled if already closed.
   void close(const WaitLimit& limit = {}) const;
   /// Closes at once, and the blocked enqueues throw Cancelled. What is in the queue can still be taken.

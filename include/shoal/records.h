@@ -3,6 +3,7 @@
 // Files of records: reading them into datasets and from queues of file names, and decoding CSV.
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -56,7 +57,8 @@ Dataset read_keyed_records(std::string_view pattern, const RecordFormat& format)
 /// turns.
 class Reader {
  public:
-  explicit Reader(RecordFormat format);
+  /// `locate` turns a name from the queue into a path, or throws to refuse it.
+  explicit Reader(RecordFormat format, std::function<std::string(const std::string& name)> locate = {});
 
   /// The next record as (key, value). Throws OutOfRange once `files` is closed and all are read.
   [[nodiscard]] Element read(const Queue& files, const WaitLimit& limit = {}) const;

@@ -18,6 +18,13 @@ class Team {
   Team() = default;
   explicit Team(std::vector<Worker*> helpers) : helpers_(std::move(helpers)) {}
 
+  /// With the caller.
+  [[nodiscard]] int size() const { return static_cast<int>(helpers_.size()) + 1; }
+  /// No more than `count` of them.
+  [[nodiscard]] Team first(int count) const {
+    return Team({helpers_.begin(), helpers_.begin() + (count < size() ? count : size()) - 1});
+  }
+
   /// Runs task(0) ... task(count - 1) in any order and rethrows the first exception. Helpers that are busy
   /// are left out, so it never waits for other work. For the same bits on any team, `count` and what each
   /// task does must depend on shapes alone.

@@ -62,7 +62,10 @@ const Op& find_op(std::string_view name) {
 }
 
 Arrays apply_op(const Op& op, const Attributes& attributes, const Arrays& inputs) {
-  const Types outputs = op.infer(attributes, types_of(inputs));
+  const Types types = types_of(inputs);
+  if (std::ranges::any_of(types, [](const Type& type) { return type.kind != Type::Kind::numeric; }))
+    fail("{} takes numbers, but was given ({}). Decode byte strings first.", op.name, to_string(types));
+  const Types outputs = op.infer(attributes, types);
   return is_tracing() ? record(op, attributes, inputs, outputs) : run_now(op, attributes, inputs, outputs);
 }
 

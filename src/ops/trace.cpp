@@ -7,6 +7,8 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "graph/flow.h"
+#include "ops/device_scope.h"
 #include "ops/rules.h"
 #include "shoal/jit.h"
 
@@ -44,11 +46,14 @@ class Trace {
   Array add_input(const Type& type) { return tracer(graph_.add_input(type)); }
 
   Arrays add_node(const Op& op, const Attributes& attributes, const Arrays& inputs, const Types& types) {
-    Arrays outputs;
-    for (const ValueId value :
-         graph_.add_node({op.name, attributes, values_of(inputs), {}, annotation}, types)) {
-      outputs.push_back(tracer(value));
+    Node node{op.name, attributes, values_of(inputs), {}, annotation};
+    if (has_device_scope()) {
+      OpInfo info{op.name};
+      for (const Type& type : types) info.bytes += static_cast<std::int64_t>(known_bytes(type));
+      node.annotation.device = requested_device(info).text();
     }
+    Arrays outputs;
+    for (const ValueId value : graph_.add_node(std::move(node), types)) outputs.push_back(tracer(value));
     return outputs;
   }
 
@@ -60,6 +65,8 @@ class Trace {
   [[nodiscard]] bool is_within(std::uint64_t id) const {
     return id == id_ || (outer_ != nullptr && outer_->is_within(id));
   }
+
+  [[nodiscard]] std::uint64_t id() const { return id_; }
 
   Annotation annotation;
 
@@ -111,6 +118,7 @@ class Trace {
 };
 
 bool is_tracing() { return innermost != nullptr; }
+std::uint64_t current_trace() { return is_tracing() ? innermost->id() : 0; }
 
 Arrays record(const Op& op, const Attributes& attributes, const Arrays& inputs, const Types& outputs) {
   return innermost->add_node(op, attributes, inputs, outputs);
@@ -185,6 +193,7 @@ Arrays replay(const Graph& graph, const Arrays& inputs, NodeRule rule) {
   write(graph.inputs(), inputs);
   for (const Node& node : graph.nodes()) {
     const NamedScope scope(node.annotation.scope);
+    const ExactDevice device(node.annotation.device);
     write(node.outputs, node.op == kConstantOp ? Arrays{constant_of(node)} : rule(node, read(node.inputs)));
   }
   return read(graph.outputs());

@@ -42,6 +42,8 @@ Attributes rewrite_nested(const Attributes& attributes, NodeRule rule);
 Array constant_of(const Node& node);
 
 bool is_tracing();
+/// A number that no other trace has, or 0.
+std::uint64_t current_trace();
 Arrays record(const Op& op, const Attributes& attributes, const Arrays& inputs, const Types& outputs);
 /// Throws if `x` is a tracer whose trace is not open on this thread.
 void check_not_leaked(const Array& x);

@@ -1,7 +1,10 @@
 #include "shoal/jit.h"
 
+#include <algorithm>
+
 #include "compile/compile.h"
 #include "transform/invocation.h"
+#include "transform/placed_program.h"
 #include "transform/signature_cache.h"
 #include "transform/tree_trace.h"
 
@@ -14,17 +17,28 @@ struct Jit::State {
     Mask donated;
     DeviceImpl* device;
     Team team;
+    /// Takes the place of `program`.
+    std::optional<PlacedProgram> placed{};
   };
 
   // Devices are looked up here, so that a function can be wrapped before they are configured.
   const Compiled& compiled(const FlatArguments& arguments, const TreeFunction& function) {
     return cache.get(arguments, [&] {
       const PauseTracing paused;
+      // What is compiled serves later calls too, whatever scopes those are in.
+      const DeviceScope unpinned{PlacementFunction()};
       const std::vector<Device> chosen = distinct_devices("jit", options.devices);
       DeviceImpl& device = chosen.front().impl();
       const Mask donated = donated_leaves("jit", arguments, options.donate_argnums);
       std::any skeleton;
       const Closure closure = trace(types_of(arguments.leaves), keeping_skeleton(function, skeleton));
+      const auto is_pinned = [](const Node& node) { return !node.annotation.device.empty(); };
+      if (options.placement.automatic || options.placement.device_memory != 0 ||
+          std::ranges::any_of(closure.graph->nodes(), is_pinned)) {
+        return Compiled{{},      std::move(skeleton),
+                        donated, &device,
+                        {},      place_on(*closure.graph, chosen, options.placement)};
+      }
       return Compiled{compile(*closure.graph, device.backend(), donated), std::move(skeleton), donated,
                       &device, team_of(chosen)};
     });
@@ -39,6 +53,18 @@ Jit::Jit(JitOptions options) : state_(std::make_shared<State>()) { state_->optio
 FlatResult Jit::operator()(const FlatArguments& arguments, const TreeFunction& function) const {
   if (is_tracing()) return function(arguments.leaves);
   const State::Compiled& compiled = state_->compiled(arguments, function);
+  if (compiled.placed) {
+    Operands inputs;
+    for (const Array& leaf : arguments.leaves) inputs.emplace_back(make_array(type_of(leaf), contents(leaf)));
+    donate_all(arguments.leaves, compiled.donated);
+    FlatResult result{{}, compiled.skeleton};
+    for (const std::any& output : compiled.placed->run(std::move(inputs), state_->options.wait)) {
+      const auto& array = std::any_cast<const Array&>(output);
+      // Donating a result must not take a constant from the program.
+      result.leaves.push_back(make_array(type_of(array), contents(array)));
+    }
+    return result;
+  }
   return {run_program(compiled.program, arguments.leaves, compiled.donated, *compiled.device,
                       {compiled.team, state_->options.wait, nullptr, compiled.device->name()}),
           compiled.skeleton};
@@ -47,7 +73,8 @@ FlatResult Jit::operator()(const FlatArguments& arguments, const TreeFunction& f
 std::vector<std::string> Jit::compile_reasons() const { return state_->cache.reasons(); }
 
 std::string Jit::program_text(const FlatArguments& arguments, const TreeFunction& function) const {
-  return to_string(state_->compiled(arguments, function).program);
+  const State::Compiled& compiled = state_->compiled(arguments, function);
+  return compiled.placed ? compiled.placed->text() : to_string(compiled.program);
 }
 
 std::string graph_text(const Arrays& arguments, const TreeFunction& function) {

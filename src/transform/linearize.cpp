@@ -5,6 +5,7 @@
 #include <ranges>
 #include <utility>
 
+#include "ops/device_scope.h"
 #include "ops/promotion.h"
 #include "ops/rules.h"
 #include "ops/trace.h"
@@ -73,6 +74,7 @@ struct Tape {
       const Arrays arrived = take(entry.node.outputs);
       if (std::ranges::none_of(arrived, &Array::defined)) continue;
       const NamedScope scope(entry.node.annotation.scope);
+      const ExactDevice device(entry.node.annotation.device);
       const Arrays terms = entry.pullback(arrived);
       for (std::size_t i = 0; i < entry.node.inputs.size(); ++i) {
         if (terms[i].defined() && active[entry.node.inputs[i]])

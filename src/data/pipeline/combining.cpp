@@ -7,9 +7,9 @@
 #include <utility>
 
 #include "base/fail.h"
+#include "base/waiting.h"
 #include "data/pipeline/cursor.h"
 #include "data/pipeline/stacking.h"
-#include "data/pipeline/waiting.h"
 
 namespace shoal::data {
 namespace {

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "base/text.h"
+#include "base/waiting.h"
 #include "data/pipeline/cursor.h"
-#include "data/pipeline/waiting.h"
 
 namespace shoal::data {
 

@@ -10,9 +10,9 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "base/waiting.h"
 #include "data/permutation.h"
 #include "data/pipeline/stacking.h"
-#include "data/pipeline/waiting.h"
 #include "shoal/dataset.h"
 
 namespace shoal::data {
@@ -116,6 +116,17 @@ class Queue::State {
     const Padding to_longest;
     return detail::stack_elements("dequeue_many", request.elements,
                                   kind_ == Kind::padding ? &to_longest : nullptr);
+  }
+
+  void give_back(const Element& taken, bool many) {
+    Request request{Action::dequeue_exactly};
+    const std::int64_t rows = many ? detail::count_rows("give_back", taken) : 0;
+    for (std::int64_t row = 0; row < rows; ++row) request.elements.push_back(detail::row_of(taken, row));
+    if (!many) request.elements.push_back(taken);
+    const std::lock_guard lock(mutex_);
+    check(taken, many ? 1 : 0);
+    put_back(request);
+    serve();
   }
 
   void close(const WaitLimit& limit) {
@@ -290,6 +301,7 @@ Element Queue::dequeue_many(std::int64_t count, const WaitLimit& limit) const {
 Element Queue::dequeue_up_to(std::int64_t count, const WaitLimit& limit) const {
   return state_->dequeue_batch(Action::dequeue_up_to, count, limit);
 }
+void Queue::give_back(const Element& taken, bool many) const { state_->give_back(taken, many); }
 void Queue::close(const WaitLimit& limit) const { state_->close(limit); }
 void Queue::close_and_cancel() const { state_->close_now(nullptr); }
 void Queue::abort(std::exception_ptr error) const { state_->close_now(std::move(error)); }

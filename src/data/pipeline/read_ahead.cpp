@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "base/waiting.h"
 #include "data/pipeline/cursor.h"
-#include "data/pipeline/waiting.h"
 
 namespace shoal::detail {
 namespace {

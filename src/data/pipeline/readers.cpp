@@ -3,10 +3,10 @@
 #include <atomic>
 #include <utility>
 
+#include "base/waiting.h"
 #include "data/file.h"
 #include "data/pipeline/cursor.h"
 #include "data/pipeline/record_file.h"
-#include "data/pipeline/waiting.h"
 
 namespace shoal::data {
 namespace {
@@ -129,12 +129,16 @@ struct Reader::State {
   std::string_view next(const Queue& files, const WaitLimit& limit) {
     if (held_error) std::rethrow_exception(std::exchange(held_error, nullptr));
     for (;;) {
-      if (!file) file.emplace(std::string(files.dequeue(limit).bytes().item()), format);
+      if (!file) {
+        const std::string name(files.dequeue(limit).bytes().item());
+        file.emplace(locate ? locate(name) : name, format);
+      }
       if (const std::optional<std::string_view> record = next_in_file()) return *record;
     }
   }
 
   RecordFormat format;
+  std::function<std::string(const std::string&)> locate;
   detail::Turnstile turnstile;
   std::optional<RecordFile> file;
   /// An error that came after the first record of a batch, which is given first.
@@ -142,9 +146,11 @@ struct Reader::State {
   std::atomic<std::int64_t> records = 0, completed = 0;
 };
 
-Reader::Reader(RecordFormat format) : state_(std::make_shared<State>()) {
+Reader::Reader(RecordFormat format, std::function<std::string(const std::string&)> locate)
+    : state_(std::make_shared<State>()) {
   detail::check_format(format);
   state_->format = format;
+  state_->locate = std::move(locate);
 }
 
 Element Reader::read(const Queue& files, const WaitLimit& limit) const {

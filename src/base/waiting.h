@@ -12,7 +12,7 @@
 
 namespace shoal::detail {
 
-/// Waits for a condition on what `lock` guards. Unlike a Signal it never spins: input threads wait most of
+/// Waits for a condition on what `lock` guards. Unlike a Signal it never spins: such threads wait most of
 /// the time, and must leave the cores to the model. Throws DeadlineExceeded or Cancelled with the lock held.
 template <class Ready>
 void wait_until(std::condition_variable& changed, std::unique_lock<std::mutex>& lock, const WaitLimit& limit,

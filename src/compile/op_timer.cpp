@@ -1,0 +1,64 @@
+#include "compile/op_timer.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cstring>
+#include <limits>
+
+#include "compile/compile.h"
+#include "graph/flow.h"
+#include "ops/op.h"
+#include "shoal/error.h"
+
+namespace shoal::detail {
+namespace {
+
+constexpr double kBytesPerSecond = 5e9;
+
+double measure(const Graph& alone) {
+  DeviceImpl& device = default_device();
+  const Program program = compile(alone, device.backend());
+  std::vector<Buffer> buffers;
+  const auto zeroed = [&](const Types& types) {
+    std::vector<std::byte*> pointers;
+    for (const Type& type : types) {
+      pointers.push_back(buffers.emplace_back(device.allocate(type.bytes())).get());
+      std::memset(pointers.back(), 0, type.bytes());
+    }
+    return pointers;
+  };
+  const std::vector<std::byte*> inputs = zeroed(program.inputs);
+  const std::vector<std::byte*> outputs = zeroed(program.outputs);
+  const Buffer arena = device.allocate(program.arena_bytes);
+  double best = std::numeric_limits<double>::infinity();
+  // The first run warms the caches.
+  for (int run = 0; run < 2; ++run) {
+    const auto start = std::chrono::steady_clock::now();
+    program.run({inputs.data(), inputs.size()}, outputs, arena.get(), {Team(), WaitLimit()});
+    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+  }
+  return best;
+}
+
+}  // namespace
+
+double OpTimer::seconds(const Graph& graph, const Node& node) {
+  double estimate = 0;
+  for (const ValueId output : node.outputs)
+    estimate += static_cast<double>(known_bytes(graph.type(output))) / kBytesPerSecond;
+  if (is_host_op(node) || has_effects(node)) return estimate;
+  if (find_op(node.op).view) return 0;
+  Graph alone;
+  for (const ValueId input : node.inputs) alone.add_input(graph.type(input));
+  alone.set_outputs(alone.add_node({node.op, node.attributes, alone.inputs()}, graph.types(node.outputs)));
+  const auto [entry, is_new] = known_.try_emplace(to_string(alone), estimate);
+  try {
+    if (is_new) entry->second = measure(alone);
+  } catch (const Error&) {
+    // It refuses zeros, or it fails in the run too, which then says why.
+    return estimate;
+  }
+  return entry->second;
+}
+
+}  // namespace shoal::detail
