@@ -86,7 +86,7 @@ void report(std::size_t threads) {
 }  // namespace shoal::bench
 
 int main(int argc, char** argv) {
-  const int threads = argc == 2 ? std::atoi(argv[1]) : 0;
+  const int threads = argc == 2 ? static_cast<int>(std::strtol(argv[1], nullptr, 10)) : 0;
   if (threads < 1) {
     fmt::print(stderr, "usage: fma_peak THREADS\n");
     return 2;

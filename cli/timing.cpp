@@ -31,9 +31,8 @@ Timing time_steps(const std::function<void()>& step, double seconds) {
     const bool more = total < seconds || times.size() < kFewestTimedSteps;
     return process_count() == 1 ? more : distributed::broadcast(Array(more)).item<int>() != 0;
   };
-  for (double total = 0; goes_on(total); total += times.back()) {
-    times.push_back(seconds_of(step));
-  }
+  double total = 0;
+  while (goes_on(total)) total += times.emplace_back(seconds_of(step));
   const auto middle = times.begin() + std::ssize(times) / 2;
   std::ranges::nth_element(times, middle);
   return {first, *middle};
