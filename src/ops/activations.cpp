@@ -11,7 +11,7 @@ const Op& kSigmoid = define_elementwise(
 
 // It reads the output, so that the input need not be kept.
 const Op& kReluGrad = define_elementwise(
-    "relu_grad", {},
+    "relu_grad", /*operands=*/2,
     [](const Attributes& /*attributes*/, const Arrays& x) { return where(x[0] > 0, x[1], 0); });
 
 const Op& kRelu =
@@ -20,8 +20,8 @@ const Op& kRelu =
 
 Array gelu_gate(const Array& x) { return sigmoid(x * (kGeluLinear + kGeluCubic * square(x))); }
 
-const Op& kGeluGrad =
-    define_elementwise("gelu_grad", {}, [](const Attributes& /*attributes*/, const Arrays& inputs) {
+const Op& kGeluGrad = define_elementwise(
+    "gelu_grad", /*operands=*/2, [](const Attributes& /*attributes*/, const Arrays& inputs) {
       const Array& x = inputs[0];
       const Array gate = gelu_gate(x);
       return inputs[1] * (gate + x * gate * (1 - gate) * (kGeluLinear + 3 * kGeluCubic * square(x)));

@@ -30,16 +30,16 @@ const Op& kDivide =
                                   [](const Backward& b) { return -(b.g() / b.x(1)) * b.y(); }});
 const Op& kRemainder = define_elementwise(
     "remainder", {same, [](const Backward& b) { return -b.g() * floor_divide(b.x(0), b.x(1)); }});
-const Op& kFloorDivide = define_elementwise("floor_divide", {});
+const Op& kFloorDivide = define_elementwise("floor_divide", /*operands=*/2);
 const Op& kPow = define_elementwise("pow", {by_base, by_exponent});
 const Op& kMaximum = define_elementwise("maximum", {chosen_share<0>, chosen_share<1>});
 const Op& kMinimum = define_elementwise("minimum", {chosen_share<0>, chosen_share<1>});
 const Op& kAbs =
     define_elementwise("abs", {[](const Backward& b) { return where(b.x() >= 0, b.g(), -b.g()); }});
-const Op& kSign = define_elementwise("sign", {});
-const Op& kFloor = define_elementwise("floor", {});
-const Op& kCeil = define_elementwise("ceil", {});
-const Op& kRound = define_elementwise("round", {});
+const Op& kSign = define_elementwise("sign", /*operands=*/1);
+const Op& kFloor = define_elementwise("floor", /*operands=*/1);
+const Op& kCeil = define_elementwise("ceil", /*operands=*/1);
+const Op& kRound = define_elementwise("round", /*operands=*/1);
 const Op& kSquare =
     define_elementwise("square", {[](const Backward& b) { return b.g() * (b.x() + b.x()); }},
                        [](const Attributes& /*attributes*/, const Arrays& x) { return x[0] * x[0]; });
@@ -47,6 +47,7 @@ const Op& kSquare =
 const Op& kStopGradient = define_op({
     .name = "stop_gradient",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return inputs; },
+    .accepts = takes_one,
     .batch = batch_leading_axes,
     .view = [](const Attributes& /*attributes*/, const Layout& input,
                std::size_t /*output*/) { return input; },

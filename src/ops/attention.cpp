@@ -40,6 +40,23 @@ double count_flops(const KernelSpec& spec) {
   return 2 * kProducts * seen * static_cast<double>(spec.inputs[0].size());
 }
 
+bool shapes_fit(const Shape& query, const Shape& key, const Shape& value) {
+  return query.size() == 4 && key.size() == 4 && key == value && key[1] > 0 &&
+         query == Shape{key[0], query[1], key[2], key[3]};
+}
+
+bool takes_sequences(const Attributes& attributes, const Types& inputs) {
+  return are_alike(inputs, 3) && is_floating(inputs[0].dtype) &&
+         shapes_fit(inputs[0].shape, inputs[1].shape, inputs[2].shape) &&
+         (!attributes.flag("causal") || inputs[0].shape[1] <= inputs[1].shape[1]);
+}
+
+Types infer_attention(const Attributes& /*attributes*/, const Types& inputs) {
+  const Shape& shape = inputs.at(0).shape;
+  return {with_shape(common_type(inputs), shape),
+          {promote_types(inputs[0].dtype, DType::f32), {shape[0], shape[2], shape[1]}}};
+}
+
 Batched batch_sequences(const Batching& call) { return batch_into_first_axis(call, call.inputs.size()); }
 
 // From query, key and value, the two outputs, and the first one's cotangent. The decomposition leaves the
@@ -47,6 +64,12 @@ Batched batch_sequences(const Batching& call) { return batch_into_first_axis(cal
 const Op& kAttentionGrad = define_op({
     .name = "attention_grad",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return part(inputs, 0, 3); },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return inputs.size() == 6 && takes_sequences(attributes, part(inputs, 0, 3)) &&
+                 all_match(part(inputs, 3),
+                           joined(infer_attention(attributes, part(inputs, 0, 3)), {inputs[0]}));
+        },
     .batch = batch_sequences,
     .decompose =
         [](const Attributes& attributes, const Arrays& inputs) {
@@ -66,12 +89,8 @@ const Op& kAttentionGrad = define_op({
 // Also gives the log-sum of each row of scores, from which the backward kernel rebuilds the weights.
 const Op& kAttention = define_op({
     .name = "attention",
-    .infer =
-        [](const Attributes& /*attributes*/, const Types& inputs) {
-          const Shape& shape = inputs.at(0).shape;
-          return Types{with_shape(common_type(inputs), shape),
-                       {promote_types(inputs[0].dtype, DType::f32), {shape[0], shape[2], shape[1]}}};
-        },
+    .infer = infer_attention,
+    .accepts = takes_sequences,
     .vjp =
         [](const Backward& b) {
           return apply_op(kAttentionGrad, b.attributes, joined(joined(b.inputs, b.outputs), {b.g()}));
@@ -86,8 +105,7 @@ const Op& kAttention = define_op({
 });
 
 void check_shapes(const Shape& query, const Shape& key, const Shape& value, bool causal) {
-  if (query.size() != 4 || key.size() != 4 || key != value || key[1] == 0 ||
-      query != Shape{key[0], query[1], key[2], key[3]}) {
+  if (!shapes_fit(query, key, value)) {
     fail(
         "attention: the query is {}, the key {} and the value {}. Give [batch, queries, heads, depth] and "
         "twice [batch, keys, heads, depth], with at least one key.",

@@ -59,6 +59,26 @@ Shape kernel_shape(const Attributes& attributes, const Shape& x, const Shape& g)
   return joined(attributes.integers("size"), {x[3] / attributes.integer("groups"), g[3]});
 }
 
+bool can_convolve(const Attributes& attributes, const Shape& x, const Shape& kernel) {
+  const std::int64_t groups = attributes.integer("groups");
+  return kernel.size() == 4 && window_of(attributes, kernel).fits(x) && groups > 0 && x[3] % groups == 0 &&
+         x[3] / groups == kernel[2] && kernel[3] % groups == 0;
+}
+
+bool is_convolution(const Attributes& attributes, const Shape& x, const Shape& kernel, const Shape& y) {
+  return can_convolve(attributes, x, kernel) && output_shape(attributes, x, kernel) == y;
+}
+
+bool takes_gradient(const Attributes& attributes, const Types& inputs) {
+  return are_alike(inputs, 2, 4) && attributes.integers("size").size() == 2 &&
+         attributes.integer("groups") > 0;
+}
+
+Shape input_shape(const Attributes& attributes, const Shape& g, const Shape& kernel) {
+  const Shape& size = attributes.integers("size");
+  return {g[0], size[0], size[1], element_count({kernel[2], attributes.integer("groups")})};
+}
+
 std::optional<Batched> batch_images(const Batching& call) {
   if (!call.only_mapped(0)) return std::nullopt;
   return batch_into_first_axis(call, 1);
@@ -75,6 +95,10 @@ const Op& kConv = define_op({
         [](const Attributes& attributes, const Types& inputs) {
           return Types{with_shape(common_type(inputs),
                                   output_shape(attributes, inputs.at(0).shape, inputs.at(1).shape))};
+        },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return are_alike(inputs, 2) && can_convolve(attributes, inputs[0].shape, inputs[1].shape);
         },
     .vjp =
         [](const Backward& b) {
@@ -97,10 +121,14 @@ const Op& kInputGrad = define_op({
     .name = "conv_input_grad",
     .infer =
         [](const Attributes& attributes, const Types& inputs) {
-          const Shape& size = attributes.integers("size");
-          return Types{
-              with_shape(common_type(inputs), {inputs.at(0).shape[0], size[0], size[1],
-                                               inputs.at(1).shape[2] * attributes.integer("groups")})};
+          return Types{with_shape(common_type(inputs),
+                                  input_shape(attributes, inputs.at(0).shape, inputs.at(1).shape))};
+        },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return takes_gradient(attributes, inputs) &&
+                 is_convolution(attributes, input_shape(attributes, inputs[0].shape, inputs[1].shape),
+                                inputs[1].shape, inputs[0].shape);
         },
     .vjp =
         [](const Backward& b) {
@@ -124,6 +152,12 @@ const Op& kWeightGrad = define_op({
         [](const Attributes& attributes, const Types& inputs) {
           return Types{with_shape(common_type(inputs),
                                   kernel_shape(attributes, inputs.at(0).shape, inputs.at(1).shape))};
+        },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return takes_gradient(attributes, inputs) &&
+                 is_convolution(attributes, inputs[0].shape,
+                                kernel_shape(attributes, inputs[0].shape, inputs[1].shape), inputs[1].shape);
         },
     .vjp =
         [](const Backward& b) {

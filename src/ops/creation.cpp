@@ -13,6 +13,7 @@ const Op& kIota = define_op({
           const std::int64_t count = attributes.integer("count");
           return Types{with_shape({std::in_range<std::int32_t>(count) ? DType::i32 : DType::i64}, {count})};
         },
+    .accepts = takes_none,
 });
 
 }  // namespace

@@ -39,15 +39,29 @@ const Op& kCheckLabels = define_op({
     .name = "check_labels",
     .infer = [](const Attributes& /*attributes*/,
                 const Types& inputs) { return Types{{DType::i32, inputs.at(0).shape}}; },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return inputs.size() == 1 && is_integer(inputs[0].dtype) && attributes.integer("classes") > 0;
+        },
     .batch = batch_leading_axes,
     .kernel = [](const KernelSpec& spec,
                  const Backend& /*backend*/) { return std::make_unique<CheckLabels>(spec); },
 });
 
+bool are_labels_for(const Type& labels, const Type& logits) {
+  return logits.rank() > 0 && logits.shape.back() > 0 && is_floating(logits.dtype) &&
+         labels.matches({DType::i32, part(logits.shape, 0, logits.shape.size() - 1)});
+}
+
 // From the logits, the labels and the losses' cotangent.
 const Op& kCrossEntropyGrad = define_op({
     .name = "softmax_cross_entropy_grad",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return Types{inputs.at(0)}; },
+    .accepts =
+        [](const Attributes& /*attributes*/, const Types& inputs) {
+          return inputs.size() == 3 && are_labels_for(inputs[1], inputs[0]) &&
+                 inputs[2].matches({inputs[0].dtype, inputs[1].shape});
+        },
     .batch = batch_leading_axes,
     .decompose =
         [](const Attributes& /*attributes*/, const Arrays& inputs) {
@@ -61,6 +75,8 @@ const Op& kCrossEntropy = define_op({
     .name = "softmax_cross_entropy",
     .infer = [](const Attributes& /*attributes*/,
                 const Types& inputs) { return Types{with_shape(inputs.at(0), inputs.at(1).shape)}; },
+    .accepts = [](const Attributes& /*attributes*/,
+                  const Types& inputs) { return inputs.size() == 2 && are_labels_for(inputs[1], inputs[0]); },
     .vjp = [](const Backward& b) { return Arrays{call(kCrossEntropyGrad, {}, {b.x(0), b.x(1), b.g()}), {}}; },
     .batch = batch_leading_axes,
     .decompose =

@@ -65,6 +65,11 @@ Op op_of(const std::shared_ptr<const CustomOpDefinition>& definition) {
               outputs.push_back(with_shape({spec.dtype}, spec.shape));
             return outputs;
           },
+      .accepts =
+          [](const Attributes& /*attributes*/,
+             const Types& /*inputs*/) {  // The definition's `infer` checks the inputs.
+            return true;
+          },
       .vjp = [definition](const Backward& b) { return checked_vjp(*definition, b); },
       .kernel =
           [definition](const KernelSpec& spec, const Backend& /*backend*/) {

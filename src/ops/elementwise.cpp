@@ -4,8 +4,9 @@
 #include <utility>
 
 namespace shoal::detail {
+namespace {
 
-const Op& define_elementwise(const std::string& name, const std::vector<Partial>& partials, Formula formula) {
+Op elementwise_op(const std::string& name, std::size_t operands, Formula formula) {
   Op op{
       .name = name,
       .infer =
@@ -13,24 +14,36 @@ const Op& define_elementwise(const std::string& name, const std::vector<Partial>
             check_one_dtype(name, inputs);
             return Types{with_shape(common_type(inputs), common_shape(name, inputs))};
           },
+      .accepts = [operands](const Attributes& /*attributes*/,
+                            const Types& inputs) { return inputs.size() == operands; },
       .batch = batch_elementwise,
       .elementwise = true,
-      .blocks_gradient = partials.empty() && formula == nullptr,
   };
   if (formula != nullptr) {
     op.decompose = [formula](const Attributes& attributes, const Arrays& inputs) {
       return Arrays{formula(attributes, inputs)};
     };
   }
-  if (!partials.empty()) {
-    op.vjp = [partials](const Backward& b) {
-      Arrays cotangents(partials.size());
-      for (std::size_t i = 0; i < partials.size(); ++i) {
-        if (b.wanted[i]) cotangents[i] = unbroadcast(partials[i](b), b.x(i).shape());
-      }
-      return cotangents;
-    };
-  }
+  return op;
+}
+
+}  // namespace
+
+const Op& define_elementwise(const std::string& name, const std::vector<Partial>& partials, Formula formula) {
+  Op op = elementwise_op(name, partials.size(), formula);
+  op.vjp = [partials](const Backward& b) {
+    Arrays cotangents(partials.size());
+    for (std::size_t i = 0; i < partials.size(); ++i) {
+      if (b.wanted[i]) cotangents[i] = unbroadcast(partials[i](b), b.x(i).shape());
+    }
+    return cotangents;
+  };
+  return define_op(std::move(op));
+}
+
+const Op& define_elementwise(const std::string& name, std::size_t operands, Formula formula) {
+  Op op = elementwise_op(name, operands, formula);
+  op.blocks_gradient = formula == nullptr;
   return define_op(std::move(op));
 }
 

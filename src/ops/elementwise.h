@@ -13,10 +13,11 @@ namespace shoal::detail {
 using Partial = Array (*)(const Backward&);
 using Formula = Array (*)(const Attributes&, const Arrays&);
 
-/// An op on operands of one dtype. With no partials, its formula is differentiated; with neither, it has
-/// no gradient.
+/// An op on operands of one dtype, with a partial for each.
 const Op& define_elementwise(const std::string& name, const std::vector<Partial>& partials,
                              Formula formula = nullptr);
+/// Here the formula is differentiated. Without one, the op has no gradient.
+const Op& define_elementwise(const std::string& name, std::size_t operands, Formula formula = nullptr);
 
 /// The shape to which all broadcast.
 Shape common_shape(std::string_view caller, const Types& types);

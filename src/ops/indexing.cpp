@@ -22,11 +22,20 @@ Batched batch_take(const Batching& call) {
   return all_mapped({swapaxes(reshape(rows, joined(shape, {rows.shape(2)})), 0, 1)});
 }
 
+bool are_indices_into(const Type& indices, const Type& x) {
+  return x.rank() == 3 && indices.rank() == 2 && indices.dtype == DType::i32 &&
+         indices.shape[0] == x.shape[0];
+}
+
 const Op& kTake = define_op({
     .name = "take",
     .infer =
         [](const Attributes& /*attributes*/, const Types& inputs) {
           return Types{with_shape(inputs.at(0), joined(inputs.at(1).shape, {inputs[0].shape.at(2)}))};
+        },
+    .accepts =
+        [](const Attributes& /*attributes*/, const Types& inputs) {
+          return inputs.size() == 2 && are_indices_into(inputs[1], inputs[0]);
         },
     .vjp = [](const Backward& b) { return Arrays{add_to_rows(zeros_like(b.x()), b.x(1), b.g()), {}}; },
     .batch = batch_take,
@@ -37,6 +46,11 @@ const Op& kScatterAdd = define_op({
     .infer =
         [](const Attributes& /*attributes*/, const Types& inputs) {
           return Types{with_shape(common_type({inputs.at(0), inputs.at(2)}), inputs[0].shape)};
+        },
+    .accepts =
+        [](const Attributes& /*attributes*/, const Types& inputs) {
+          return inputs.size() == 3 && are_indices_into(inputs[1], inputs[0]) &&
+                 inputs[2].matches({inputs[0].dtype, joined(inputs[1].shape, {inputs[0].shape[2]})});
         },
     .vjp =
         [](const Backward& b) {

@@ -19,7 +19,7 @@ Types infer_concatenate(const Attributes& attributes, const Types& inputs) {
       fail("concatenate: {} and {} differ outside axis {}. Give the parts equal extents on all other axes.",
            to_string(inputs[0].shape), to_string(type.shape), axis);
     }
-    total += shape[axis];
+    total = element_count({total + shape[axis]});
   }
   shape[axis] = total;
   return {with_shape(common_type(inputs), shape)};
@@ -28,6 +28,11 @@ Types infer_concatenate(const Attributes& attributes, const Types& inputs) {
 const Op& kConcatenate = define_op({
     .name = "concatenate",
     .infer = infer_concatenate,
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return !inputs.empty() && are_alike(inputs, inputs.size()) &&
+                 takes_one_with_axis(attributes, {inputs[0]});
+        },
     .vjp =
         [](const Backward& b) {
           const auto axis = static_cast<int>(b.attributes.integer("axis"));
@@ -41,8 +46,9 @@ const Op& kConcatenate = define_op({
 Types infer_pad(const Attributes& attributes, const Types& inputs) {
   Shape shape = inputs.at(0).shape;
   for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-    shape[axis] += attributes.integers("before")[axis] + attributes.integers("after")[axis] +
-                   attributes.integers("gaps")[axis] * std::max<std::int64_t>(shape[axis] - 1, 0);
+    shape[axis] +=
+        attributes.integers("before")[axis] + attributes.integers("after")[axis] +
+        element_count({attributes.integers("gaps")[axis], std::max<std::int64_t>(shape[axis] - 1, 0)});
   }
   return {with_shape(inputs[0], shape)};
 }
@@ -50,6 +56,13 @@ Types infer_pad(const Attributes& attributes, const Types& inputs) {
 const Op& kPad = define_op({
     .name = "pad",
     .infer = infer_pad,
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          const auto fits = [&](std::string_view name) {
+            return all_within(attributes.integers(name), inputs[0].shape.size(), 0, INT64_MAX / 8);
+          };
+          return inputs.size() == 1 && fits("before") && fits("after") && fits("gaps");
+        },
     .vjp =
         [](const Backward& b) {
           Shape stops = b.g().shape();

@@ -14,6 +14,7 @@ const Op& define_comparison(const std::string& name) {
             check_one_dtype(name, inputs);
             return Types{with_shape({DType::boolean}, common_shape(name, inputs))};
           },
+      .accepts = [](const Attributes& /*attributes*/, const Types& inputs) { return inputs.size() == 2; },
       .batch = batch_elementwise,
       .elementwise = true,
   });
@@ -32,6 +33,8 @@ const Op& kWhere = define_op({
           check_one_dtype("where", choices);
           return Types{with_shape(common_type(choices), common_shape("where", inputs))};
         },
+    .accepts = [](const Attributes& /*attributes*/,
+                  const Types& inputs) { return inputs.size() == 3 && inputs[0].dtype == DType::boolean; },
     .vjp =
         [](const Backward& b) {
           Arrays cotangents(3);
@@ -43,11 +46,11 @@ const Op& kWhere = define_op({
     .elementwise = true,
 });
 
-const Op& kAnd = define_elementwise("bitwise_and", {});
-const Op& kOr = define_elementwise("bitwise_or", {});
-const Op& kXor = define_elementwise("bitwise_xor", {});
-const Op& kLeftShift = define_elementwise("left_shift", {});
-const Op& kRightShift = define_elementwise("right_shift", {});
+const Op& kAnd = define_elementwise("bitwise_and", /*operands=*/2);
+const Op& kOr = define_elementwise("bitwise_or", /*operands=*/2);
+const Op& kXor = define_elementwise("bitwise_xor", /*operands=*/2);
+const Op& kLeftShift = define_elementwise("left_shift", /*operands=*/2);
+const Op& kRightShift = define_elementwise("right_shift", /*operands=*/2);
 
 Array call_on_bits(const Op& op, const Arrays& operands) {
   if (is_floating(operands.front().dtype())) {

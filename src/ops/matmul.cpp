@@ -21,6 +21,14 @@ const Op& kMatmul = define_op({
           shape.back() = inputs.at(1).shape.back();
           return Types{with_shape(common_type(inputs), shape)};
         },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          if (!are_alike(inputs, 2) || inputs[0].rank() < 2) return false;
+          const Shape& a = inputs[0].shape;
+          const Shape& b = inputs[1].shape;
+          return !b.empty() && b == joined(batch_axes(a), {a.back(), b.back()}) &&
+                 (attributes.find("operands") == nullptr || inputs[0].dtype == DType::f32);
+        },
     .vjp =
         [](const Backward& b) {
           return Arrays{b.wanted[0] ? multiply_matrices(b.attributes, b.g(), flipped(b.x(1))) : Array(),

@@ -15,6 +15,10 @@ Array inverse_spread(const Attributes& attributes, const Array& x) {
   return rsqrt(mean(square(x), -1, true) + attributes.number("epsilon"));
 }
 
+bool takes_floats(const Types& inputs, std::size_t count) {
+  return are_alike(inputs, count) && is_floating(inputs[0].dtype);
+}
+
 // From the input, the scale and the output's cotangent.
 template <Norm kNorm>
 const Op& define_norm_grad(const std::string& name) {
@@ -23,6 +27,11 @@ const Op& define_norm_grad(const std::string& name) {
       .infer =
           [](const Attributes& /*attributes*/, const Types& inputs) {
             return joined({inputs.at(0)}, Types(kNorm == Norm::layer ? 2 : 1, inputs.at(1)));
+          },
+      .accepts =
+          [](const Attributes& /*attributes*/, const Types& inputs) {
+            return takes_floats(inputs, 3) && inputs[0].rank() > 0 &&
+                   inputs[1].shape == Shape{inputs[0].shape.back()} && inputs[2].matches(inputs[0]);
           },
       .decompose =
           [](const Attributes& attributes, const Arrays& inputs) {
@@ -56,6 +65,8 @@ const Op& define_norm(const std::string& name) {
             }
             return Types{with_shape(common_type(inputs), shape)};
           },
+      .accepts = [](const Attributes& /*attributes*/,
+                    const Types& inputs) { return takes_floats(inputs, kNorm == Norm::layer ? 3 : 2); },
       .vjp = [&backward = define_norm_grad<kNorm>(name + "_grad")](
                  const Backward& b) { return apply_op(backward, b.attributes, {b.x(0), b.x(1), b.g()}); },
       .batch = [](const Batching& call) -> std::optional<Batched> {

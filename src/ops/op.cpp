@@ -66,6 +66,11 @@ Arrays apply_op(const Op& op, const Attributes& attributes, const Arrays& inputs
   if (std::ranges::any_of(types, [](const Type& type) { return type.kind != Type::Kind::numeric; }))
     fail("{} takes numbers, but was given ({}). Decode byte strings first.", op.name, to_string(types));
   const Types outputs = op.infer(attributes, types);
+#ifndef NDEBUG
+  if (op.accepts && !op.accepts(attributes, types))
+    fail<Error>("{}{} would be refused for ({}) by a server.", op.name, to_string(attributes),
+                to_string(types));
+#endif
   return is_tracing() ? record(op, attributes, inputs, outputs) : run_now(op, attributes, inputs, outputs);
 }
 

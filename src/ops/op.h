@@ -75,6 +75,9 @@ struct Op {
   std::string name;
   /// The output types. It throws for inputs that the op refuses.
   std::function<Types(const Attributes&, const Types&)> infer;
+  /// What the op's callers here see to, and so what `infer` and the kernels trust. A server asks this of
+  /// every node that it receives, and refuses an op without it.
+  std::function<bool(const Attributes&, const Types&)> accepts{};
 
   /// With neither this nor `linearize`, the decomposition is differentiated.
   std::function<Arrays(const Backward&)> vjp{};

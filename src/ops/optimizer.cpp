@@ -11,21 +11,23 @@ Array blend(const Attributes& attributes, const Array& average, const Array& x) 
 }
 
 const Op& kMovingAverage = define_elementwise(
-    "moving_average", {},
+    "moving_average", /*operands=*/2,
     [](const Attributes& attributes, const Arrays& x) { return blend(attributes, x[0], x[1]); });
 
 const Op& kMovingSquare = define_elementwise(
-    "moving_square", {},
+    "moving_square", /*operands=*/2,
     [](const Attributes& attributes, const Arrays& x) { return blend(attributes, x[0], square(x[1])); });
 
-const Op& kAdamStep = define_elementwise("adam_step", {}, [](const Attributes& attributes, const Arrays& x) {
-  return x[3] * x[0] / (sqrt(x[1] * x[4]) + attributes.number("epsilon")) + x[5] * x[2];
-});
+const Op& kAdamStep =
+    define_elementwise("adam_step", /*operands=*/6, [](const Attributes& attributes, const Arrays& x) {
+      return x[3] * x[0] / (sqrt(x[1] * x[4]) + attributes.number("epsilon")) + x[5] * x[2];
+    });
 
 const Op& kSumOfSquares = define_op({
     .name = "sum_of_squares",
     .infer = [](const Attributes& /*attributes*/,
                 const Types& inputs) { return Types{{inputs.at(0).dtype}}; },
+    .accepts = takes_one,
     .decompose = [](const Attributes& /*attributes*/, const Arrays& x) { return Arrays{sum(square(x[0]))}; },
 });
 

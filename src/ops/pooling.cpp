@@ -24,12 +24,30 @@ Types infer_pool(const Attributes& attributes, const Types& inputs) {
   return {with_shape(inputs.at(0), window_of(attributes).positions(inputs[0].shape, inputs[0].shape.at(3)))};
 }
 
+bool takes_images(const Attributes& attributes, const Types& inputs) {
+  return inputs.size() == 1 && window_of(attributes).fits(inputs[0].shape);
+}
+
+bool pools_to(const Attributes& attributes, const Type& x, const Type& y) {
+  return takes_images(attributes, {x}) && infer_pool(attributes, {x})[0].matches(y);
+}
+
+Types infer_unpooled(const Attributes& attributes, const Types& inputs) {
+  const Shape& size = attributes.integers("size");
+  return {with_shape(inputs.at(0), {inputs[0].shape[0], size[0], size[1], inputs[0].shape[3]})};
+}
+
 Batched batch_images(const Batching& call) { return batch_into_first_axis(call, call.inputs.size()); }
 
 // From the input, the output and its cotangent.
 const Op& kMaxPoolGrad = define_op({
     .name = "max_pool_grad",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return Types{inputs.at(0)}; },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return inputs.size() == 3 && pools_to(attributes, inputs[0], inputs[1]) &&
+                 inputs[1].matches(inputs[2]);
+        },
     .batch = batch_images,
     .decompose =
         [](const Attributes& attributes, const Arrays& inputs) {
@@ -44,6 +62,7 @@ const Op& kMaxPoolGrad = define_op({
 const Op& kMaxPool = define_op({
     .name = "max_pool",
     .infer = infer_pool,
+    .accepts = takes_images,
     .vjp = [](const Backward& b) { return apply_op(kMaxPoolGrad, b.attributes, {b.x(), b.y(), b.g()}); },
     .batch = batch_images,
     .decompose =
@@ -55,10 +74,11 @@ const Op& kMaxPool = define_op({
 // From the output's cotangent; "size" is the input's.
 const Op& kSumPoolGrad = define_op({
     .name = "sum_pool_grad",
-    .infer =
+    .infer = infer_unpooled,
+    .accepts =
         [](const Attributes& attributes, const Types& inputs) {
-          const Shape& size = attributes.integers("size");
-          return Types{with_shape(inputs.at(0), {inputs[0].shape[0], size[0], size[1], inputs[0].shape[3]})};
+          return are_alike(inputs, 1, 4) && attributes.integers("size").size() == 2 &&
+                 pools_to(attributes, infer_unpooled(attributes, inputs)[0], inputs[0]);
         },
     .batch = batch_images,
     .decompose =
@@ -74,6 +94,7 @@ const Op& kSumPoolGrad = define_op({
 const Op& kSumPool = define_op({
     .name = "sum_pool",
     .infer = infer_pool,
+    .accepts = takes_images,
     .vjp =
         [](const Backward& b) {
           return apply_op(kSumPoolGrad, b.attributes.with("size", image_size(b.x().shape())), b.cotangents);

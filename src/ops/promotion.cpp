@@ -16,6 +16,7 @@ const Op& kCast = define_op({
         [](const Attributes& attributes, const Types& inputs) {
           return Types{{attributes.dtype("dtype"), inputs.at(0).shape, attributes.flag("weak")}};
         },
+    .accepts = takes_one,
     .vjp = [](const Backward& b) { return Arrays{convert(b.g(), b.x().dtype())}; },
     .batch = batch_elementwise,
     // Kernels convert the 16-bit floats to and from f32 alone.
@@ -37,6 +38,7 @@ const Op& kBitcast = define_op({
           }
           return Types{{dtype, inputs[0].shape}};
         },
+    .accepts = takes_one,
     .batch = batch_elementwise,
     .elementwise = true,
     .blocks_gradient = true,

@@ -12,10 +12,18 @@ using namespace detail;
 
 namespace {
 
+bool holds_pairs(const Type& type) {
+  return type.dtype == DType::u32 && type.rank() > 0 && type.shape.back() == 2;
+}
+
 // Keys [N, 2] and counters [N, 2].
 const Op& kThreefry = define_op({
     .name = "threefry",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return Types{inputs.at(0)}; },
+    .accepts =
+        [](const Attributes& /*attributes*/, const Types& inputs) {
+          return are_alike(inputs, 2, 2) && holds_pairs(inputs[0]) && inputs[0].matches(inputs[1]);
+        },
     .batch = [](const Batching& call) { return batch_into_first_axis(call, 2); },
 });
 
@@ -28,6 +36,8 @@ const Op& kRandomBits = define_op({
           shape.back() = attributes.integer("count");
           return Types{with_shape(inputs[0], shape)};
         },
+    .accepts = [](const Attributes& /*attributes*/,
+                  const Types& inputs) { return inputs.size() == 1 && holds_pairs(inputs[0]); },
     .batch = batch_leading_axes,
 });
 

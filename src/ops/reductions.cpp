@@ -68,6 +68,11 @@ const Op& define_reduction(const std::string& name, Arrays (*vjp)(const Backward
           [](const Attributes& attributes, const Types& inputs) {
             return Types{with_shape(inputs.at(0), without(inputs[0].shape, attributes.integers("axes")))};
           },
+      .accepts =
+          [](const Attributes& attributes, const Types& inputs) {
+            const Shape& axes = attributes.integers("axes");
+            return inputs.size() == 1 && !axes.empty() && are_axes(axes, inputs[0].rank());
+          },
       .vjp = vjp,
       .batch =
           [](const Batching& call) {
@@ -87,6 +92,7 @@ const Op& kMin = define_reduction("reduce_min", extreme_vjp);
 const Op& kCumsum = define_op({
     .name = "cumsum",
     .infer = [](const Attributes& /*attributes*/, const Types& inputs) { return inputs; },
+    .accepts = takes_one_with_axis,
     .vjp =
         [](const Backward& b) {
           return Arrays{

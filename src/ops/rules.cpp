@@ -78,6 +78,31 @@ void check_one_dtype(std::string_view caller, const Types& types) {
   }
 }
 
+bool takes_none(const Attributes& /*attributes*/, const Types& inputs) { return inputs.empty(); }
+bool takes_one(const Attributes& /*attributes*/, const Types& inputs) { return inputs.size() == 1; }
+
+bool takes_one_with_axis(const Attributes& attributes, const Types& inputs) {
+  return inputs.size() == 1 && are_axes({attributes.integer("axis")}, inputs[0].rank());
+}
+
+bool are_alike(const Types& types, std::size_t count, std::optional<int> rank) {
+  return types.size() == count && std::ranges::all_of(types, [&](const Type& type) {
+           return type.dtype == types[0].dtype && type.rank() == rank.value_or(type.rank());
+         });
+}
+
+bool all_match(const Types& a, const Types& b) { return std::ranges::equal(a, b, &Type::matches); }
+
+bool all_within(const Shape& values, std::size_t count, std::int64_t least, std::int64_t most) {
+  return values.size() == count &&
+         std::ranges::all_of(values, [&](std::int64_t value) { return least <= value && value <= most; });
+}
+
+bool are_axes(const Shape& axes, int rank) {
+  return all_within(axes, axes.size(), 0, rank - 1) &&
+         std::ranges::adjacent_find(axes, std::greater_equal()) == axes.end();
+}
+
 Type with_shape(Type type, Shape shape) {
   element_count(shape);  // Refuses negative and overlarge extents.
   type.shape = std::move(shape);

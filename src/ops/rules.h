@@ -62,6 +62,18 @@ Array unbroadcast(const Array& x, const Shape& shape);
 /// Throws unless all have one dtype.
 void check_one_dtype(std::string_view caller, const Types& types);
 
+// For `Op::accepts`.
+bool takes_none(const Attributes& attributes, const Types& inputs);
+bool takes_one(const Attributes& attributes, const Types& inputs);
+/// One input, with the axis that the attribute "axis" names.
+bool takes_one_with_axis(const Attributes& attributes, const Types& inputs);
+/// There are `count` of them, of one dtype, and of that rank if one is given.
+bool are_alike(const Types& types, std::size_t count, std::optional<int> rank = {});
+bool all_match(const Types& a, const Types& b);
+bool all_within(const Shape& values, std::size_t count, std::int64_t least, std::int64_t most);
+/// Sorted and distinct.
+bool are_axes(const Shape& axes, int rank);
+
 Type with_shape(Type type, Shape shape);
 /// Without the first axis.
 Type row_type(const Type& type);

@@ -18,6 +18,7 @@ const Op& define_arg_extreme(const std::string& name) {
             shape.erase(axis);
             return Types{{DType::i32, shape}};
           },
+      .accepts = takes_one_with_axis,
       .batch = batch_with_axis,
   });
 }
@@ -33,6 +34,11 @@ const Op& kArgsort = define_op({
           Shape shape = inputs.at(0).shape;
           shape.back() = attributes.integer("count");
           return Types{{DType::i32, shape}};
+        },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return inputs.size() == 1 && inputs[0].rank() > 0 &&
+                 all_within({attributes.integer("count")}, 1, 0, inputs[0].shape.back());
         },
     .batch = batch_leading_axes,
 });

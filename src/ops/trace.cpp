@@ -24,6 +24,7 @@ const Op& kConstant = define_op({
         [](const Attributes& attributes, const Types& /*inputs*/) {
           return Types{{attributes.dtype("dtype"), attributes.integers("shape"), attributes.flag("weak")}};
         },
+    .accepts = takes_none,
 });
 
 Attribute constant_value(const Array& x) {
@@ -203,6 +204,11 @@ Arrays replay(const Graph& graph, const Arrays& inputs) {
   return replay(graph, inputs, [](const Node& node, const Arrays& operands) {
     return apply_op(find_op(node.op), node.attributes, operands);
   });
+}
+
+Arrays apply_if_defined(const Node& node, const Arrays& inputs) {
+  return std::ranges::all_of(inputs, &Array::defined) ? apply_op(find_op(node.op), node.attributes, inputs)
+                                                      : Arrays(node.outputs.size());
 }
 
 GraphPtr rewrite(const Graph& graph, NodeRule rule) {

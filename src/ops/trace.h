@@ -39,6 +39,9 @@ GraphPtr rewrite(const Graph& graph, NodeRule rule);
 /// `attributes` with each of their graphs rewritten.
 Attributes rewrite_nested(const Attributes& attributes, NodeRule rule);
 
+/// The node's op, or `Array()` for each output if an input is that. It replays what some inputs alone decide.
+Arrays apply_if_defined(const Node& node, const Arrays& inputs);
+
 Array constant_of(const Node& node);
 
 bool is_tracing();

@@ -53,6 +53,27 @@ Types take_shape(const Attributes& attributes, const Types& inputs) {
 
 Types keep_type(const Attributes& /*attributes*/, const Types& inputs) { return inputs; }
 
+bool takes_slice(const Attributes& attributes, const Types& inputs) {
+  const Shape& starts = attributes.integers("starts");
+  const Shape& steps = attributes.integers("steps");
+  const Shape& shape = attributes.integers("shape");
+  bool fits = are_alike(inputs, 1, static_cast<int>(shape.size())) &&
+              all_within(starts, shape.size(), 0, INT64_MAX) && all_within(steps, shape.size(), 1, INT64_MAX);
+  for (std::size_t axis = 0; fits && axis < shape.size(); ++axis) {
+    const std::int64_t rest = inputs[0].shape[axis] - starts[axis];
+    fits = rest >= 0 && shape[axis] <= (rest == 0 ? 0 : (rest - 1) / steps[axis] + 1);
+  }
+  return fits;
+}
+
+bool add_up_to(const Shape& sizes, std::int64_t extent) {
+  for (const std::int64_t size : sizes) {
+    if (size < 0 || size > extent) return false;
+    extent -= size;
+  }
+  return extent == 0;
+}
+
 Shape shape_with_axis(const Batching& call) {
   return joined({call.axis.size}, call.attributes.integers("shape"));
 }
@@ -60,6 +81,10 @@ Shape shape_with_axis(const Batching& call) {
 const Op& kReshape = define_op({
     .name = "reshape",
     .infer = take_shape,
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return inputs.size() == 1 && element_count(attributes.integers("shape")) == inputs[0].size();
+        },
     .vjp = [](const Backward& b) { return Arrays{reshape(b.g(), b.x().shape())}; },
     .batch =
         [](const Batching& call) { return all_mapped({reshape(call.inputs[0], shape_with_axis(call))}); },
@@ -70,6 +95,11 @@ const Op& kReshape = define_op({
 const Op& kBroadcast = define_op({
     .name = "broadcast",
     .infer = take_shape,
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          const Shape& shape = attributes.integers("shape");
+          return inputs.size() == 1 && broadcast_shapes("broadcast", inputs[0].shape, shape) == shape;
+        },
     .vjp = [](const Backward& b) { return Arrays{unbroadcast(b.g(), b.x().shape())}; },
     .batch =
         [](const Batching& call) {
@@ -87,6 +117,12 @@ const Op& kTranspose = define_op({
     .infer =
         [](const Attributes& attributes, const Types& inputs) {
           return Types{with_shape(inputs.at(0), permuted(inputs[0].shape, attributes.integers("order")))};
+        },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          Shape order = attributes.integers("order");
+          std::ranges::sort(order);
+          return are_alike(inputs, 1, static_cast<int>(order.size())) && are_axes(order, inputs[0].rank());
         },
     .vjp =
         [](const Backward& b) {
@@ -106,6 +142,10 @@ const Op& kTranspose = define_op({
 const Op& kFlip = define_op({
     .name = "flip",
     .infer = keep_type,
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return inputs.size() == 1 && are_axes(attributes.integers("axes"), inputs[0].rank());
+        },
     .vjp = [](const Backward& b) { return Arrays{flip(b.g(), as_axes(b.attributes.integers("axes")))}; },
     .batch =
         [](const Batching& call) {
@@ -124,6 +164,7 @@ const Op& kFlip = define_op({
 const Op& kSlice = define_op({
     .name = "slice",
     .infer = take_shape,
+    .accepts = takes_slice,
     .vjp = slice_vjp,
     .batch =
         [](const Batching& call) {
@@ -146,6 +187,11 @@ const Op& kSplit = define_op({
           }
           return parts;
         },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return takes_one_with_axis(attributes, inputs) &&
+                 add_up_to(attributes.integers("sizes"), inputs[0].shape[attributes.integer("axis")]);
+        },
     .vjp =
         [](const Backward& b) {
           return Arrays{concatenate(b.cotangents, static_cast<int>(b.attributes.integer("axis")))};
@@ -165,6 +211,7 @@ const Op& kSplit = define_op({
 const Op& kBarrier = define_op({
     .name = "barrier",
     .infer = keep_type,
+    .accepts = takes_one,
     .vjp = [](const Backward& b) { return b.cotangents; },
     .batch = batch_leading_axes,
     .view = [](const Attributes& /*attributes*/, const Layout& input,
@@ -306,8 +353,7 @@ Arrays split(const Array& x, std::int64_t count, int axis) {
 Arrays split_sizes(const Array& x, const Shape& sizes, int axis) {
   const std::int64_t along = resolve_axis("split_sizes", axis, x.ndim());
   const std::int64_t extent = x.shape()[along];
-  if (std::ranges::any_of(sizes, [&](std::int64_t size) { return size < 0 || size > extent; }) ||
-      std::reduce(sizes.begin(), sizes.end()) != extent) {
+  if (!add_up_to(sizes, extent)) {
     fail("split_sizes: {} does not add up to axis {} of {}. Give sizes of 0 or more that do.",
          to_string(sizes), axis, to_string(x.shape()));
   }

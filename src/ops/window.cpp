@@ -61,6 +61,16 @@ Window Window::resolve(std::string_view caller, const Shape& input, const Shape&
   return window;
 }
 
+bool Window::fits(const Shape& input) const {
+  const auto covers = [&](std::size_t axis) {
+    return input[axis + 1] >= 0 && input[axis + 1] <= kLargestOption &&
+           padding[2 * axis] + input[axis + 1] + padding[2 * axis + 1] >= reach(axis);
+  };
+  return input.size() == 4 && all_within(extent, 2, 1, kLargestOption) &&
+         all_within(stride, 2, 1, kLargestOption) && all_within(dilation, 2, 1, kLargestOption) &&
+         all_within(padding, 4, 0, kLargestOption) && covers(0) && covers(1);
+}
+
 Shape Window::positions(const Shape& input, std::int64_t channels) const {
   const auto along = [&](std::size_t axis) {
     return (padding[2 * axis] + input[axis + 1] + padding[2 * axis + 1] - reach(axis)) / stride[axis] + 1;

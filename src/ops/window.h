@@ -22,6 +22,9 @@ struct Window {
   static Window resolve(std::string_view caller, const Shape& input, const Shape& extent, const Shape& stride,
                         const Shape& dilation, const Padding& padding);
 
+  /// Whether it is one that `resolve` could give for such images.
+  [[nodiscard]] bool fits(const Shape& input) const;
+
   /// [batch, positions down, positions across, channels].
   [[nodiscard]] Shape positions(const Shape& input, std::int64_t channels) const;
 

@@ -110,6 +110,14 @@ const Op& kCond = define_op({
     .name = "cond",
     .infer = [](const Attributes& attributes,
                 const Types& /*inputs*/) { return branch_of(attributes, 1).output_types(); },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          const auto fits = [&](const Graph& branch) {
+            return all_match(inputs, joined({{DType::boolean}}, branch.input_types())) &&
+                   all_match(branch.output_types(), branch_of(attributes, 1).output_types());
+          };
+          return fits(branch_of(attributes, 0)) && fits(branch_of(attributes, 1));
+        },
     .linearize = linearize_cond,
     .batch = batch_cond,
     .kernel = [](const KernelSpec& spec,

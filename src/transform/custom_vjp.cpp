@@ -54,6 +54,10 @@ const Op& kCustomVjp = define_op({
     .name = "custom_vjp",
     .infer = [](const Attributes& attributes,
                 const Types& /*inputs*/) { return attributes.graph("primal")->output_types(); },
+    .accepts =
+        [](const Attributes& attributes, const Types& inputs) {
+          return all_match(inputs, attributes.graph("primal")->input_types());
+        },
     .linearize = linearize_rule,
     .batch = batch_rule,
     .decompose = [](const Attributes& attributes,

@@ -103,7 +103,7 @@ Operands PlacedProgram::compute(const Part& part, const Operands& inputs, const 
   const Site& site = sites_[part.site];
   const Arrays results = run_program(*part.program, arrays, {}, site.device.impl(),
                                      {site.team, limit, nullptr, site.device.name()});
-  return {results.begin(), results.end()};
+  return Operands(results.begin(), results.end());
 }
 
 Operands PlacedProgram::run(Operands inputs, const WaitLimit& limit, Host* host) const {

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "ops/rules.h"
 #include "ops/views.h"
 #include "shoal/autodiff.h"
 #include "transform/batching.h"
@@ -35,6 +36,8 @@ const Op& kRemat = define_op({
     .name = "remat",
     .infer = [](const Attributes& attributes,
                 const Types& /*inputs*/) { return attributes.graph("body")->output_types(); },
+    .accepts = [](const Attributes& attributes,
+                  const Types& inputs) { return all_match(inputs, attributes.graph("body")->input_types()); },
     .linearize = linearize_remat,
     .batch = batch_remat,
     .decompose = [](const Attributes& attributes,

@@ -11,6 +11,18 @@
 namespace shoal::detail {
 namespace {
 
+bool fits_body(const Attributes& attributes, const Types& inputs) {
+  const ScanForm form(attributes);
+  Types taken = form.body->input_types();
+  const Types given = form.body->output_types();
+  if (form.steps.length < 0 || form.carried > std::min(taken.size(), given.size()) ||
+      form.scanned > taken.size() - form.carried)
+    return false;
+  for (std::size_t i = form.carried; i < form.carried + form.scanned; ++i)
+    taken[i] = stacked_type(taken[i], form.steps.length);
+  return all_match(inputs, taken) && all_match(part(taken, 0, form.carried), part(given, 0, form.carried));
+}
+
 Types infer_scan(const Attributes& attributes, const Types& /*inputs*/) {
   return ScanForm(attributes).output_types();
 }
@@ -39,6 +51,7 @@ Batched batch_scan(const Batching& call) {
 
 const Op& kScan = define_op({.name = "scan",
                              .infer = infer_scan,
+                             .accepts = fits_body,
                              .linearize = linearize_scan,
                              .batch = batch_scan,
                              .kernel = bind_scan});
