@@ -21,7 +21,8 @@ sources = $(shell find $(wildcard bench cli examples include python scripts src 
 CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
-.PHONY: all demo test lint format sanitize fuzz bench bench-input bench-job clean help configure lint-tools
+.PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers clean help \
+  configure lint-tools tensorflow
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
 
@@ -59,15 +60,19 @@ bench: all ## Time Shoal against JAX and PyTorch, and against the machine's FMA 
 	@test "$(origin BENCH_PYTHON)" != file || { scripts/setup.sh bench && scripts/venv.sh bench bench/requirements.txt; }
 	$(COMPILE) --target fma_peak user_models
 	$(BENCH_PYTHON) bench/compare.py --bin $(BUILD)/bin $(BENCH_ARGS)
-	@$(MAKE) --no-print-directory bench-input
+	@$(MAKE) --no-print-directory bench-input bench-session
 
-bench-input: all ## Time the input pipelines against tf.data; `make bench` ends with this
-	@test "$(origin INPUT_BENCH_PYTHON)" != file || \
-	  { scripts/setup.sh bench && scripts/venv.sh bench-input bench/input_requirements.txt; }
+bench-input: all tensorflow ## Time the input pipelines against tf.data; part of `make bench`
 	$(COMPILE) --target input_pipelines
 	$(INPUT_BENCH_PYTHON) bench/input_compare.py --bin $(BUILD)/bin $(INPUT_BENCH_ARGS)
 
-fuzz: all ## Run libFuzzer on each parser of files
+# TensorFlow's server listens on every interface, so it gets a network of its own.
+bench-session: all tensorflow ## Time remote sessions against TensorFlow's; part of `make bench`
+	$(COMPILE) --target sessions
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+	  $(INPUT_BENCH_PYTHON) bench/session_compare.py --bin $(BUILD)/bin $(INPUT_BENCH_ARGS)
+
+fuzz: all ## Run libFuzzer on each parser of files, and on the graph decoder
 	@scripts/setup.sh fuzz
 	scripts/fuzz.sh $(JOBS) $(FUZZ_SECONDS) $(FUZZ_PARSERS)
 
@@ -76,11 +81,15 @@ bench-job: all ## Measure overlap, balancing, recovery and compression between p
 	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
 	python3 bench/job.py --shoal $(SHOAL) --data "$(DEMO_DATA)" $(BENCH_ARGS)
 
+bench-servers: all ## Measure accuracy, backup workers and failover on parameter servers
+	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
+	python3 bench/servers.py --shoal $(SHOAL) --data "$(DEMO_DATA)" $(BENCH_ARGS)
+
 clean: ## Remove the builds. Runs and the Python environments in .cache/ stay
 	rm -rf build
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 configure:
 	@scripts/setup.sh build
@@ -89,3 +98,7 @@ configure:
 lint-tools:
 	@scripts/setup.sh lint
 	@scripts/venv.sh lint scripts/lint-requirements.txt
+
+tensorflow:
+	@test "$(origin INPUT_BENCH_PYTHON)" != file || \
+	  { scripts/setup.sh bench && scripts/venv.sh bench-input bench/input_requirements.txt; }

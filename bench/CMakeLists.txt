@@ -10,3 +10,7 @@ target_compile_options(user_models PRIVATE -O0)
 
 add_executable(input_pipelines EXCLUDE_FROM_ALL input_pipelines.cpp)
 target_link_libraries(input_pipelines PRIVATE shoal fmt::fmt)
+
+add_executable(sessions EXCLUDE_FROM_ALL sessions.cpp ${PROJECT_SOURCE_DIR}/cli/timing.cpp)
+target_include_directories(sessions PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(sessions PRIVATE shoal fmt::fmt)

@@ -51,6 +51,44 @@ def medians(rounds: int, trials: list[Callable[[], float]]) -> list[float]:
     return [statistics.median(column) for column in zip(*results, strict=True)]
 
 
+class WatchedJob:
+    """A launcher of `shoal train`, whose progress shows in its run folder."""
+
+    def __init__(self, launcher: subprocess.Popen[str], folder: str) -> None:
+        self.launcher = launcher
+        self.metrics = Path(folder, "metrics.jsonl")
+
+    def process(self, name: str) -> int:
+        starts = (re.search(rf"{name} is process (\d+)", line) for line in self.launcher.stderr or [])
+        return int(next(filter(None, starts))[1])
+
+    def steps(self) -> int:
+        return self.metrics.read_bytes().count(b"\n") if self.metrics.exists() else 0
+
+    def await_steps(self, count: int) -> None:
+        goal, deadline = self.steps() + count, time.monotonic() + TIMEOUT_SECONDS
+        while self.steps() < goal:
+            if self.launcher.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError("the job stopped")
+            time.sleep(0.002)
+
+    def pause_after(self, victim: int, number: int, under_way: int) -> float:
+        """From the signal until two more steps are done than may have been under way."""
+        self.await_steps(50)
+        start = time.monotonic()
+        os.kill(victim, number)
+        self.await_steps(under_way + 2)
+        return time.monotonic() - start
+
+
+@contextlib.contextmanager
+def watched(shoal: str, launch: list[str], train: list[str]) -> Iterator[WatchedJob]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        command = [shoal, "launch", *launch, "--", shoal, "train", *train, "--out", folder]
+        with running(command, stderr=subprocess.PIPE) as launcher:
+            yield WatchedJob(launcher, folder)
+
+
 class TwoHosts:
     """Two network namespaces with a link between them."""
 
@@ -132,30 +170,9 @@ def balancing(options: argparse.Namespace) -> None:
 
 def recovery(options: argparse.Namespace) -> None:
     def pause_after(number: int, rank: int) -> float:
-        """From the signal until metrics.jsonl has three more lines, of which one may have been under way."""
-        with tempfile.TemporaryDirectory() as folder:
-            metrics = Path(folder, "metrics.jsonl")
-
-            def await_steps(count: int) -> None:
-                def steps() -> int:
-                    return metrics.read_bytes().count(b"\n") if metrics.exists() else 0
-
-                goal, deadline = steps() + count, time.monotonic() + TIMEOUT_SECONDS
-                while steps() < goal:
-                    if launcher.poll() is not None or time.monotonic() > deadline:
-                        raise RuntimeError("the job stopped")
-                    time.sleep(0.002)
-
-            train = ["train", "mlp", "--data", options.data, "--out", folder, "--shards", "6"]
-            launch = [options.shoal, "launch", "-n", "3", "--timeout", str(HEARTBEAT_TIMEOUT_SECONDS), "--"]
-            with running([*launch, options.shoal, *train], stderr=subprocess.PIPE) as launcher:
-                starts = (re.search(rf"Rank {rank} is process (\d+)", line) for line in launcher.stderr or [])
-                victim = int(next(filter(None, starts))[1])
-                await_steps(50)
-                start = time.monotonic()
-                os.kill(victim, number)
-                await_steps(3)
-                return time.monotonic() - start
+        launch = ["-n", "3", "--timeout", str(HEARTBEAT_TIMEOUT_SECONDS)]
+        with watched(options.shoal, launch, ["mlp", "--data", options.data, "--shards", "6"]) as job:
+            return job.pause_after(job.process(f"Rank {rank}"), number, under_way=1)
 
     rows = [
         [name, f"{max(pause_after(number, rank) for rank in range(3)):.2f}"]

@@ -12,6 +12,7 @@
 #include "shoal/device.h"
 #include "shoal/distributed.h"
 #include "shoal/models.h"
+#include "values.h"
 
 namespace shoal::cli {
 
@@ -70,6 +71,16 @@ struct BenchArguments {
   std::map<std::string, std::string> settings;
 };
 void bench(const BenchArguments& arguments, const Hardware& hardware);
+
+struct ServerArguments {
+  std::string cluster, job, root = ".";
+  int task = 0;
+  /// 0 where they are not given.
+  ByteCount max_memory{};
+  std::int64_t max_ops = 0;
+};
+/// Returns at SIGINT or SIGTERM.
+void server(const ServerArguments& arguments, const Hardware& hardware);
 
 struct LaunchArguments {
   distributed::LaunchOptions options;

@@ -91,6 +91,7 @@ class CommandLine {
     add_predict();
     add_generate();
     add_bench();
+    add_server();
     for (CLI::App* command : app_.get_subcommands({})) add_hardware(*command);
     add_launch();
     app_.footer(kExample);
@@ -136,7 +137,10 @@ class CommandLine {
         ->group(group);
     if (command.get_name() == "devices" || command.get_name() == "generate") return;
     add(command, "--timeout", "SECONDS", hardware_.timeout_seconds,
-        "The longest wait for a device (default: 1800), or in a job for a heartbeat (30)", 1)
+        command.get_name() == "server"
+            ? "How long another task may be silent, or take to start (default: 30)"
+            : "The longest wait for a device (default: 1800), or in a job for a heartbeat (30)",
+        1)
         ->group(group);
     if (command.get_name() != "train") return;
     add(command, "--min-workers", "N", hardware_.min_workers, kMinWorkersHelp, 1)->group(group);
@@ -197,11 +201,27 @@ class CommandLine {
     command.add_flag("--json", bench_.json, "Print one JSON object");
   }
 
+  void add_server() {
+    CLI::App& command =
+        add_command("server", "Serve as one task of a cluster", [this] { server(server_, hardware_); });
+    add(command, "--cluster", "FILE", server_.cluster,
+        R"(JSON, such as {"ps": ["host:2222"], "worker": ["host:2223"]})")
+        ->required();
+    add(command, "--job", "NAME", server_.job, "This task's job in that file")->required();
+    add(command, "--task", "I", server_.task, "Its index there, from 0")->required();
+    add(command, "--root", "DIR", server_.root,
+        "Readers and savers reach no file outside it (default: this folder)");
+    add(command, "--max-memory", "SIZE", server_.max_memory,
+        "The most that one message or graph may hold (default: half of the memory)");
+    add(command, "--max-ops", "N", server_.max_ops, "The most ops of one graph (default: 1000000)", 1);
+  }
+
   void add_launch() {
     CLI::App& command =
         add_command("launch", "Run a program as several workers", [this] { status_ = launch(launch_); });
     distributed::LaunchOptions& options = launch_.options;
-    add(command, "-n,--workers", "N", options.workers, "Workers on this host", 1)->required();
+    add(command, "-n,--workers", "N", options.workers, "Workers on this host")->required();
+    add(command, "--ps", "N", options.servers, "Parameter servers on this host, for the ps strategies");
     add(command, "--coordinator", "HOST:PORT", options.coordinator,
         "Where the hosts meet (default: a free port on loopback)");
     add(command, "--nodes", "N", options.nodes,
@@ -225,6 +245,7 @@ class CommandLine {
   PredictArguments predict_;
   GenerateArguments generate_;
   BenchArguments bench_;
+  ServerArguments server_;
   LaunchArguments launch_;
   int signal_ = 0, status_ = 0;
 };

@@ -58,10 +58,17 @@ void check_optimizer_flags(const TrainArguments& arguments, const std::string& o
 }
 
 void check_strategy_flags(const TrainArguments& arguments, const std::string& strategy) {
-  for (const char* flag : {"local-steps", "outer-lr", "outer-momentum"}) {
-    if (strategy != "local" && arguments.settings.contains(flag))
-      refuse("--{} has no effect on the strategy {}. Leave it out, or pass --strategy local.", flag,
-             strategy);
+  const char* const on_servers = strategy == "ps-sync" ? "ps-sync" : "ps-async";
+  for (const auto& [flag, needed] : {std::pair<const char*, const char*>{"local-steps", "local"},
+                                     {"outer-lr", "local"},
+                                     {"outer-momentum", "local"},
+                                     {"max-staleness", "ps-async"},
+                                     {"backups", "ps-sync"},
+                                     {"replicas", on_servers},
+                                     {"snapshot-every", on_servers}}) {
+    if (strategy != needed && arguments.settings.contains(flag))
+      refuse("--{} has no effect on the strategy {}. Leave it out, or pass --strategy {}.", flag, strategy,
+             needed);
   }
 }
 
@@ -149,7 +156,7 @@ void announce(Progress& progress, const TrainSettings& settings, const std::stri
     progress.log(fmt::format(
         "warning: with fewer shards than workers, some have nothing to compute. Pass --shards {}.",
         process_count()));
-  } else if (settings.shards == 0) {
+  } else if (settings.shards == 0 && !settings.strategy.starts_with("ps-")) {
     progress.log(fmt::format("For the same bits on other devices, pass --shards {}.", trainer.shards()));
   }
 }
@@ -212,6 +219,10 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
       progress.log(fmt::format("{} after step {}. The weights of step {} validated best, and are kept.",
                                summary.steps < trainer.total_steps() ? "Stopped early" : "Finished",
                                summary.steps, *summary.best_step));
+    }
+    if (summary.servers && summary.servers->late_gradients > 0) {
+      progress.log(fmt::format("{} came too late. Their examples were trained on afterwards.",
+                               count_of(summary.servers->late_gradients, "gradient")));
     }
     progress.log(fmt::format("Saved {}. On held-out data: {}.", arguments.out, describe(validation)));
     if (profiler) report_profile(*profiler, fs::path(arguments.out) / "trace.json");

@@ -93,6 +93,7 @@ TrainSettings Choices::over(TrainSettings defaults) const {
 TrainerOptions with_job_settings(TrainerOptions options, const TrainSettings& settings) {
   options.strategy = settings.strategy;
   options.local = settings.local;
+  options.servers = settings.servers;
   options.compress = settings.compress;
   options.bucket_bytes = settings.bucket_bytes;
   options.balance = settings.balance;

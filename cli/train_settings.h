@@ -27,6 +27,7 @@ struct TrainSettings {
   std::int64_t checkpoint_every = 0, log_every = 1, eval_every = 0, patience = 0;
   std::string strategy = "sync", compress = "none";
   LocalOptions local{};
+  ParameterServerOptions servers{};
   std::int64_t bucket_bytes = TrainerOptions().bucket_bytes;
   bool balance = true;
 };
@@ -88,7 +89,8 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
         settings.classes);
 
   group = "Several workers (see shoal launch)";
-  visit(Info{"strategy", "NAME", group, "sync takes every step together; local averages now and then"},
+  visit(Info{"strategy", "NAME", group,
+             "sync steps together, local averages now and then; ps-async and ps-sync use servers"},
         settings.strategy);
   visit(Info{"compress", "KIND", group, "none, fp16, bf16, topk:FRACTION or powersgd:RANK"},
         settings.compress);
@@ -98,6 +100,15 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
         settings.local.outer_lr);
   visit(Info{"outer-momentum", "R", group, "local: its Nesterov momentum (default: 0)"},
         settings.local.outer_momentum);
+  visit(Info{"max-staleness", "N", group,
+             "ps-async: refuse a gradient over N updates old (default: -1, no bound)", -1},
+        settings.servers.max_staleness);
+  visit(Info{"backups", "N", group, "ps-sync: a step waits for all workers but N (default: 0)"},
+        settings.servers.backups);
+  visit(Info{"replicas", "1|2", group, "ps: how many servers hold each shard (default: 1)", 1},
+        settings.servers.replicas);
+  visit(Info{"snapshot-every", "N", group, "ps: steps between snapshots (default: 200)", 1},
+        settings.servers.snapshot_every);
   visit(Info{"bucket-bytes", "N", group, "How much of the gradient is sent at a time (default: 4194304)", 1},
         settings.bucket_bytes);
   visit(Info{"balance", "", group, "Move shards to faster workers; =false turns it off"}, settings.balance);

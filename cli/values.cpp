@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cmath>
+#include <map>
 #include <type_traits>
 
 namespace shoal::cli {
@@ -26,6 +27,20 @@ void parse_number(const Written& written, Number& value) {
 }
 
 }  // namespace
+
+void parse(const Written& written, ByteCount& value) {
+  const std::map<std::string, double> units{{"", 1},         {"B", 1},       {"KB", 1e3},     {"MB", 1e6},
+                                            {"GB", 1e9},     {"TB", 1e12},   {"KiB", 0x1p10}, {"MiB", 0x1p20},
+                                            {"GiB", 0x1p30}, {"TiB", 0x1p40}};
+  double amount = 0;
+  const char* const end = written.text.data() + written.text.size();
+  std::string unit(std::from_chars(written.text.data(), end, amount).ptr, end);
+  std::erase(unit, ' ');
+  const double bytes = units.contains(unit) ? amount * units.at(unit) : 0;
+  if (!(bytes >= 1 && bytes < 0x1p62))
+    refuse("{} is \"{}\". Give a size, such as 512MiB or 4GiB.", written.origin, written.text);
+  value.bytes = static_cast<std::int64_t>(bytes);
+}
 
 void parse(const Written& written, std::string& value) { value = written.text; }
 

@@ -38,6 +38,12 @@ struct Written {
   int least = 0;
 };
 
+/// Written as "1000000", "512MiB" or "1.5GB".
+struct ByteCount {
+  std::int64_t bytes = 0;
+};
+
+void parse(const Written& written, ByteCount& value);
 void parse(const Written& written, std::string& value);
 void parse(const Written& written, bool& value);
 void parse(const Written& written, int& value);

@@ -13,7 +13,7 @@ case "${1:-}" in
   demo) packages=(dataset-fashion-mnist) ;;
   lint) packages=(clang-format-19 clang-tidy-22 clang-tools-22 libomp-22-dev shellcheck python3-venv) ;;
   fuzz) packages=(clang-19 libclang-rt-19-dev) ;;
-  bench) packages=(python3-venv python3-dev) ;;
+  bench) packages=(python3-venv python3-dev iproute2) ;;
   *)
     echo "usage: setup.sh build|test|demo|lint|fuzz|bench" >&2
     exit 2

@@ -20,7 +20,8 @@ namespace shoal::distributed {
 
 using Seconds = std::chrono::duration<double>;
 
-/// Who may talk to the coordinator. An empty field is read from the variable that its comment names.
+/// Who may talk to a coordinator or a server. An empty field is read from the variable that its comment
+/// names.
 struct Security {
   /// SHOAL_TOKEN: a secret that all share. It is required unless the coordinator is on loopback.
   std::string token{};
@@ -50,6 +51,8 @@ struct JobOptions {
 ///
 /// Call it once, before making any array. The process leaves the job when it exits. It ignores SIGPIPE from
 /// here on, unless it has a handler. Collectives have to come in one order, so make them from one thread.
+///
+/// A process that was started as a parameter server does not return: it serves until the job ends, and exits.
 void initialize(const JobOptions& options = {});
 /// Whether this process has joined a job.
 bool is_initialized();
@@ -78,6 +81,8 @@ struct LaunchOptions {
   Security security{};
   /// Bounds the wait for the other launchers.
   WaitLimit wait{std::chrono::minutes(5)};
+  /// How many parameter servers run on this host. They run `command` too, and are started again if they fail.
+  int servers = 0;
 };
 
 /// Does what `shoal launch` does, and gives its exit status. It takes over the process's signals meanwhile.

@@ -15,6 +15,7 @@
 #include "shoal/optim.h"
 #include "shoal/records.h"
 #include "shoal/run.h"
+#include "shoal/session.h"
 #include "shoal/tables.h"
 #include "shoal/tfrecord.h"
 #include "shoal/trainer.h"

@@ -30,6 +30,18 @@ struct LocalOptions {
   double outer_momentum = 0;
 };
 
+/// For the strategies "ps-async" and "ps-sync".
+struct ParameterServerOptions {
+  /// ps-async: a gradient is refused if more updates than this came after its weights. Negative for no bound.
+  std::int64_t max_staleness = -1;
+  /// ps-sync: a step takes a gradient from all workers but this many.
+  int backups = 0;
+  /// How many servers hold each shard: 1 or 2.
+  int replicas = 1;
+  /// Steps between snapshots, where workers meet, join and take the whole state from the servers.
+  std::int64_t snapshot_every = 200;
+};
+
 struct TrainerOptions {
   /// Examples per step, over all devices. The last batch of an epoch is short.
   std::int64_t batch = 32;
@@ -72,6 +84,7 @@ struct TrainerOptions {
   // How the processes of a job work together; see `distributed::initialize`.
 
   /// "sync" takes every step together. "local" lets each train on its own, and averages now and then.
+  /// "ps-async" and "ps-sync" have the job's parameter servers take the steps.
   std::string strategy = "sync";
   LocalOptions local{};
   /// How gradients travel: "none", "fp16", "bf16", "topk:FRACTION" or "powersgd:RANK".
@@ -79,6 +92,7 @@ struct TrainerOptions {
   /// As for `shard_sum`. Neither changes the result.
   std::int64_t bucket_bytes = std::int64_t{4} << 20;
   bool balance = true;
+  ParameterServerOptions servers{};
 };
 
 struct StepReport {
@@ -91,6 +105,16 @@ struct StepReport {
   double loss = 0;
   /// Set every `eval_every` steps, unless a cancellation cut it short.
   std::optional<Evaluation> validation{};
+};
+
+/// Over the whole run.
+struct ParameterServerSummary {
+  /// Entry s counts the updates whose gradient was s updates old.
+  std::vector<std::int64_t> staleness{};
+  /// Refused as too old. Their examples were trained on later.
+  std::int64_t late_gradients = 0;
+  /// Lost with a server, and computed again.
+  std::int64_t lost_updates = 0;
 };
 
 struct TrainingSummary {
@@ -111,6 +135,8 @@ struct TrainingSummary {
   std::int64_t bytes_sent = 0;
   /// This worker's training steps, split into reading examples, waiting for others, and the rest.
   double input_seconds = 0, waiting_seconds = 0, compute_seconds = 0;
+
+  std::optional<ParameterServerSummary> servers{};
 };
 
 /// The steps that `fit` takes on that many examples, as a learning-rate schedule needs to know.

@@ -11,6 +11,7 @@
 #include <sys/socket.h>
 
 #include "base/descriptor.h"
+#include "base/environment.h"
 #include "base/fail.h"
 
 namespace shoal::detail {
@@ -23,7 +24,7 @@ Candidates look_up(const std::string& host, int port) {
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
   if (const int error = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found); error != 0)
-    fail("cannot find the host \"{}\": {}. Check the coordinator's address.", host, gai_strerror(error));
+    fail("cannot find the host \"{}\": {}. Check the address.", host, gai_strerror(error));
   return {found, freeaddrinfo};
 }
 
@@ -46,7 +47,7 @@ NetworkAddress NetworkAddress::resolve(std::string_view text) {
   const char* const end = text.data() + text.size();
   if (colon == std::string_view::npos || colon == 0 ||
       std::from_chars(text.data() + colon + 1, end, port) != std::from_chars_result{end, {}}) {
-    fail("the coordinator's address is \"{}\". Write it as HOST:PORT, with a port up to 65535.", text);
+    fail("the address is \"{}\". Write it as HOST:PORT, with a port up to 65535.", text);
   }
   std::string host(text.substr(0, colon));
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
@@ -57,7 +58,7 @@ NetworkAddress NetworkAddress::resolve(std::string_view text) {
   if (chosen == nullptr) chosen = candidates.get();
   std::string numeric = numeric_host(chosen->ai_addr, chosen->ai_addrlen);
   if (numeric == "0.0.0.0" || numeric == "::")
-    fail("the coordinator's address is \"{}\", which names no host. Give one that all workers reach.", text);
+    fail("the address is \"{}\", which names no host. Give one that all workers reach.", text);
   return {std::move(host), std::move(numeric), port};
 }
 
@@ -65,6 +66,7 @@ std::string NetworkAddress::text() const { return with_port(host, port); }
 std::string NetworkAddress::numeric_text() const { return with_port(numeric, port); }
 
 std::string NetworkAddress::local_end() const {
+  if (std::string chosen = environment("SHOAL_ADDRESS"); !chosen.empty()) return chosen;
   // Connecting a datagram socket chooses the route, and sends nothing.
   const Candidates target = look_up(numeric, port);
   const Descriptor probe(::socket(target->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));

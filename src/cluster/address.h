@@ -19,7 +19,7 @@ struct NetworkAddress {
   [[nodiscard]] bool is_loopback() const { return numeric.starts_with("127.") || numeric == "::1"; }
   [[nodiscard]] std::string text() const;
   [[nodiscard]] std::string numeric_text() const;
-  /// The numeric address from which this host reaches it.
+  /// The address at which its host can reach this one: SHOAL_ADDRESS, or else that of the route to it.
   [[nodiscard]] std::string local_end() const;
 };
 

@@ -1,15 +1,11 @@
 #include "cluster/job.h"
 
-#include <csignal>
 #include <mutex>
 #include <optional>
 
-#include "base/cores.h"
-#include "base/environment.h"
 #include "base/fail.h"
 #include "base/log.h"
 #include "base/signal.h"
-#include "cluster/launchers.h"
 #include "cluster/membership_client.h"
 #include "cluster/membership_server.h"
 
@@ -71,8 +67,9 @@ class Membership final : public Job {
     hello_.set_timeout_seconds(timeout_.count());
     hello_.set_min_workers(min_workers_from(options.min_workers));
     if (placement.rank != 0 || placement.hosted) return;
-    server_ =
-        MembershipServer::start(address_, security_, {.workers = placement.workers, .job = placement.job});
+    server_ = MembershipServer::start(
+        address_, security_,
+        {.workers = placement.workers, .job = placement.job, .servers = placement.servers});
     if (!server_) {
       fail("rank 0 cannot listen at {}. Set SHOAL_COORDINATOR to an address of this host, with a free port.",
            address_.text());
@@ -81,7 +78,7 @@ class Membership final : public Job {
 
   ~Membership() override { leave(); }
 
-  void join(const WaitLimit& limit) {
+  void enter(const WaitLimit& limit) {
     attend(limit);
     stand_outside();
     // A first group that fails is not replaced here: most programs cannot do with fewer workers.
@@ -101,6 +98,13 @@ class Membership final : public Job {
     const std::lock_guard lock(mutex_);
     return left_generation_ == news_.group.generation();
   }
+
+  [[nodiscard]] std::vector<std::string> servers() const override {
+    const std::lock_guard lock(mutex_);
+    return servers_;
+  }
+  [[nodiscard]] const distributed::Security& security() const override { return security_; }
+  [[nodiscard]] distributed::Seconds timeout() const override { return timeout_; }
 
   void regroup(const WaitLimit& limit) override {
     if (!client_) fail<JobEnded>("this worker has left the job.");
@@ -206,7 +210,6 @@ class Membership final : public Job {
   }
 
   std::shared_ptr<LinkedGroup> open(const wire::Group& offer) {
-    const std::string chosen = environment("SHOAL_ADDRESS");
     const auto report = [this, generation = offer.generation()](const std::string& reason) {
       constexpr std::size_t kLongestReason = 4000;
       wire::Report broken;
@@ -214,9 +217,8 @@ class Membership final : public Job {
       broken.mutable_broken()->set_reason(reason.substr(0, kLongestReason));
       send(broken);
     };
-    auto group = std::make_shared<LinkedGroup>(Links::Options{chosen.empty() ? address_.local_end() : chosen,
-                                                              offer.index(), offer.size(),
-                                                              hello_.worker().rank(), timeout_, report});
+    auto group = std::make_shared<LinkedGroup>(Links::Options{
+        address_.local_end(), offer.index(), offer.size(), hello_.worker().rank(), timeout_, report});
     std::shared_ptr<LinkedGroup> old = group;
     {
       const std::lock_guard lock(mutex_);
@@ -255,6 +257,7 @@ class Membership final : public Job {
       if (notice.has_addresses()) news_.addresses.MergeFrom(notice.addresses());
       if (notice.has_broken()) news_.broken = notice.broken();
       if (notice.broken().orderly()) left_generation_ = notice.broken().generation();
+      if (notice.has_servers()) servers_ = addresses_in(notice.servers());
       if (notice.has_newcomer()) news_.newcomer = true;
       if (notice.has_evicted()) news_.evicted = true;
       if (notice.has_ended() && !news_.ended) news_.ended = notice.ended();
@@ -290,6 +293,7 @@ class Membership final : public Job {
   mutable std::mutex mutex_;
   Signal changed_;
   News news_;
+  std::vector<std::string> servers_;
   std::optional<std::uint64_t> left_generation_;
   std::shared_ptr<LinkedGroup> group_;
   std::uint64_t group_generation_ = 0;
@@ -298,33 +302,20 @@ class Membership final : public Job {
 
 Job* the_job = nullptr;
 
-/// Gloo writes to sockets whose other end may have died.
-void ignore_broken_pipes() {
-  struct sigaction action{};
-  if (::sigaction(SIGPIPE, nullptr, &action) == 0 && action.sa_handler == SIG_DFL)
-    std::signal(SIGPIPE, SIG_IGN);
-}
-
 }  // namespace
 
 Job* Job::current() { return the_job; }
 
-}  // namespace detail
-
-bool distributed::is_initialized() { return detail::the_job != nullptr; }
-
-void distributed::initialize(const JobOptions& options) {
-  using namespace detail;
-  if (the_job != nullptr) fail("initialize: this process has joined its job already. Call it once.");
-  const std::optional<Placement> placement = find_placement(options);
-  if (!placement) return;
-  ignore_broken_pipes();
-  if (!placement->hosted) share_cores(placement->local_workers);
-  auto membership = std::make_unique<Membership>(*placement, options);
-  membership->join(options.wait);
+void Job::join(const Placement& placement, const distributed::JobOptions& options) {
+  auto membership = std::make_unique<Membership>(placement, options);
+  membership->enter(options.wait);
   // Made last, so that it goes at exit before anything that it uses.
   static const std::unique_ptr<Job> job = std::move(membership);
   the_job = job.get();
 }
+
+}  // namespace detail
+
+bool distributed::is_initialized() { return detail::the_job != nullptr; }
 
 }  // namespace shoal

@@ -2,7 +2,9 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
+#include "cluster/launchers.h"
 #include "comm/linked_group.h"
 #include "shoal/error.h"
 
@@ -19,6 +21,8 @@ class Job {
  public:
   /// Null in a process that runs alone.
   static Job* current();
+  /// Makes it the current one, and returns once its first group is connected.
+  static void join(const Placement& placement, const distributed::JobOptions& options);
 
   Job() = default;
   Job(const Job&) = delete;
@@ -32,6 +36,11 @@ class Job {
   [[nodiscard]] virtual bool has_newcomer() const = 0;
   /// Whether the group failed because a member left of its own accord.
   [[nodiscard]] virtual bool was_left() const = 0;
+
+  /// The address of each of the job's parameter servers. It is empty for one that is not there now.
+  [[nodiscard]] virtual std::vector<std::string> servers() const = 0;
+  [[nodiscard]] virtual const distributed::Security& security() const = 0;
+  [[nodiscard]] virtual distributed::Seconds timeout() const = 0;
 
   /// Gives up the group, and returns once the next is connected. That takes all members that are still there.
   /// Throws JobEnded if there will be none.

@@ -14,6 +14,7 @@
 #include "cluster/launchers.h"
 #include "cluster/membership_client.h"
 #include "cluster/membership_server.h"
+#include "cluster/server_children.h"
 
 namespace shoal {
 namespace detail {
@@ -51,7 +52,10 @@ struct Start {
 
 void check(const LaunchOptions& options) {
   if (options.command.empty()) fail("launch: there is no program to run. Put it after --.");
-  if (options.workers < 1 || options.workers > kMostWorkers)
+  if (options.servers < 0 || options.servers > kMostServers)
+    fail("launch: {} parameter servers were asked for. Use 0 to {} on a host.", options.servers,
+         kMostServers);
+  if (options.workers < (options.servers > 0 && options.nodes > 1 ? 0 : 1) || options.workers > kMostWorkers)
     fail("launch: {} workers were asked for. Use 1 to {} on a host.", options.workers, kMostWorkers);
   if (options.nodes < 0 || options.restarts < 0) fail("launch: nodes and restarts cannot be negative.");
   if (options.nodes > 1 && options.coordinator.empty())
@@ -81,6 +85,7 @@ class Launcher {
       fail<Error>("launch: cannot listen on loopback. Bring it up.");
     wire::Hello hello;
     hello.set_workers(options.workers);
+    hello.set_servers(options.servers);
     hello.set_nodes(nodes);
     // It stays for the verdict, so it is slower to give up than its workers.
     hello.set_timeout_seconds(2 * timeout_.count());
@@ -110,35 +115,63 @@ class Launcher {
       }
       take_turn();
     }
+    for (int server = 0; server < options_.servers; ++server)
+      servers_.start(welcome_->first_server() + server);
     for (int worker = 0; worker < options_.workers; ++worker) start(welcome_->first_rank() + worker, 0);
     while (!is_done()) take_turn();
+    // They end by themselves with the job, unless they are still starting, or it goes on elsewhere.
+    servers_.stop(SIGTERM);
+    for (const auto given_up = Clock::now() + kGrace; !servers_.processes().empty(); take_turn()) {
+      if (Clock::now() >= given_up) servers_.stop(SIGKILL);
+    }
     return verdict();
   }
 
  private:
-  void start(int rank, int restarts) {
+  [[nodiscard]] Child::Options options_for(int rank, int restarts) const {
     const int local_rank = rank - welcome_->first_rank();
     const CoreShare share = share_of_cores(local_rank, options_.workers);
-    const std::map<std::string, std::string> variables{
-        {"SHOAL_COORDINATOR", address_.text()},
-        {"SHOAL_RANK", std::to_string(rank)},
-        {"SHOAL_WORKERS", std::to_string(welcome_->workers())},
-        {"SHOAL_LOCAL_RANK", std::to_string(local_rank)},
-        {"SHOAL_LOCAL_WORKERS", std::to_string(options_.workers)},
-        {"SHOAL_RESTARTS", std::to_string(restarts)},
-        {"SHOAL_CPU_CORES", std::to_string(share.count)},
-        {"SHOAL_TIMEOUT", fmt::format("{}", timeout_.count())},
-        {"SHOAL_MIN_WORKERS", std::to_string(min_workers_)},
-        {"SHOAL_TOKEN", security_.token},
-        {"SHOAL_TLS_CA", security_.authority.string()}};
-    const Start& started = starts_.emplace_back(
-        rank, restarts, Child::Options{options_.command, variables, share.cores, fmt::format("[{}] ", rank)});
+    Child::Options child = options_in_job(fmt::format("[{}] ", rank));
+    child.cores = share.cores;
+    child.variables["SHOAL_RANK"] = std::to_string(rank);
+    child.variables["SHOAL_LOCAL_RANK"] = std::to_string(local_rank);
+    child.variables["SHOAL_LOCAL_WORKERS"] = std::to_string(options_.workers);
+    child.variables["SHOAL_RESTARTS"] = std::to_string(restarts);
+    child.variables["SHOAL_CPU_CORES"] = std::to_string(share.count);
+    return child;
+  }
+
+  /// A server runs on any core. Beside workers it takes one thread, as they keep the cores busy.
+  [[nodiscard]] Child::Options options_for_server(int index) const {
+    Child::Options child = options_in_job(fmt::format("[ps{}] ", index));
+    child.variables["SHOAL_SERVER"] = std::to_string(index);
+    child.variables["SHOAL_CPU_CORES"] =
+        std::to_string(options_.workers > 0 ? 1 : share_of_cores(0, options_.servers).count);
+    return child;
+  }
+
+  [[nodiscard]] Child::Options options_in_job(std::string prefix) const {
+    return {options_.command,
+            {{"SHOAL_COORDINATOR", address_.text()},
+             {"SHOAL_RANK", "0"},
+             {"SHOAL_WORKERS", std::to_string(welcome_->workers())},
+             {"SHOAL_RESTARTS", "0"},
+             {"SHOAL_TIMEOUT", fmt::format("{}", timeout_.count())},
+             {"SHOAL_MIN_WORKERS", std::to_string(min_workers_)},
+             {"SHOAL_TOKEN", security_.token},
+             {"SHOAL_TLS_CA", security_.authority.string()}},
+            {},
+            std::move(prefix)};
+  }
+
+  void start(int rank, int restarts) {
+    const Start& started = starts_.emplace_back(rank, restarts, options_for(rank, restarts));
     log_(fmt::format("Rank {} is process {}.", rank, started.child.id()));
     guard_running();
   }
 
   void guard_running() const {
-    std::vector<pid_t> groups;
+    std::vector<pid_t> groups = servers_.processes();
     for (const Start& start : starts_) {
       if (!start.status) groups.push_back(start.child.id());
     }
@@ -151,9 +184,9 @@ class Launcher {
     const auto is_over = [&](const Start& start) {
       return start.status && (start.exit_noted || coordinator_gone_);
     };
-    // The workers of other hosts need the coordinator for as long as they train.
+    // The workers of other hosts need the coordinator and the servers for as long as they train.
     return std::ranges::all_of(starts_, is_over) &&
-           (!server_ || ended_ || coordinator_gone_ || stop_signal_ != 0);
+           ((!server_ && options_.servers == 0) || ended_ || coordinator_gone_ || stop_signal_ != 0);
   }
 
   void take_turn() {
@@ -161,10 +194,12 @@ class Launcher {
     for (const Start& start : starts_) {
       for (const int pipe : start.child.pipes()) awaited.push_back({pipe, POLLIN, 0});
     }
+    for (const int pipe : servers_.pipes()) awaited.push_back({pipe, POLLIN, 0});
     ::poll(awaited.data(), awaited.size(), kPollMilliseconds);
     for (const int signal : inbox_.take_signals()) pass_on(signal);
     if (options_.wait.cancellation.cancelled() && stop_signal_ == 0) pass_on(SIGTERM);
     for (const wire::Notice& notice : inbox_.take_notices()) hear(notice);
+    servers_.tend();
     // A restart adds to the list.
     for (std::size_t index = 0; index < starts_.size(); ++index) {
       Start& start = starts_[index];
@@ -184,6 +219,8 @@ class Launcher {
 
   void pass_on(int signal) {
     for (const Start& start : starts_) start.child.signal(signal);
+    // Workers that are told to stop need the servers for their last checkpoint.
+    if (signal == SIGTSTP || signal == SIGCONT) servers_.signal(signal);
     if (signal == SIGTSTP) std::raise(SIGSTOP);
     if (signal == SIGINT || signal == SIGTERM || signal == SIGHUP || signal == SIGQUIT) stop_signal_ = signal;
   }
@@ -196,7 +233,9 @@ class Launcher {
   void hear(const wire::Notice& notice) {
     if (notice.has_welcome()) welcome_ = notice.welcome();
     if (notice.has_group()) generation_ = notice.group().generation();
+    if (notice.has_servers()) servers_.hear_addresses(addresses_in(notice.servers()));
     if (notice.has_ended() && !ended_) ended_ = notice.ended();
+    if (ended_) servers_.retire();
     if (notice.has_evicted() || notice.ended().connection_closed()) {
       coordinator_gone_ = true;
       // Workers in the job exit by themselves, unless they are frozen.
@@ -233,6 +272,10 @@ class Launcher {
 
   /// The status of the first worker to fail, leaving out those that the job recovered from.
   [[nodiscard]] int verdict() const {
+    if (starts_.empty())
+      return stop_signal_ != 0                                   ? kSignalled + stop_signal_
+             : ended_ && ended_->cause() == wire::Ended::ORDERLY ? 0
+                                                                 : 1;
     const bool any_succeeded =
         std::ranges::any_of(starts_, [](const Start& start) { return start.status == 0; });
     const auto recovered_from = [&](const Start& start) {
@@ -268,6 +311,8 @@ class Launcher {
   std::optional<wire::Ended> ended_;
   bool coordinator_gone_ = false;
   std::deque<Start> starts_;
+  ServerChildren servers_{std::bind_front(&Launcher::options_for_server, this), [this] { guard_running(); },
+                          log_};
   int ends_ = 0;
   int stop_signal_ = 0;
   /// When those that still run are killed.

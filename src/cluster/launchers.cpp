@@ -2,6 +2,7 @@
 
 #include <charconv>
 #include <cmath>
+#include <map>
 
 #include <nlohmann/json.hpp>
 
@@ -41,6 +42,7 @@ Found from_shoal() {
   const std::optional<int> restarts = environment_count("SHOAL_RESTARTS", 0);
   found->hosted = restarts.has_value();
   found->restarts = restarts.value_or(0);
+  found->server = environment_count("SHOAL_SERVER", 0);
   return found;
 }
 
@@ -67,17 +69,27 @@ Found from_tf_config() {
     for (std::string& host : config.at("cluster").value("worker", Hosts())) hosts.push_back(std::move(host));
     const std::string type = config.at("task").at("type");
     const int index = config.at("task").at("index");
-    const int count = type == "chief"    ? chiefs
-                      : type == "worker" ? static_cast<int>(hosts.size()) - chiefs
-                                         : 0;
-    if (index < 0 || index >= count) {
+    const Hosts servers = config.at("cluster").value("ps", Hosts());
+    const auto workers = static_cast<int>(hosts.size());
+    const std::map<std::string, std::int64_t> counts{
+        {"chief", chiefs}, {"worker", workers - chiefs}, {"ps", std::ssize(servers)}};
+    if (index < 0 || !counts.contains(type) || index >= counts.at(type) || hosts.empty()) {
       fail(
-          "TF_CONFIG makes this process {} {}, which is not among its cluster's chief and workers. Start "
-          "only those.",
+          "TF_CONFIG makes this process {} {}, which is not among its cluster's chief, workers and their ps. "
+          "Start only those.",
           type, index);
     }
-    return Placement{"TF_CONFIG", index + (type == "worker" ? chiefs : 0), static_cast<int>(hosts.size()), 0,
-                     hosts.front()};
+    Placement placement{.launcher = "TF_CONFIG",
+                        .workers = workers,
+                        .coordinator = hosts.front(),
+                        .servers = static_cast<int>(servers.size())};
+    if (type == "ps") {
+      placement.server = index;
+      placement.server_address = servers[index];
+    } else {
+      placement.rank = index + (type == "worker" ? chiefs : 0);
+    }
+    return placement;
   } catch (const nlohmann::json::exception& error) {
     fail(
         R"(TF_CONFIG cannot be read: {}. Write it as {{"cluster": {{"worker": ["host:port", ...]}}, "task": {{"type": "worker", "index": 0}}}}.)",
@@ -135,7 +147,7 @@ std::optional<Placement> find_placement(const distributed::JobOptions& options) 
     fail("{} gives this process rank {} of {} workers. Count ranks from 0.", found->launcher, found->rank,
          found->workers);
   }
-  if (found->workers == 1 && !found->hosted) return std::nullopt;
+  if (found->workers == 1 && !found->hosted && found->servers == 0) return std::nullopt;
   for (const std::string& address : {environment("SHOAL_COORDINATOR"), options.coordinator}) {
     if (!address.empty()) found->coordinator = address;
   }

@@ -22,6 +22,11 @@ struct Placement {
   /// Tells this job from another that came to the same port.
   std::string job{};
   int restarts = 0;
+  /// How many parameter servers the job has, unless its launcher tells the coordinator.
+  int servers = 0;
+  /// Set if this process is one of them. It listens at a free port unless it has an address.
+  std::optional<int> server{};
+  std::string server_address{};
 };
 
 /// This process's place, from `options` and the innermost launcher. Nothing if it runs alone.

@@ -32,6 +32,10 @@ class MembershipClient {
   std::unique_ptr<State> state_;
 };
 
+inline std::vector<std::string> addresses_in(const wire::Servers& servers) {
+  return {servers.addresses().begin(), servers.addresses().end()};
+}
+
 /// Throws JobEnded, or InvalidArgument for bad input.
 [[noreturn]] void throw_ended(const wire::Ended& ended);
 

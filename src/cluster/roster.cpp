@@ -25,6 +25,7 @@ std::string job_version() { return SHOAL_VERSION; }
 Roster::Roster(Outbox& outbox, Options options)
     : outbox_(outbox),
       options_(std::move(options)),
+      servers_(options_.servers),
       next_rank_(options_.workers),
       awaited_(options_.workers) {
   std::random_device random;
@@ -83,12 +84,22 @@ void Roster::end(const std::string& reason, wire::Ended::Cause cause) {
 }
 
 std::string Roster::objection_to(const wire::Hello& hello) const {
-  const std::string who = hello.has_worker() ? fmt::format("rank {}", hello.worker().rank()) : "a launcher";
+  const std::string who = hello.has_worker()   ? fmt::format("rank {}", hello.worker().rank())
+                          : hello.has_server() ? fmt::format("parameter server {}", hello.server().index())
+                                               : "a launcher";
   if (hello.version() != job_version()) {
     return fmt::format("{} runs Shoal {}, but the coordinator runs {}. Use one version on all hosts", who,
                        hello.version(), job_version());
   }
+  if (hello.has_server()) {
+    if (hello.server().index() >= 0 && hello.server().index() < std::ssize(servers_)) return "";
+    return fmt::format("{} is not among the job's {}. Give all the same cluster", who, servers_.size());
+  }
   if (!hello.has_worker()) {
+    if (hello.servers() < 0 || hello.servers() > kMostServers ||
+        (hello.servers() > 0 && options_.workers > 0))
+      return "parameter servers cannot join a job that has begun. Start them with it, and leave --ps out "
+             "here";
     if (options_.nodes == 0 || hello.nodes() == 0 || hello.nodes() == options_.nodes) return "";
     return fmt::format(
         "{} expects {} nodes, but the coordinator expects {}. Pass the same --nodes on all hosts", who,
@@ -120,8 +131,10 @@ void Roster::greet(Id id, const wire::Hello& hello) {
   }
   attendees_[id].hello = hello;
   if (generation_ == 0) min_workers_ = std::max(min_workers_, hello.min_workers());
+  if (hello.has_server()) return admit_server(id);
   if (!hello.has_worker()) return admit_launcher(id);
   workers_by_name_[key_of(hello.worker())] = id;
+  list_servers(id);
   welcome(id, hello.worker().rank());
 }
 
@@ -137,22 +150,46 @@ void Roster::refuse(Id id, const std::string& reason, wire::Ended::Cause cause) 
 void Roster::admit_launcher(Id id) {
   launchers_.push_back(id);
   const auto deal_ranks = [&](Id launcher) {
-    welcome(launcher, std::exchange(next_rank_, next_rank_ + attendees_[launcher].hello->workers()));
+    const wire::Hello& hello = *attendees_[launcher].hello;
+    welcome(launcher, std::exchange(next_rank_, next_rank_ + hello.workers()),
+            static_cast<int>(servers_.size()));
+    servers_.resize(servers_.size() + hello.servers());
   };
   if (options_.workers > 0) return deal_ranks(id);
   if (std::ssize(launchers_) < options_.nodes) return;
   for (const Id launcher : launchers_) options_.workers += attendees_[launcher].hello->workers();
+  if (options_.workers == 0)
+    return end("no host starts a worker. Pass -n 1 or more on one", wire::Ended::BAD_INPUT);
   awaited_ = options_.workers;
   std::ranges::for_each(launchers_, deal_ranks);
 }
 
-void Roster::welcome(Id id, int first_rank) {
+void Roster::admit_server(Id id) {
+  const int index = attendees_[id].hello->server().index();
+  // A new start of a server may be heard of before the end of the last.
+  if (servers_[index]) depart(*servers_[index], Exit::froze);
+  servers_[index] = id;
+  list_servers();
+}
+
+void Roster::list_servers(std::optional<Id> to) {
+  if (servers_.empty()) return;
+  wire::Notice notice;
+  for (const std::optional<Id>& id : servers_)
+    notice.mutable_servers()->add_addresses(id ? attendees_[*id].hello->server().address() : "");
+  for (const auto& [id, attendee] : attendees_) {
+    if (to.value_or(id) == id && attendee.hello && !attendee.is_server()) outbox_.send(id, notice);
+  }
+}
+
+void Roster::welcome(Id id, int first_rank, int first_server) {
   wire::Notice notice;
   wire::Welcome& welcome = *notice.mutable_welcome();
   welcome.set_job_id(job_id_);
   welcome.set_workers(std::max(options_.workers, next_rank_));
   welcome.set_founder(generation_ == 0 && first_rank < options_.workers);
   welcome.set_first_rank(first_rank);
+  welcome.set_first_server(first_server);
   outbox_.send(id, notice);
 }
 
@@ -196,6 +233,10 @@ void Roster::depart(Id id, Exit exit) {
   notice.set_evicted(true);
   if (exit == Exit::froze) outbox_.send(id, notice);
   outbox_.close(id);
+  if (gone.is_server()) {
+    servers_[gone.hello->server().index()].reset();
+    return list_servers();
+  }
   if (!gone.is_worker()) {
     if (std::erase(launchers_, id) > 0 && generation_ == 0 && options_.workers > 0)
       end("a launcher stopped before the job began", wire::Ended::ORDERLY);

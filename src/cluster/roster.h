@@ -33,6 +33,8 @@ class Roster {
     int workers = 0;
     int nodes = 0;
     std::string job{};
+    /// Parameter servers, besides those of the launchers.
+    int servers = 0;
   };
 
   Roster(Outbox& outbox, Options options);
@@ -58,6 +60,7 @@ class Roster {
     bool broke_group = false;
 
     [[nodiscard]] bool is_worker() const { return hello && hello->has_worker(); }
+    [[nodiscard]] bool is_server() const { return hello && hello->has_server(); }
     [[nodiscard]] int rank() const { return hello->worker().rank(); }
   };
 
@@ -65,7 +68,10 @@ class Roster {
   [[nodiscard]] std::string objection_to(const wire::Hello& hello) const;
   void refuse(Id id, const std::string& reason, wire::Ended::Cause cause);
   void admit_launcher(Id id);
-  void welcome(Id id, int first_rank);
+  void admit_server(Id id);
+  /// Tells the workers and launchers, or only `to`.
+  void list_servers(std::optional<Id> to = {});
+  void welcome(Id id, int first_rank, int first_server = 0);
   void wait_for_group(Id id, const wire::Ready& ready);
   void forward(const Attendee& from, const wire::Addresses& addresses);
   void note_exit(Id launcher, const wire::WorkerName& worker);
@@ -83,6 +89,8 @@ class Roster {
   std::map<Id, Attendee> attendees_;
   std::map<std::pair<int, int>, Id> workers_by_name_;
   std::vector<Id> launchers_;
+  /// By index.
+  std::vector<std::optional<Id>> servers_;
   int next_rank_ = 0;
   int min_workers_ = 1;
 
@@ -97,6 +105,9 @@ class Roster {
   bool newcomer_announced_ = false;
   std::optional<wire::Ended> ended_;
 };
+
+/// Of one launcher.
+inline constexpr int kMostServers = 1024;
 
 /// What `Hello.version` has to be.
 std::string job_version();

@@ -1,6 +1,8 @@
 #include "cluster/rpc.h"
 
+#include <algorithm>
 #include <mutex>
+#include <vector>
 
 #include <grpc/support/log.h>
 
@@ -13,7 +15,6 @@ namespace {
 
 /// With this ending, gRPC carries any bytes.
 constexpr const char* kTokenKey = "shoal-token-bin";
-constexpr int kLargestMessage = 1 << 20;
 constexpr int kRetryMilliseconds = 100;
 constexpr int kLongestRetryMilliseconds = 500;
 
@@ -28,10 +29,22 @@ void silence_grpc() {
 void require_token(const NetworkAddress& address, const distributed::Security& security) {
   if (address.is_loopback() || !security.token.empty()) return;
   fail(
-      "the coordinator at {} is open to other hosts, so it needs a token. Set SHOAL_TOKEN to one secret on "
-      "all "
-      "hosts, such as the output of `openssl rand -hex 16`.",
+      "{} is open to other hosts, so it needs a token. Set SHOAL_TOKEN to one secret on all hosts, such as "
+      "the output of `openssl rand -hex 16`.",
       address.text());
+}
+
+/// A process with no call under way reads its sockets only every few seconds, hence `least_patience`.
+std::vector<std::pair<const char*, int>> keepalive_arguments(Keepalive keepalive,
+                                                             distributed::Seconds least_patience) {
+  if (!keepalive) return {};
+  const auto milliseconds = [](distributed::Seconds time) {
+    return static_cast<int>(std::min(time.count() * 1000, 1e9));
+  };
+  return {{GRPC_ARG_KEEPALIVE_TIME_MS, milliseconds(*keepalive / 3)},
+          {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, milliseconds(std::max(*keepalive * 2 / 3, least_patience))},
+          {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+          {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0}};
 }
 
 std::string read_pem(const std::filesystem::path& file, std::string_view content) {
@@ -44,9 +57,7 @@ std::string read_pem(const std::filesystem::path& file, std::string_view content
 std::shared_ptr<grpc::ServerCredentials> server_credentials(const distributed::Security& security) {
   if (security.authority.empty() && security.key.empty()) return grpc::InsecureServerCredentials();
   if (security.certificate.empty() || security.key.empty())
-    fail(
-        "the coordinator needs a certificate and its key for TLS. Set both SHOAL_TLS_CERT and "
-        "SHOAL_TLS_KEY.");
+    fail("listening with TLS needs a certificate and its key. Set both SHOAL_TLS_CERT and SHOAL_TLS_KEY.");
   grpc::SslServerCredentialsOptions options;
   options.pem_key_cert_pairs.push_back(
       {read_pem(security.key, "PRIVATE KEY"), read_pem(security.certificate, "CERTIFICATE")});
@@ -56,7 +67,7 @@ std::shared_ptr<grpc::ServerCredentials> server_credentials(const distributed::S
 }  // namespace
 
 std::unique_ptr<grpc::Server> start_server(grpc::Service& service, NetworkAddress& address,
-                                           const distributed::Security& security) {
+                                           const distributed::Security& security, Keepalive keepalive) {
   silence_grpc();
   require_token(address, security);
   grpc::ServerBuilder builder;
@@ -65,6 +76,8 @@ std::unique_ptr<grpc::Server> start_server(grpc::Service& service, NetworkAddres
   // Otherwise two jobs could listen at one port, and each get some of the other's workers.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.SetMaxReceiveMessageSize(kLargestMessage);
+  for (const auto& [key, value] : keepalive_arguments(keepalive, std::chrono::seconds(20)))
+    builder.AddChannelArgument(key, value);
   builder.RegisterService(&service);
   std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
   if (server) address.port = port;
@@ -82,7 +95,7 @@ bool has_token(const grpc::ServerContextBase& call, const distributed::Security&
 }
 
 std::shared_ptr<grpc::Channel> open_channel(const NetworkAddress& address,
-                                            const distributed::Security& security) {
+                                            const distributed::Security& security, Keepalive keepalive) {
   silence_grpc();
   require_token(address, security);
   grpc::ChannelArguments arguments;
@@ -90,6 +103,8 @@ std::shared_ptr<grpc::Channel> open_channel(const NetworkAddress& address,
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, kRetryMilliseconds);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, kLongestRetryMilliseconds);
+  for (const auto& [key, value] : keepalive_arguments(keepalive, std::chrono::seconds(8)))
+    arguments.SetInt(key, value);
   const std::string target = (address.is_ipv6() ? "ipv6:" : "ipv4:") + address.numeric_text();
   if (security.authority.empty())
     return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);

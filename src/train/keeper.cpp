@@ -42,7 +42,10 @@ void Keeper::begin(const RunState& state) {
   begun_ = true;
   folder_->begin(state.step(), settings_of(options_), options_.log);
   if (saved_step_ > state.step()) saved_step_ = folder_->newest_checkpoint();
-  // The last writer may have died between this step and its line.
+  // The last writer may have died before it wrote these lines.
+  for (const StepReport& report : std::exchange(unwritten_, {})) {
+    if (report.step <= state.step()) folder_->record(report);
+  }
   if (state.is_between_steps()) record(state, false);
   // With a checkpoint from the start, every resume is checked against one, and every failure leaves one.
   if (!lock_->is_inherited() || !saved_step_) save_checkpoint(state);
@@ -58,8 +61,11 @@ void Keeper::mark_unfinished() {
 
 void Keeper::record(const RunState& state, bool is_last) {
   const std::optional<StepReport>& report = state.report();
-  if (report && (report->step % options_.log_every == 0 || is_last || report->validation) && writes())
-    folder_->record(*report);
+  if (!report || (report->step % options_.log_every != 0 && !is_last && !report->validation)) return;
+  if (writes()) return folder_->record(*report);
+  unwritten_.push_back(*report);
+  if (std::ssize(unwritten_) > std::max(options_.servers.snapshot_every, options_.local.steps))
+    unwritten_.pop_front();
 }
 
 void Keeper::save_checkpoint(const RunState& state) {

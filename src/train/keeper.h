@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <deque>
 #include <optional>
 #include <string>
 
@@ -59,6 +60,8 @@ class Keeper {
   std::optional<RunFolder> folder_;
   bool begun_ = false, job_has_folder_ = false;
   std::optional<std::int64_t> saved_step_;
+  /// While another writes: the lines since the workers last met, and maybe more.
+  std::deque<StepReport> unwritten_;
   Clock::time_point saved_at_ = Clock::now();
 };
 

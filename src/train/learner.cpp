@@ -4,18 +4,22 @@
 #include <bit>
 #include <chrono>
 #include <functional>
+#include <set>
 #include <thread>
 #include <utility>
 
 #include "base/fail.h"
 #include "base/numeric.h"
 #include "base/text.h"
+#include "ops/rules.h"
+#include "ops/trace.h"
 #include "shoal/autodiff.h"
 #include "shoal/maps.h"
 #include "shoal/math.h"
 #include "shoal/processes.h"
 #include "shoal/random.h"
 #include "train/objective.h"
+#include "train/sparse_rows.h"
 
 namespace shoal::detail {
 namespace {
@@ -86,7 +90,8 @@ Learner::Learner(const FlatModel& model, Objective objective, optim::Optimizer o
       rounding_(rounding_of(options)),
       sum_(std::bind_front(&Learner::differentiate, this), sharding_),
       update_(std::bind_front(&Learner::updated, this),
-              Jit({.donate_argnums = {0}, .devices = options.devices, .wait = {options.wait.timeout}})) {
+              Jit({.donate_argnums = {0}, .devices = options.devices, .wait = {options.wait.timeout}})),
+      embedding_rows_(std::bind_front(&Learner::embedding_rows, this), Jit({.devices = options.devices})) {
   assign_roles(options.frozen);
   const optim::State state = optimizer_.init(name_parameters(pick(variables_.model, parameters_)));
   optimizer_paths_ = tree_paths(state);
@@ -188,9 +193,10 @@ double Learner::Sums::mean_loss() const {
   return loss.item<double>() / (counted == 0 ? 1 : counted);
 }
 
-Learner::Sums Learner::sum_rows(const Differentiate& sum, std::int64_t step, RowRange rows) {
+Learner::Sums Learner::sum_rows(const Differentiate& sum, const Arrays& leaves, std::int64_t step,
+                                RowRange rows) {
   const std::thread::id caller = std::this_thread::get_id();
-  return sum.over_rows(variables_.model, rows.end - rows.begin, [&](RowRange part) {
+  return sum.over_rows(leaves, rows.end - rows.begin, [&](RowRange part) {
     const auto start = std::chrono::steady_clock::now();
     Shard shard = load(step, {rows.begin + part.begin, rows.begin + part.end});
     if (std::this_thread::get_id() == caller)
@@ -199,18 +205,54 @@ Learner::Sums Learner::sum_rows(const Differentiate& sum, std::int64_t step, Row
   });
 }
 
-Learner::Sums Learner::sums(std::int64_t step) { return sum_rows(sum_, step, {0, batches_.length(step)}); }
+Learner::Sums Learner::sums(std::int64_t step) {
+  return sum_rows(sum_, leaves(), step, {0, batches_.length(step)});
+}
 
 Learner::Sums Learner::own_sums(std::int64_t step) {
+  return sums_at(leaves(), step, even_part(process_index(), process_count(), batches_.length(step)));
+}
+
+Learner::Sums Learner::sums_at(const Arrays& leaves, std::int64_t step, RowRange rows) {
   const int workers = process_count();
   ShardSumOptions own = sharding_;
   own.shards = ceil_div(own.shards, workers);
   own.this_process_only = true;
   const Differentiate& sum =
       own_sums_.try_emplace(workers, std::bind_front(&Learner::differentiate, this), own).first->second;
-  const RowRange rows = even_part(process_index(), workers, batches_.length(step));
-  if (rows.begin < rows.end) return sum_rows(sum, step, rows);
-  return tree_map(zeros_like, sum_rows(sum, step, {0, 1}));
+  if (rows.begin < rows.end) return sum_rows(sum, leaves, step, rows);
+  return tree_map(zeros_like, sum_rows(sum, leaves, step, {0, 1}));
+}
+
+NamedArrays Learner::embedding_rows(const Shard& shard) const {
+  const Closure loss = trace(types_of(leaves()), [&](const Arrays& before) {
+    Arrays after = before;
+    const nn::Loss result = compute_loss(objective_, after, shard.examples, pass_for(shard));
+    return joined({result.sum, result.count}, pick(after, state_));
+  });
+  const Arrays rows = rows_taken(*loss.graph, leaves().size(), loss.captures);
+  NamedArrays named;
+  for (const std::size_t leaf : parameters_) {
+    if (rows[leaf].defined()) named[std::to_string(leaf)] = rows[leaf];
+  }
+  return named;
+}
+
+Learner::RowsByLeaf Learner::rows_read(std::int64_t step, RowRange rows) const {
+  RowsByLeaf read;
+  if (!has_embeddings_.value_or(true) || rows.begin == rows.end) return read;
+  for (const auto& [name, indices] : embedding_rows_(load(step, rows))) {
+    const std::size_t leaf = std::stoul(name);
+    const std::int64_t count = leaves()[leaf].shape(0);
+    std::set<std::int32_t> distinct;
+    for (const std::int32_t index : indices.to_vector<std::int32_t>()) {
+      if (index >= -count && index < count)
+        distinct.insert(static_cast<std::int32_t>((index + count) % count));
+    }
+    read[leaf].assign(distinct.begin(), distinct.end());
+  }
+  has_embeddings_ = !read.empty();
+  return read;
 }
 
 void Learner::apply(const Sums& sums) { variables_ = update_(variables_, sums); }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,8 @@ class Learner {
   };
 
   using Positions = std::vector<std::size_t>;
+  /// Sorted and distinct.
+  using RowsByLeaf = std::map<std::size_t, std::vector<std::int32_t>>;
 
   /// `options.shards` is positive. The model's arrays are copied, never donated.
   Learner(const FlatModel& model, Objective objective, optim::Optimizer optimizer,
@@ -43,6 +46,10 @@ class Learner {
   [[nodiscard]] Sums sums(std::int64_t step);
   /// Over this worker's even part of that batch, with no exchange.
   [[nodiscard]] Sums own_sums(std::int64_t step);
+  /// The same over any rows of it, and for other weights.
+  [[nodiscard]] Sums sums_at(const Arrays& leaves, std::int64_t step, RowRange rows);
+  /// For the parameters that are embeddings and nothing else: the only rows that those sums depend on.
+  [[nodiscard]] RowsByLeaf rows_read(std::int64_t step, RowRange rows) const;
   /// Takes the optimizer's step. It cannot be cancelled, since it writes over the weights.
   void apply(const Sums& sums);
 
@@ -61,6 +68,13 @@ class Learner {
   // Between the model's leaves and their paths.
   [[nodiscard]] NamedArrays name_leaves(const Arrays& leaves) const;
   [[nodiscard]] Arrays select_leaves(const NamedArrays& weights) const;
+
+  // The model's leaves and then the optimizer's, for steps that are taken elsewhere.
+  [[nodiscard]] Arrays variables() const { return tree_leaves(variables_); }
+  [[nodiscard]] Arrays updated_variables(const Arrays& variables, const Sums& sums) const {
+    return tree_leaves(updated(tree_unflatten(variables_, variables), sums));
+  }
+  void set_variables(Arrays variables) { variables_ = tree_unflatten(variables_, std::move(variables)); }
 
   void set_leaves(Arrays leaves) { variables_.model = std::move(leaves); }
   /// Takes the arrays over. Throws, naming the difference, unless they are built like the present ones.
@@ -91,7 +105,10 @@ class Learner {
   [[nodiscard]] Shard load(std::int64_t step, RowRange rows) const;
   [[nodiscard]] nn::Pass pass_for(const Shard& shard) const;
   [[nodiscard]] Sums differentiate(const Arrays& model, const Shard& shard) const;
-  [[nodiscard]] Sums sum_rows(const Differentiate& sum, std::int64_t step, RowRange rows);
+  [[nodiscard]] Sums sum_rows(const Differentiate& sum, const Arrays& leaves, std::int64_t step,
+                              RowRange rows);
+  /// By the position of the leaf, written out.
+  [[nodiscard]] NamedArrays embedding_rows(const Shard& shard) const;
   /// Rounded gradients count in these, which brings their sum near their mean, and so into the range of f16.
   [[nodiscard]] double rounding_unit() const;
   [[nodiscard]] Variables updated(Variables variables, const Sums& sums) const;
@@ -110,6 +127,9 @@ class Learner {
   std::map<int, Differentiate> own_sums_;
   double input_seconds_ = 0;
   Transformed<std::function<Variables(const Variables&, const Sums&)>, Jit> update_;
+  Transformed<std::function<NamedArrays(const Shard&)>, Jit> embedding_rows_;
+  /// Unset until it is known.
+  mutable std::optional<bool> has_embeddings_;
 };
 
 /// Arrays with the same values, which donating the originals leaves alone.

@@ -8,7 +8,7 @@
 #include "base/log.h"
 #include "runtime/backend.h"
 #include "train/batches.h"
-#include "train/strategy.h"
+#include "train/server_strategy.h"
 
 namespace shoal {
 namespace detail {
@@ -27,6 +27,7 @@ Settings strategy_settings(const TrainerOptions& options) {
   if (options.compress != "none") settings["compress"] = options.compress;
   if (options.strategy == "sync") return settings;
   settings["strategy"] = options.strategy;
+  if (uses_servers(options)) return settings;
   settings["local-steps"] = options.local.steps;
   settings["outer-lr"] = options.local.outer_lr;
   settings["outer-momentum"] = options.local.outer_momentum;
@@ -101,6 +102,12 @@ Settings settings_of(const TrainerOptions& options) {
   if (options.patience > 0) settings["patience"] = options.patience;
   settings.merge(strategy_settings(options));
   if (options.bucket_bytes != TrainerOptions().bucket_bytes) settings["bucket-bytes"] = options.bucket_bytes;
+  if (uses_servers(options)) {
+    if (options.servers.max_staleness >= 0) settings["max-staleness"] = options.servers.max_staleness;
+    settings["backups"] = std::int64_t{options.servers.backups};
+    settings["replicas"] = std::int64_t{options.servers.replicas};
+    settings["snapshot-every"] = options.servers.snapshot_every;
+  }
   if (!options.balance) settings["balance"] = false;
   return settings;
 }

@@ -121,7 +121,8 @@ void RunFolder::begin(std::int64_t step, const Settings& settings, const Log& lo
 }
 
 void RunFolder::record(const StepReport& report) {
-  if (report.step <= std::exchange(recorded_, report.step)) return;
+  if (report.step <= recorded_) return;
+  recorded_ = report.step;
   Json line = {
       {"step", report.step}, {"loss", report.loss}, {"epoch", report.epoch}, {"examples", report.examples}};
   if (report.validation) add_validation(line, *report.validation);
@@ -155,6 +156,11 @@ void RunFolder::save_summary(const TrainingSummary& summary) {
   object["input_seconds"] = summary.input_seconds;
   object["compute_seconds"] = summary.compute_seconds;
   object["waiting_seconds"] = summary.waiting_seconds;
+  if (summary.servers) {
+    object["staleness"] = summary.servers->staleness;
+    object["late_gradients"] = summary.servers->late_gradients;
+    object["lost_updates"] = summary.servers->lost_updates;
+  }
   replace_file(path_ / kSummary, object.dump(2) + '\n');
   finished_ = true;
 }

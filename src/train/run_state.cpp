@@ -58,7 +58,14 @@ double RunState::train(bool validates) {
 void RunState::merge() {
   strategy_->merge();
   needs_merge_ = false;
-  workers_.reset();
+  if (has_worker_state(options_)) workers_.reset();
+}
+
+void RunState::retreat_to_held() {
+  const std::int64_t held = strategy_->steps_held(step_);
+  if (held == std::exchange(step_, held)) return;
+  needs_merge_ = needs_validation_ = false;
+  report_.reset();
 }
 
 void RunState::finish_validation(const std::optional<Evaluation>& validation) {
@@ -85,7 +92,11 @@ NamedArrays RunState::own_part() const {
   return own;
 }
 
-bool RunState::can_checkpoint() const { return !needs_merge_ && (workers_ || process_count() == 1); }
+bool RunState::needs_gathering() const { return !needs_merge_ && !workers_ && process_count() > 1; }
+
+bool RunState::can_checkpoint() const {
+  return !needs_merge_ && !needs_gathering() && strategy_->steps_held(step_) == step_;
+}
 
 void RunState::gather_workers() {
   const NamedArrays all = distributed::all_gather(own_part(), options_.wait);

@@ -45,9 +45,13 @@ class RunState {
   [[nodiscard]] bool stopped() const { return stopped_; }
   void set_stopped(bool stopped) { stopped_ = stopped; }
 
-  /// Whether `checkpoint` would be whole, without `gather_workers` first. It is the same on all workers.
+  /// Whether `checkpoint` would be whole. It is the same on all workers.
   [[nodiscard]] bool can_checkpoint() const;
+  /// Whether that takes `gather_workers` first.
+  [[nodiscard]] bool needs_gathering() const;
   void gather_workers();
+  /// For a run that has to end: gives up the steps that only parameter servers hold.
+  void retreat_to_held();
   [[nodiscard]] Checkpoint checkpoint() const;
   /// Throws InvalidArgument if it is of another model or optimizer. Call `take_own_part` next.
   void restore(const Checkpoint& checkpoint);

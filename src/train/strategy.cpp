@@ -7,6 +7,7 @@
 #include "runtime/process_group.h"
 #include "shoal/distributed.h"
 #include "shoal/math.h"
+#include "train/server_strategy.h"
 
 namespace shoal::detail {
 namespace {
@@ -125,14 +126,22 @@ class Local final : public Strategy {
 
 std::unique_ptr<Strategy> Strategy::make(Learner& learner, const TrainerOptions& options,
                                          std::int64_t total_steps) {
+  if (uses_servers(options)) return make_server_strategy(learner, options, total_steps);
   if (options.strategy == "local") return std::make_unique<Local>(learner, options, total_steps);
   return std::make_unique<Synchronous>(learner, options);
 }
 
 void check_strategy(const TrainerOptions& options) {
-  if (options.strategy != "sync" && options.strategy != "local")
-    fail("strategy is \"{}\". Choose sync or local.", options.strategy);
-  Compression::parse(options.compress);
+  if (options.strategy != "sync" && options.strategy != "local" && !uses_servers(options))
+    fail("strategy is \"{}\". Choose sync, local, ps-async or ps-sync.", options.strategy);
+  if (Compression::parse(options.compress).kind == Compression::Kind::powersgd && uses_servers(options))
+    fail("PowerSGD needs all workers in each step, which {} does not have. Use fp16, bf16 or topk.",
+         options.strategy);
+  const ParameterServerOptions& servers = options.servers;
+  if (servers.backups < 0) fail("the number of backup workers is {}. Use 0 or more.", servers.backups);
+  if (servers.replicas != 1 && servers.replicas != 2)
+    fail("the number of replicas is {}. Use 1 or 2.", servers.replicas);
+  if (servers.snapshot_every < 1) fail("snapshot_every is {}. Use 1 or more.", servers.snapshot_every);
   const LocalOptions& local = options.local;
   if (local.steps < 1) fail("the number of local steps is {}. Use 1 or more.", local.steps);
   if (!std::isfinite(local.outer_lr) || local.outer_lr <= 0)
@@ -142,7 +151,8 @@ void check_strategy(const TrainerOptions& options) {
 }
 
 bool has_worker_state(const TrainerOptions& options) {
-  return options.strategy == "local" || Compression::parse(options.compress).has_feedback();
+  return options.strategy == "local" ||
+         (!uses_servers(options) && Compression::parse(options.compress).has_feedback());
 }
 
 }  // namespace shoal::detail

@@ -11,7 +11,7 @@ namespace shoal::detail {
 /// How the workers of a job combine their work on a Learner.
 class Strategy {
  public:
-  /// The one that `options` name. It refers to `learner`.
+  /// The one that `options` name. It refers to them, and to `learner`.
   static std::unique_ptr<Strategy> make(Learner& learner, const TrainerOptions& options,
                                         std::int64_t total_steps);
 
@@ -28,10 +28,14 @@ class Strategy {
   [[nodiscard]] virtual bool meets_after(std::int64_t /*steps*/) const { return true; }
   /// Whether each worker changes its weights on its own, so that a meeting takes a `merge`.
   [[nodiscard]] virtual bool drifts() const { return false; }
+  /// How many of that many steps the Learner holds. The others are on servers until the next `merge`.
+  [[nodiscard]] virtual std::int64_t steps_held(std::int64_t steps) const { return steps; }
   /// It changes nothing if it throws.
   virtual void merge() {}
   /// The weights at the last meeting.
   [[nodiscard]] virtual Arrays common_leaves() const = 0;
+
+  virtual void summarize(TrainingSummary& /*summary*/) const {}
 
   StrategyState state;
 };

@@ -52,18 +52,20 @@ std::vector<float> end_to_end(const Arrays& arrays) {
 
 }  // namespace
 
+std::pair<Array, Array> take_largest(std::vector<float>& flat, double fraction) {
+  const std::vector<std::uint32_t> places =
+      largest(flat, static_cast<std::size_t>(std::ceil(fraction * static_cast<double>(flat.size()))));
+  std::vector<float> values;
+  for (const std::uint32_t place : places) values.push_back(std::exchange(flat[place], 0));
+  return {array(places), array(values)};
+}
+
 CompressedSum top_k_sum(double fraction, const WaitLimit& wait) {
   return [fraction, wait](const Arrays& own, StrategyState& state) {
     std::vector<float> flat = end_to_end(own);
     if (state.own.contains(kResidual))
       std::ranges::transform(flat, state.own[kResidual].to_vector<float>(), flat.begin(), std::plus());
-    const std::vector<std::uint32_t> places =
-        largest(flat, static_cast<std::size_t>(std::ceil(fraction * static_cast<double>(flat.size()))));
-    std::vector<float> values;
-    for (const std::uint32_t place : places) values.push_back(std::exchange(flat[place], 0));
-
-    const auto [all_places, all_values] =
-        distributed::all_gather(std::pair{array(places), array(values)}, wait);
+    const auto [all_places, all_values] = distributed::all_gather(take_largest(flat, fraction), wait);
     Array residual = array(flat);
     std::ranges::fill(flat, 0);
     const std::vector<float> terms = all_values.to_vector<float>();

@@ -73,8 +73,7 @@ class FlatTrainer::State final : private Replica {
   }
 
   void save_checkpoint() {
-    while (keeper_.job_has_folder() && !run_->needs_merge() && !run_->can_checkpoint())
-      attempt([&] { run_->gather_workers(); });
+    while (keeper_.job_has_folder() && run_->needs_gathering()) attempt([&] { run_->gather_workers(); });
     keeper_.save_checkpoint(*run_);
   }
 
@@ -165,9 +164,11 @@ class FlatTrainer::State final : private Replica {
     try {
       return lockstep_->attempt(round);
     } catch (const Cancelled&) {
+      run_->retreat_to_held();
       keeper_.save_checkpoint(*run_);
       fail<Cancelled>("Training stopped after step {}.{}", run_->step(), keeper_.what_is_kept());
     } catch (const JobEnded& end) {
+      run_->retreat_to_held();
       keeper_.save_checkpoint(*run_);
       fail<JobEnded>("{}{} Start the job again with --resume.", end.what(), keeper_.what_is_kept());
     }
@@ -213,7 +214,7 @@ class FlatTrainer::State final : private Replica {
   }
 
   void save_together() {
-    if (keeper_.job_has_folder() && !run_->can_checkpoint()) run_->gather_workers();
+    if (keeper_.job_has_folder() && run_->needs_gathering()) run_->gather_workers();
     keeper_.save_checkpoint(*run_);
   }
 
@@ -274,6 +275,7 @@ class FlatTrainer::State final : private Replica {
     summary.input_seconds = learner.input_seconds();
     summary.waiting_seconds = waiting_seconds_;
     summary.compute_seconds = std::max(0.0, step_seconds_ - summary.input_seconds - waiting_seconds_);
+    run_->strategy().summarize(summary);
     keeper_.save_results(weights, summary);
     written = summary;
     // If a writer has died meanwhile, another takes its place.

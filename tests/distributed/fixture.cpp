@@ -15,6 +15,7 @@ namespace shoal::test {
 std::unique_ptr<Process> Job::start(const std::string& line, const Words& more) const {
   Words all = words(line);
   std::ranges::replace(all, std::string("shoal"), std::string(SHOAL_COMMAND));
+  std::ranges::replace(all, std::string("client"), std::string(TEST_CLIENT));
   std::ranges::replace(all, std::string("worker"), std::string(TEST_WORKER));
   all.insert(all.end(), more.begin(), more.end());
   return std::make_unique<Process>(folder.path(), Program{all});
@@ -63,8 +64,8 @@ double Job::summary(const std::string& key, const std::string& run) const {
   return ::testing::AssertionSuccess();
 }
 
-std::vector<pid_t> Job::processes_of(Process& launcher, int rank) {
-  const std::string lead = "[launch] Rank " + std::to_string(rank) + " is process ";
+std::vector<pid_t> Job::processes_of(Process& launcher, int rank, const std::string& role) {
+  const std::string lead = "[launch] " + role + " " + std::to_string(rank) + " is process ";
   await_log(launcher, lead);
   std::vector<pid_t> processes;
   for (const std::string& line : lines_of(launcher.log())) {

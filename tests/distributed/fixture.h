@@ -12,10 +12,10 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
-/// Runs jobs of `shoal` and of `worker`, which is programs/worker.cpp.
+/// Runs jobs of `shoal` and of those in programs/.
 class Job : public Command {
  protected:
-  /// In `line`, the words "shoal" and "worker" stand for those programs. `more` may hold spaces.
+  /// In `line`, the words "shoal", "worker" and "client" stand for those programs. `more` may hold spaces.
   [[nodiscard]] std::unique_ptr<Process> start(const std::string& line, const Words& more = {}) const;
   /// Expects `status`.
   Outcome complete(const std::string& line, int status = 0, const Words& more = {}) const;
@@ -35,7 +35,7 @@ class Job : public Command {
                                                                bool metrics = true) const;
 
   /// Of every start of `rank`, from the launcher's log.
-  static std::vector<pid_t> processes_of(Process& launcher, int rank);
+  static std::vector<pid_t> processes_of(Process& launcher, int rank, const std::string& role = "Rank");
   static std::string coordinator_of(Process& launcher);
   /// A zombie counts as gone.
   static bool is_gone(pid_t process);

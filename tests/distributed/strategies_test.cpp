@@ -83,7 +83,8 @@ TEST_F(Strategies, BadSettingsAreRefused) {
   const std::string train = "shoal train mlp --data images --steps 2 --out run ";
   for (const std::string kind : {"zip", "topk", "topk:0", "topk:2", "topk:nan", "powersgd:1.5", "powersgd:"})
     EXPECT_THAT(complete(train + "--compress " + kind, 2).err, HasSubstr("Choose none, fp16"));
-  EXPECT_THAT(complete(train + "--strategy gossip", 2).err, HasSubstr("Choose sync or local"));
+  EXPECT_THAT(complete(train + "--strategy gossip", 2).err,
+              HasSubstr("Choose sync, local, ps-async or ps-sync"));
   EXPECT_THAT(complete(train + "--local-steps 4", 2).err, HasSubstr("--strategy local"));
   EXPECT_THAT(complete(train + "--strategy local --outer-momentum 1", 2).err, HasSubstr("below 1"));
   complete(train + "--compress bf16");

@@ -5,8 +5,9 @@ if(NOT SHOAL_FUZZ_LIBRARY)
 endif()
 
 set(layers shoal_data shoal_data_pipeline shoal_data_images shoal_data_tabular)
-add_executable(fuzzer fuzzer.cpp ../input/parsers.cpp
+add_executable(fuzzer fuzzer.cpp ../input/parsers.cpp ../flow/graph_parser.cpp
+  ${PROJECT_SOURCE_DIR}/src/remote/graph_codec.cpp ${PROJECT_SOURCE_DIR}/src/remote/graph_check.cpp
   ${PROJECT_SOURCE_DIR}/src/train/checkpoint.cpp ${PROJECT_SOURCE_DIR}/src/train/run_folder.cpp)
 target_include_directories(fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-target_link_libraries(fuzzer PRIVATE ${layers} shoal_train_headers ZLIB::ZLIB ${SHOAL_FUZZ_LIBRARY})
+target_link_libraries(fuzzer PRIVATE ${layers} shoal_train_headers shoal_session_protocol ZLIB::ZLIB ${SHOAL_FUZZ_LIBRARY})
 target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)

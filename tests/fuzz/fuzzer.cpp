@@ -1,9 +1,10 @@
-// fuzzer [--parser=NAME CORPUS LIBFUZZER-FLAGS...]: fuzzes one parser of input/parsers.h, or lists them all.
+// fuzzer [--parser=NAME CORPUS LIBFUZZER-FLAGS...]: fuzzes one parser, or lists them all.
 
 #include <cstdint>
 #include <cstdlib>
 #include <iostream>
 
+#include "flow/graph_parser.h"
 #include "input/parsers.h"
 #include "support/files.h"
 
@@ -19,7 +20,8 @@ const shoal::test::Parser* chosen = nullptr;
 }  // namespace
 
 extern "C" int LLVMFuzzerInitialize(int* count, char*** words) {
-  static const auto parsers = shoal::test::all_parsers(scratch().path());
+  static auto parsers = shoal::test::all_parsers(scratch().path());
+  parsers["graph"] = shoal::test::graph_parser(scratch().path());
   constexpr std::string_view kFlag = "--parser=";
   const std::string first = *count > 2 ? (*words)[1] : "";
   if (!first.starts_with(kFlag) || !parsers.contains(first.substr(kFlag.size()))) {

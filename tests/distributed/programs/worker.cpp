@@ -1,6 +1,6 @@
 // A user's program on the public API, with faults on request.
 //
-// Usage: test_worker train|loop|sizes|extra|leave|throw [KEY=VALUE]...
+// Usage: test_worker train|embed|loop|sizes|extra|leave|throw [KEY=VALUE]...
 // In a value, % stands for the rank.
 
 #include <csignal>
@@ -66,21 +66,19 @@ nn::Loss loss(Classifier& model, const Points& batch, nn::Pass& pass) {
 }
 
 /// Trains for `steps`, or until the file "stop" appears.
-void train(const Arguments& arguments) {
+template <class Model, class Loss, class Batch>
+void fit(const Arguments& arguments, const Model& model, const Loss& objective,
+         const optim::Optimizer& optimizer, const Batch& training, const Batch& validation,
+         int validate_every) {
   const StopSignals signals;
-  data::Source<Points> source = data::from_arrays(points(1 + arguments.own("data"), 200));
+  data::Source<Batch> source = data::from_arrays(training);
   std::atomic<std::int64_t> shards_read = 0;
   source.read = [&, read = source.read](data::Indices indices) {
     ++shards_read;
     std::this_thread::sleep_for(arguments.own("slow") * 1ms);
     return read(indices);
   };
-  const int width = arguments.number("width", 32);
-  const Classifier model{nn::Dense::init(random::key(2 + arguments.own("weights")), 16, width),
-                         nn::Dense::init(random::key(3), width, 2),
-                         nn::BatchNorm::init(width),
-                         {.rate = 0.1}};
-  Trainer trainer(model, loss, optim::adamw(0.003 * (1 + arguments.own("rate"))), source,
+  Trainer trainer(model, objective, optimizer, source,
                   {.batch = 48,
                    .shards = arguments.number("shards", 6),
                    .steps = arguments.number("steps", 1'000'000),
@@ -88,13 +86,15 @@ void train(const Arguments& arguments) {
                    .out = arguments.text("out", "run"),
                    .resume = arguments.number("resume") != 0,
                    .checkpoint_every = arguments.number("save"),
-                   .eval_every = 7,
+                   .eval_every = arguments.number("validate", validate_every),
                    .patience = arguments.number("patience"),
                    .wait = {.cancellation = signals.token()},
                    .strategy = arguments.text("strategy", "sync"),
                    .local = {arguments.number("local", 4), arguments.number("outer") != 0 ? 0.7 : 1,
                              arguments.number("outer") != 0 ? 0.5 : 0},
-                   .compress = arguments.text("compress", "none")});
+                   .compress = arguments.text("compress", "none"),
+                   .servers = {arguments.number("staleness", -1), arguments.number("backups"),
+                               arguments.number("replicas", 1), arguments.number("snapshot", 200)}});
   std::ofstream("in-step-" + std::to_string(::getpid())).put('\n');
   trainer.on_step([&](const StepReport& report) {
     if (report.step == arguments.own("die")) std::raise(SIGKILL);
@@ -102,8 +102,28 @@ void train(const Arguments& arguments) {
     if (report.step == arguments.own("pause")) std::this_thread::sleep_for(2500ms);
     if (process_index() == 0 && std::filesystem::exists("stop")) trainer.stop();
   });
-  trainer.fit(data::from_arrays(points(9, 100)));
+  trainer.fit(data::from_arrays(validation));
   std::cerr << "read " << shards_read << " shards\n";
+}
+
+void train(const Arguments& arguments) {
+  const int width = arguments.number("width", 32);
+  const Classifier model{nn::Dense::init(random::key(2 + arguments.own("weights")), 16, width),
+                         nn::Dense::init(random::key(3), width, 2),
+                         nn::BatchNorm::init(width),
+                         {.rate = 0.1}};
+  fit(arguments, model, loss, optim::adamw(0.003 * (1 + arguments.own("rate"))),
+      points(1 + arguments.own("data"), 200), points(9, 100), 7);
+}
+
+/// The loss is linear, so the weights show how often each example was trained on, in whatever order.
+void embed(const Arguments& arguments) {
+  const int rows = arguments.number("rows", 1 << 16);
+  const auto linear = [](const nn::Embedding& model, const Array& ids) {
+    return nn::Loss{sum(model(ids)), full({}, ids.size())};
+  };
+  const Array ids = random::randint(random::key(1), {480}, 0, rows);
+  fit(arguments, nn::Embedding{zeros({rows, 16})}, linear, optim::sgd(1), ids, ids, 0);
 }
 
 /// A loop of one's own.
@@ -142,7 +162,10 @@ int main(int count, char** words) {
     distributed::initialize();
     const std::string task = words[1];
     const Arguments arguments(std::span(words, count).subspan(2));
-    task == "train" ? train(arguments) : task == "loop" ? loop(arguments) : misbehave(task);
+    task == "train"   ? train(arguments)
+    : task == "embed" ? embed(arguments)
+    : task == "loop"  ? loop(arguments)
+                      : misbehave(task);
   } catch (const Error& error) {
     std::cerr << std::string(error.what()) + '\n';
     return dynamic_cast<const InvalidArgument*>(&error) != nullptr ? 2 : 1;

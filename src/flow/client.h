@@ -1,0 +1,47 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "base/waiting.h"
+#include "flow/blueprint.h"
+
+namespace shoal::detail {
+
+/// What stands behind a flow::Session. For each run it finds the graph's variant, which it gives its master
+/// once.
+class Client {
+ public:
+  using Port = Blueprint::Port;
+  using Connect = std::function<std::shared_ptr<Runner>(const WaitLimit&)>;
+
+  /// `connect` is called now, and again after the master is lost.
+  Client(std::shared_ptr<Blueprint> blueprint, Connect connect, WaitLimit wait, Log log);
+
+  Values run(const std::vector<Port>& fetches, const flow::Feeds& feeds,
+             const std::optional<WaitLimit>& limit);
+  std::shared_ptr<Runner> master(const WaitLimit& limit);
+
+  [[nodiscard]] const Blueprint& blueprint() const { return *blueprint_; }
+  [[nodiscard]] const WaitLimit& wait() const { return wait_; }
+
+ private:
+  using Given = std::map<Port, data::Value>;
+
+  [[nodiscard]] Given take_feeds(const flow::Feeds& feeds, Extents& extents) const;
+  Values execute(const Variant& variant, const std::vector<Port>& fetches, const Given& given,
+                 const WaitLimit& limit);
+
+  std::shared_ptr<Blueprint> blueprint_;
+  Connect connect_;
+  WaitLimit wait_;
+  Log log_;
+  /// Guards the rest.
+  Turnstile turnstile_;
+  std::shared_ptr<Runner> master_;
+  std::map<const Variant*, std::uint64_t> graphs_;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,92 @@
+#include "remote/graph_check.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "flow/host_op.h"
+#include "ops/rules.h"
+#include "ops/trace.h"
+
+namespace shoal::detail {
+namespace {
+
+bool is_compilable(const Type& type) { return type.kind == Type::Kind::numeric && !has_unknown_extent(type); }
+
+void check_constant(const Node& node, const Type& type) {
+  const Attribute* value = node.attributes.find("value");
+  const auto* blob = std::get_if<Blob>(value);
+  const bool is_number = std::get_if<double>(value) != nullptr || std::get_if<std::int64_t>(value) != nullptr;
+  if (blob != nullptr ? blob->size != type.bytes() : !is_number || type.rank() != 0)
+    fail("the graph is malformed: a constant does not have the elements of {}.", to_string(type));
+}
+
+Types checked_types(const Graph& graph, const Node& node, const Types& inputs, bool nested) {
+  if (node.outputs.empty() && !nested) fail("the graph is malformed: {} has no result.", node.op);
+  if (is_host_op(node)) {
+    if (nested) fail("the graph is malformed: it has {} inside a loop or a branch.", node.op);
+    find_host_op(node.op);
+    DeviceName::parse(node.annotation.device);
+    return graph.types(node.outputs);
+  }
+  if (!std::ranges::all_of(inputs, is_compilable) ||
+      !std::ranges::all_of(graph.types(node.outputs), is_compilable))
+    fail("the graph is malformed: {} takes only numbers of known shapes.", node.op);
+  const Op& op = find_op(node.op);
+  if (!op.accepts)
+    fail("a server does not run {}. Spread the work with device scopes, and not with pmap.", node.op);
+  if (!op.accepts(node.attributes, inputs))
+    fail("the graph is malformed: {}{} cannot take ({}).", node.op, to_string(node.attributes),
+         to_string(inputs));
+  Types outputs = op.infer(node.attributes, inputs);
+  if (node.op == kConstantOp) check_constant(node, outputs.front());
+  return outputs;
+}
+
+/// With the nodes run in order. It is a double, so that no sum overflows.
+double peak_bytes(const Graph& graph) {
+  std::vector<std::size_t> reads_left(graph.value_count());
+  for (const Node& node : graph.nodes()) {
+    for (const ValueId input : node.inputs) ++reads_left[input];
+  }
+  for (const ValueId output : graph.outputs()) ++reads_left[output];
+  const auto bytes = [&](ValueId value) { return static_cast<double>(known_bytes(graph.type(value))); };
+  double live = 0;
+  for (const ValueId input : graph.inputs()) live += bytes(input);
+  double peak = live;
+  for (const Node& node : graph.nodes()) {
+    double within = 0;
+    for (const GraphPtr& nested : nested_graphs(node.attributes)) within += peak_bytes(*nested);
+    if (node.op == kVariableOp)
+      live += static_cast<double>(std::max<std::int64_t>(node.attributes.integer("bytes"), 0));
+    for (const ValueId output : node.outputs) live += bytes(output);
+    peak = std::max(peak, live + within);
+    for (const ValueId output : node.outputs) live -= reads_left[output] == 0 ? bytes(output) : 0;
+    for (const ValueId input : node.inputs) live -= --reads_left[input] == 0 ? bytes(input) : 0;
+  }
+  return peak;
+}
+
+}  // namespace
+
+void check_graph(const Graph& graph, bool nested, std::int64_t max_bytes) {
+  for (const Type& input : graph.input_types()) {
+    if (nested ? !is_compilable(input) : input.kind == Type::Kind::resource)
+      fail("the graph is malformed: it cannot take {} as an input.", to_string(input));
+  }
+  for (const Node& node : graph.nodes()) {
+    const Types types = checked_types(graph, node, graph.types(node.inputs), nested);
+    if (!all_match(types, graph.types(node.outputs))) {
+      fail("the graph is malformed: {} gives ({}), but is declared to give ({}).", node.op, to_string(types),
+           to_string(graph.types(node.outputs)));
+    }
+  }
+  constexpr double kMebibyte = 1 << 20;
+  if (const double peak = peak_bytes(graph); peak > static_cast<double>(max_bytes)) {
+    fail(
+        "the graph holds {:.1f} MiB at a time, and this server allows {:.1f}. Make it smaller, or raise "
+        "--max-memory.",
+        peak / kMebibyte, static_cast<double>(max_bytes) / kMebibyte);
+  }
+}
+
+}  // namespace shoal::detail

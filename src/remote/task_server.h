@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "shoal/session.h"
+
+namespace shoal::detail {
+
+/// What stands behind a flow::Server, and behind a job's parameter server.
+class TaskServer {
+ public:
+  /// Listens at `address`, whose port may be 0. `name` is "/job:ps/task:0".
+  static std::unique_ptr<TaskServer> start(const DeviceName& name, const std::string& address,
+                                           const flow::ServerOptions& options);
+
+  TaskServer() = default;
+  TaskServer(const TaskServer&) = delete;
+  TaskServer& operator=(const TaskServer&) = delete;
+  virtual ~TaskServer() = default;
+
+  /// It answers no call before it knows the other tasks.
+  virtual void enter(const flow::ClusterSpec& cluster) = 0;
+  /// With its port.
+  [[nodiscard]] virtual std::string address() const = 0;
+  virtual void stop() = 0;
+  virtual void join(const CancellationToken& token) = 0;
+};
+
+}  // namespace shoal::detail

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "train/strategy.h"
+
+namespace shoal::detail {
+
+inline bool uses_servers(const TrainerOptions& options) {
+  return options.strategy == "ps-async" || options.strategy == "ps-sync";
+}
+
+/// Throws unless this process is in a job with enough parameter servers.
+std::unique_ptr<Strategy> make_server_strategy(Learner& learner, const TrainerOptions& options,
+                                               std::int64_t total_steps);
+
+}  // namespace shoal::detail
