@@ -1,6 +1,6 @@
 #!/bin/bash
 # Trains on every node of an allocation: sbatch --nodes 4 train.sbatch DATA RUN_FOLDER
-# It has been run on one node only.
+# It has not been run.
 #SBATCH --job-name shoal
 #SBATCH --ntasks-per-node 1
 #SBATCH --exclusive

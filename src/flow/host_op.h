@@ -25,7 +25,7 @@ struct HostCall {
   const Node& node;
   const Operands& inputs;
   const WaitLimit& wait;
-  Task& task;
+  TaskState& task;
   /// The session's own.
   Containers& own;
   const RunRequest& request;

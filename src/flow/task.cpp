@@ -13,7 +13,7 @@ namespace {
 /// One run's host ops.
 class TaskRun final : public Host {
  public:
-  TaskRun(Task& task, Containers& own, const RunRequest& request)
+  TaskRun(TaskState& task, Containers& own, const RunRequest& request)
       : task_(task), own_(own), request_(request) {}
   TaskRun(const TaskRun&) = delete;
   TaskRun& operator=(const TaskRun&) = delete;
@@ -41,14 +41,14 @@ class TaskRun final : public Host {
   }
 
  private:
-  Task& task_;
+  TaskState& task_;
   Containers& own_;
   const RunRequest& request_;
 };
 
 class TaskSession final : public Runner {
  public:
-  TaskSession(std::shared_ptr<Task> task, const PlacementOptions& options)
+  TaskSession(std::shared_ptr<TaskState> task, const PlacementOptions& options)
       : task_(std::move(task)), options_(options) {}
 
   std::uint64_t add(Flow flow, const WaitLimit& /*limit*/) override {
@@ -95,7 +95,7 @@ class TaskSession final : public Runner {
     return programs_[graph];
   }
 
-  std::shared_ptr<Task> task_;
+  std::shared_ptr<TaskState> task_;
   PlacementOptions options_;
   /// For resources without a shared name.
   Containers own_;
@@ -118,7 +118,7 @@ std::filesystem::path path_under(const std::optional<std::filesystem::path>& roo
   return path;
 }
 
-std::shared_ptr<Runner> open_task_session(std::shared_ptr<Task> task, const PlacementOptions& options) {
+std::shared_ptr<Runner> open_task_session(std::shared_ptr<TaskState> task, const PlacementOptions& options) {
   return std::make_shared<TaskSession>(std::move(task), options);
 }
 

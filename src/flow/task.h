@@ -14,7 +14,7 @@
 namespace shoal::detail {
 
 /// What the sessions of one task share.
-struct Task {
+struct TaskState {
   /// "/job:ps/task:0".
   DeviceName name;
   std::vector<Device> devices;
@@ -32,6 +32,6 @@ struct Task {
 /// Where the file that a graph names is. Throws if that is outside `root`.
 std::filesystem::path path_under(const std::optional<std::filesystem::path>& root, const std::string& name);
 
-std::shared_ptr<Runner> open_task_session(std::shared_ptr<Task> task, const PlacementOptions& options);
+std::shared_ptr<Runner> open_task_session(std::shared_ptr<TaskState> task, const PlacementOptions& options);
 
 }  // namespace shoal::detail

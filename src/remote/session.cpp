@@ -15,9 +15,9 @@ using detail::fail;
 detail::Client::Connect connection_for(const SessionOptions& options) {
   constexpr std::string_view kScheme = "grpc://";
   if (options.target.empty()) {
-    auto task = std::make_shared<detail::Task>(DeviceName{.job = "localhost", .task = 0},
-                                               detail::distinct_devices("Session", options.devices),
-                                               options.datasets);
+    auto task = std::make_shared<detail::TaskState>(DeviceName{.job = "localhost", .task = 0},
+                                                    detail::distinct_devices("Session", options.devices),
+                                                    options.datasets);
     return [task, placement = options.placement](const WaitLimit& /*limit*/) {
       const auto open = [=](const std::string& /*name*/, const WaitLimit& /*limit*/) {
         return open_task_session(task, placement);

@@ -62,8 +62,8 @@ class Server final : public TaskServer, public grpc::Service {
         timeout_(timeout_from(options.timeout)),
         limits_(limits_of(options)),
         address_(NetworkAddress::resolve(address)),
-        task_(std::make_shared<Task>(name, distinct_devices("Server", options.devices), options.datasets,
-                                     root_of(options), std::bind_front(&Server::post, this))),
+        task_(std::make_shared<TaskState>(name, distinct_devices("Server", options.devices), options.datasets,
+                                          root_of(options), std::bind_front(&Server::post, this))),
         parameters_(limits_) {
     // As generated code does it, but with raw bytes for messages. The service owns both objects.
     using Handler = grpc::internal::BidiStreamingHandler<Server, grpc::ByteBuffer, grpc::ByteBuffer>;
@@ -247,7 +247,7 @@ class Server final : public TaskServer, public grpc::Service {
   distributed::Seconds timeout_;
   GraphLimits limits_;
   NetworkAddress address_;
-  std::shared_ptr<Task> task_;
+  std::shared_ptr<TaskState> task_;
   ParameterStore parameters_;
   CancellationToken stopping_;
 
