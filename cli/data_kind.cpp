@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <filesystem>
 #include <numeric>
 #include <utility>
 
@@ -92,8 +93,11 @@ void accept_split(const TrainingData& data, const TrainSettings& settings, bool 
 Source held_out_or_all(const EvalArguments& arguments, const BuiltIn& model,
                        const std::function<TrainingData(const data::Holdout&)>& read) {
   const auto found = model.of_data.find(kHoldoutKey);
-  if (const auto saved = split_list(found == model.of_data.end() ? "" : found->second);
-      saved.size() == 3 && !arguments.whole) {
+  const auto saved = split_list(found == model.of_data.end() || arguments.whole ? "" : found->second);
+  std::error_code ignored;
+  if (saved.size() == 3 && std::filesystem::is_other(arguments.data, ignored)) {
+    print_log("A pipe is read once, so all its rows are scored, also any that the model was trained on.");
+  } else if (saved.size() == 3) {
     data::Holdout holdout;
     parse({saved[0], "the model's holdout"}, holdout.share);
     parse({saved[1], "the model's holdout"}, holdout.seed);

@@ -11,7 +11,7 @@ namespace shoal::cli {
 
 /// How a table's file is written. Every command that reads tables takes these.
 struct TableSpelling {
-  std::string separator{}, decimal{}, encoding{}, date_order{}, missing{};
+  std::string separator{}, decimal{}, encoding{}, date_order{}, missing{}, not_missing{};
   std::int64_t header_line = 0;
   bool skip_bad_rows = false;
 };
@@ -30,11 +30,13 @@ void for_each_spelling_setting(Spelling& spelling, const Visitor& visit) {
   const char* group = "Table files (found from the file by default)";
   visit(Info{"separator", "C", group, "The character between cells, or tab"}, spelling.separator);
   visit(Info{"decimal", "point|comma", group, "Whether 1,234 is a thousand or about one"}, spelling.decimal);
-  visit(Info{"date-order", "dmy|mdy", group, "Whether 01/02/2024 is in February or January"},
+  visit(Info{"date-order", "dmy|mdy|ymd", group, "Whether 01/02/2024 is in February or January"},
         spelling.date_order);
   visit(Info{"encoding", "NAME", group, "Such as shift_jis or windows-1251"}, spelling.encoding);
   visit(Info{"missing", "TEXT,...", group, "Cells that mean a missing value, besides NA, null and the like"},
         spelling.missing);
+  visit(Info{"not-missing", "TEXT,...", group, "Categories that look like a missing value, such as NA"},
+        spelling.not_missing);
   visit(Info{"header-line", "N", group, "The line that holds the names of the columns", 1},
         spelling.header_line);
   visit(Info{"skip-bad-rows", "", group, "Count and pass over rows that cannot be read"},

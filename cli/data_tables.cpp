@@ -47,20 +47,23 @@ std::vector<std::string> split_names(const std::string& list) {
 
 data::TableFormat format_of(const TableSpelling& spelling) {
   using data::DateOrder;
-  return {.separator =
-              spelling.separator.size() == 1
-                  ? spelling.separator.front()
-                  : choose<char>(
-                        "--separator", spelling.separator,
-                        {{"comma", ','}, {"semicolon", ';'}, {"tab", '\t'}, {"\\t", '\t'}, {"space", ' '}}),
-          .decimal = choose<char>("--decimal", spelling.decimal,
-                                  {{"point", '.'}, {"comma", ','}, {".", '.'}, {",", ','}}),
-          .date_order = choose<DateOrder>("--date-order", spelling.date_order,
-                                          {{"dmy", DateOrder::day_first}, {"mdy", DateOrder::month_first}}),
-          .encoding = spelling.encoding,
-          .header_line = spelling.header_line,
-          .skip_bad_rows = spelling.skip_bad_rows,
-          .missing = split_names(spelling.missing)};
+  return {
+      .separator =
+          spelling.separator.size() == 1
+              ? spelling.separator.front()
+              : choose<char>(
+                    "--separator", spelling.separator,
+                    {{"comma", ','}, {"semicolon", ';'}, {"tab", '\t'}, {"\\t", '\t'}, {"space", ' '}}),
+      .decimal = choose<char>("--decimal", spelling.decimal,
+                              {{"point", '.'}, {"comma", ','}, {".", '.'}, {",", ','}}),
+      .date_order = choose<DateOrder>(
+          "--date-order", spelling.date_order,
+          {{"dmy", DateOrder::day_first}, {"mdy", DateOrder::month_first}, {"ymd", DateOrder::year_first}}),
+      .encoding = spelling.encoding,
+      .header_line = spelling.header_line,
+      .skip_bad_rows = spelling.skip_bad_rows,
+      .missing = split_names(spelling.missing),
+      .not_missing = split_names(spelling.not_missing)};
 }
 
 data::TableOptions options_of(const TrainSettings& settings) {

@@ -20,7 +20,7 @@ struct TablePlan;
 
 namespace shoal::data {
 
-enum class DateOrder : std::uint8_t { unknown, day_first, month_first };
+enum class DateOrder : std::uint8_t { unknown, day_first, month_first, year_first };
 enum class Task : std::uint8_t { automatic, classification, regression };
 
 /// How a file is written. What is left at 0 or empty is found from the file, or is an error if that is
@@ -37,6 +37,8 @@ struct TableFormat {
   bool skip_bad_rows = false;
   /// Further cells that mean a missing value, such as "unknown" or "-999".
   std::vector<std::string> missing{};
+  /// Cells that are categories although they look missing, such as "NA" for North America.
+  std::vector<std::string> not_missing{};
 };
 
 /// What was learnt from a table's training rows, to turn any row into features. Immutable, and cheap to copy.

@@ -335,6 +335,50 @@ TEST_F(Tables, NumbersAndDatesMeanTheSameInAnyNotationOrAskWhichItIs) {
               {.date_order = DateOrder::day_first});
 }
 
+TEST_F(Tables, LabelsKeepTheirSpelling) {
+  const auto labels = [&](const Strings& cells, const TableFormat& format = {}) {
+    const auto cell = [&](int row, std::size_t i) {
+      return i == 0 ? std::to_string(row % 7) : cells[row % cells.size()];
+    };
+    return prepare(csv({"x", "y"}, cell, "\t"), {.task = Task::classification, .format = format})
+        .preparation.labels();
+  };
+  for (const Strings& distinct :
+       {Strings{"1.1", "1.10", "1.2"}, {"10%", "20%"}, {"1234567890123456788", "1234567890123456789"}})
+    EXPECT_EQ(labels(distinct), distinct);
+  EXPECT_EQ(labels({"1,1", "1,10"}), (Strings{"1.1", "1.10"}));
+  EXPECT_EQ(labels({"1", "1", "1.0", "2"}), (Strings{"1", "2"}));
+  EXPECT_EQ(labels({"EU", "NA"}, {.not_missing = {"NA"}}), (Strings{"EU", "NA"}));
+}
+
+TEST_F(Tables, WhatCouldBeMisreadIsAskedAbout) {
+  const std::string dates = column({"2021-03-04", "2022-11-25"});
+  EXPECT_TRUE(throws([&] { prepare(column({"21-03-04", "22-11-25"})); }, {"--date-order ymd"}));
+  expect_same(column({"21-03-04", "22-11-25"}), dates, {.date_order = DateOrder::year_first});
+  expect_same(column({"03.04.2021", "11.25.2022"}), dates, {.date_order = DateOrder::month_first});
+
+  const Preparation thousands = prepare(column({"3.750,5", "4.100"})).preparation;
+  EXPECT_TRUE(
+      throws([&] { prepare_table(file("new.tsv", "x\ty\n3.750\ta\n"), thousands, {}); }, {"--decimal"}));
+  EXPECT_TRUE(throws([&] { prepare(column({"tea", "\"", "milk"})); }, {"t.csv:3", "quote"}));
+}
+
+TEST_F(Tables, TheHeaderTheTotalsAndRepeatedIdentifiersAreToldFromData) {
+  const auto cell = [](int row, std::size_t i) {
+    return Strings{row % 2 == 0 ? "y" : "n", row == 31 ? "NA" : std::to_string(row % 7),
+                   std::to_string(row % 5)}[i];
+  };
+  const std::string clean = csv({"y", "2019", "2020"}, cell);
+  EXPECT_EQ(prepare(clean).preparation.columns(), (Strings{"2019", "2020"}));
+  const std::string by_year =
+      csv({"2019", "y", "2020"}, [&](int row, std::size_t i) { return cell(row, i < 2 ? 1 - i : i); });
+  expect_same(by_year + ",Total,120\n-,,\n", clean);
+
+  std::string stores = "store_id,y\n";
+  for (int row = 0; row < 500; ++row) stores += std::to_string(row % 100) + (row % 2 == 0 ? ",a\n" : ",b\n");
+  EXPECT_EQ(prepare(stores, {.holdout = {.share = 0}}).preparation.feature_count(), 100);
+}
+
 TEST_F(Tables, ColumnsAreSortedOutAndStandardisedFromTheTrainingRowsAlone) {
   const Holdout holdout{0.25, 3};
   const auto cell = [&](int row, std::size_t i) {

@@ -126,11 +126,11 @@ std::optional<double> take_day(std::string_view& text, DateOrder order) {
   auto [day, month, year] = fields;
   const bool named = day.digits == 0 || month.digits == 0;
   if (!named && (marks[0] != marks[1] || marks[0] == ' ' || marks[0] == ',')) return std::nullopt;
-  if (day.digits == 4) {
+  if (day.digits == 4 || (day.digits == 2 && year.digits <= 2 && order == DateOrder::year_first)) {
     std::swap(day, year);
-  } else if (day.digits == 0 || (!named && order == DateOrder::month_first && marks[0] != '.')) {
+  } else if (day.digits == 0 || (!named && order == DateOrder::month_first)) {
     std::swap(day, month);
-  } else if (!named && order == DateOrder::unknown && marks[0] != '.') {
+  } else if (!named && order != DateOrder::day_first && marks[0] != '.') {
     return std::nullopt;
   }
   if (day.digits == 0 || (year.digits != 4 && year.digits != 2)) return std::nullopt;
@@ -203,6 +203,12 @@ std::string fold_text(std::string_view text) {
     }
   }
   return folded;
+}
+
+std::string without_spaces(std::string_view name) {
+  std::string key = fold_text(name);
+  std::erase(key, ' ');
+  return key;
 }
 
 bool is_missing(std::string_view cell) {

@@ -3,6 +3,7 @@
 // What the text of a cell or of a column's name means.
 
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -14,6 +15,7 @@ namespace shoal::detail {
 struct Notation {
   char decimal = '.';
   data::DateOrder date_order = data::DateOrder::unknown;
+  std::span<const std::string> not_missing{};
 };
 
 /// Without spaces of any kind around it.
@@ -22,6 +24,9 @@ std::string_view trim_cell(std::string_view text);
 /// In lower case and one Unicode form, with one space for each run of spaces and underscores: what names are
 /// matched by.
 std::string fold_text(std::string_view text);
+
+/// Folded and without spaces: "StudyName" and "study name" are one column, unless a file has both.
+std::string without_spaces(std::string_view name);
 
 /// Empty, or NA, N/A, null, NaN or the like.
 bool is_missing(std::string_view cell);

@@ -28,19 +28,35 @@ Categories::Categories(std::vector<std::string> names) : names_(std::move(names)
 
 std::string Categories::key_of(std::string_view cell, char decimal) {
   const std::optional<double> number = parse_number(cell, decimal);
-  if (number) return fmt::format("{}", *number);
+  // Beyond this, a double takes neighbouring whole numbers for one.
+  constexpr double kLargestExact = 0x1p53;
+  if (number && std::abs(*number) < kLargestExact) return fmt::format("{}", *number);
   return fold_text(cell.substr(0, cell.size() - (cell.ends_with('.') ? 1 : 0)));
 }
 
+std::string Categories::name_of(std::string_view cell, char decimal) {
+  std::string name(cell);
+  if (decimal == '.' || !parse_number(cell, decimal)) return name;
+  std::erase(name, '.');
+  std::ranges::replace(name, ',', '.');
+  return name;
+}
+
 std::optional<std::size_t> Categories::find(std::string_view cell, char decimal) const {
-  if (const auto found = by_name_.find(cell); found != by_name_.end()) return found->second;
+  if (const auto found = by_name_.find(name_of(cell, decimal)); found != by_name_.end()) return found->second;
   const auto found = by_key_.find(key_of(cell, decimal));
   return found == by_key_.end() ? std::nullopt : std::optional(found->second);
 }
 
 std::optional<double> ColumnPlan::code_of(std::string_view cell, const Notation& notation) const {
-  if (kind == Kind::category ? is_missing(cell) : is_missing_number(cell))
+  const auto is_among = [&](std::span<const std::string> words) {
+    return std::ranges::count(words, cell) > 0;
+  };
+  if (kind == Kind::category
+          ? is_missing(cell) && !is_among(notation.not_missing) && !is_among(categories.names())
+          : is_missing_number(cell)) {
     return std::numeric_limits<double>::quiet_NaN();
+  }
   if (kind == Kind::number) return parse_number(cell, notation.decimal);
   if (kind == Kind::date) return parse_date(cell, notation.date_order);
   const std::optional<std::size_t> index = categories.find(cell, notation.decimal);

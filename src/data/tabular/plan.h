@@ -26,6 +26,8 @@ class Categories {
   [[nodiscard]] std::optional<std::size_t> find(std::string_view cell, char decimal) const;
   /// Equal for "Male" and "male.", and for "1" and "1.0".
   static std::string key_of(std::string_view cell, char decimal);
+  /// As it is written, except that a number gets a decimal point.
+  static std::string name_of(std::string_view cell, char decimal);
 
  private:
   std::vector<std::string> names_;

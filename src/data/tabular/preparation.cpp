@@ -105,7 +105,7 @@ std::vector<std::string> Preparation::columns() const {
 }
 
 bool Preparation::predicts(std::string_view column) const {
-  return detail::fold_text(column) == plan_->target.name;
+  return detail::without_spaces(column) == detail::without_spaces(plan_->target.name);
 }
 std::int64_t Preparation::feature_count() const { return static_cast<std::int64_t>(plan_->width()); }
 const std::vector<std::string>& Preparation::labels() const { return plan_->target.categories.names(); }
@@ -120,7 +120,11 @@ Array Preparation::features(const std::vector<std::map<std::string, std::string>
     std::map<std::string, std::string_view> cells;
     for (const auto& [name, cell] : rows[row]) cells[detail::fold_text(name)] = detail::trim_cell(cell);
     for (const ColumnPlan& column : plan_->columns) {
-      const auto cell = cells.find(column.name);
+      auto cell = cells.find(column.name);
+      if (cell == cells.end()) {
+        cell = std::ranges::find(cells, detail::without_spaces(column.name),
+                                 [](const auto& entry) { return detail::without_spaces(entry.first); });
+      }
       if (cell == cells.end())
         fail("row {}: there is no column {}. Give it, empty if its value is missing.", row,
              detail::quote(column.name));

@@ -32,11 +32,11 @@ RowCoder::RowCoder(const TablePlan& plan, const TableFiles& table, const Survey&
   for (const std::size_t place : places_of(plan, table, with_target)) {
     const ColumnPlan& column =
         bindings.size() < plan.columns.size() ? plan.columns[bindings.size()] : plan.target;
-    Notation notation;
+    Notation notation{.not_missing = table.format().not_missing};
     if (column.kind == Kind::date) notation.date_order = survey.date_order_of(place);
     if (column.kind == Kind::number ||
         (column.kind == Kind::category && survey[place].is_mostly(survey[place].numbers)))
-      notation.decimal = survey.decimal_of(place);
+      notation.decimal = survey.decimal_of(place, column.mean);
     bindings.push_back({&column, place, notation});
   }
   codes.resize(bindings.size());
@@ -63,6 +63,7 @@ RowCoder::Verdict RowCoder::read(const TableRow& row) {
                                   quote(table_.columns()[place]));
     codes[i] = *code;
   }
+  if (std::ranges::all_of(codes, [](double code) { return std::isnan(code); })) ++blank_;
   if (bindings.back().plan != target_ || !std::isnan(codes.back())) return Verdict::good;
   ++without_target_;
   return Verdict::no_target;
@@ -76,6 +77,9 @@ std::vector<std::string> RowCoder::notes() const {
     notes.push_back(fmt::format("Skipped {}. The first is {}.", counted(bad_, "bad row"), first_bad_));
   if (without_target_ > 0)
     notes.push_back(fmt::format("Left out {} without a target.", counted(without_target_, "row")));
+  if (blank_ > 0 && bindings.back().plan != target_)
+    notes.push_back(
+        fmt::format("In {}, every value that the model reads is missing.", counted(blank_, "row")));
   if (unseen_ > 0) {
     notes.push_back(
         fmt::format("Rare or new categories count as none of the known ones, in {}. The first is {}.",

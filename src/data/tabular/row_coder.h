@@ -40,7 +40,7 @@ class RowCoder {
 
   const TableFiles& table_;
   const ColumnPlan* target_;
-  std::int64_t bad_ = 0, without_target_ = 0, unseen_ = 0;
+  std::int64_t bad_ = 0, without_target_ = 0, unseen_ = 0, blank_ = 0;
   std::string first_bad_, first_unseen_;
 };
 

@@ -17,12 +17,26 @@ namespace {
 using Kind = ColumnPlan::Kind;
 using Counts = std::map<std::string, std::int64_t, std::less<>>;
 
-/// The commonest get a feature each. They are sought among the first distinct values, which bounds the
-/// memory.
+/// The commonest get a feature each.
 constexpr std::size_t kMaxCategories = 256;
+/// Past either, a column forgets the rarer half of its values, which bounds the memory.
 constexpr std::size_t kCountedValues = 16384;
+constexpr std::size_t kCountedBytes = std::size_t{8} << 20;
 /// A spelling this many times rarer than another of the same word is a slip, such as "male" among "MALE".
 constexpr std::int64_t kRarerSpelling = 10;
+
+/// Up to `most` of them.
+std::vector<std::string> commonest(const Counts& values, std::size_t most) {
+  std::vector<const Counts::value_type*> entries;
+  for (const auto& entry : values) entries.push_back(&entry);
+  std::ranges::sort(entries, {}, [](const auto* entry) {
+    return std::pair(-entry->second, std::string_view(entry->first));
+  });
+  std::vector<std::string> names;
+  for (const auto* entry : std::span(entries).first(std::min(entries.size(), most)))
+    names.push_back(entry->first);
+  return names;
+}
 
 struct Tally {
   void add_number(double value) {
@@ -37,18 +51,32 @@ struct Tally {
   void add_value(std::string_view value, std::int64_t count) {
     if (const auto found = values.find(value); found != values.end()) {
       found->second += count;
-    } else if (values.size() < kCountedValues) {
-      values.emplace(value, count);
+      return;
     }
+    if (values.size() >= kCountedValues || bytes >= kCountedBytes) forget_rarer_half();
+    values.emplace(value, count);
+    bytes += value.size();
+  }
+
+  void forget_rarer_half() {
+    Counts kept;
+    bytes = 0;
+    for (const std::string& name : commonest(values, values.size() / 2)) {
+      kept.insert(values.extract(name));
+      bytes += name.size();
+    }
+    values = std::move(kept);
   }
 
   std::int64_t numbers = 0, missing = 0;
   double mean = 0, squares = 0;
   bool within_days = false;
   Counts values;
+  std::size_t bytes = 0;
 };
 
-/// Adds rare spellings to the usual one, and says so.
+/// Adds rare spellings to the usual one, and 1.0 to 1, and says so. Others stay apart, as version 1.10 must
+/// from 1.1.
 Counts merge_spellings(const Counts& values, std::string_view column, std::vector<std::string>& notes) {
   std::map<std::string, const Counts::value_type*> usual;
   for (const auto& entry : values) {
@@ -57,11 +85,19 @@ Counts merge_spellings(const Counts& values, std::string_view column, std::vecto
   }
   Counts merged;
   std::vector<std::string> slips;
+  std::vector<std::string> twins;
   for (const auto& [name, count] : values) {
     const auto& [usual_name, usual_count] = *usual[Categories::key_of(name, '.')];
-    const bool slip = name != usual_name && count * kRarerSpelling <= usual_count;
+    const bool slip =
+        count * kRarerSpelling <= usual_count || name == usual_name + ".0" || name + ".0" == usual_name;
     merged[slip ? usual_name : name] += count;
-    if (slip) slips.push_back(fmt::format("{} as {}", quote(name), quote(usual_name)));
+    if (name != usual_name)
+      (slip ? slips : twins)
+          .push_back(fmt::format("{} {} {}", quote(name), slip ? "as" : "apart from", quote(usual_name)));
+  }
+  if (!twins.empty()) {
+    notes.push_back(fmt::format("Warning: column {} keeps {}. If they mean the same, spell them alike.",
+                                quote(column), list_some(twins)));
   }
   if (!slips.empty()) notes.push_back(fmt::format("Column {} reads {}.", quote(column), list_some(slips)));
   return merged;
@@ -69,12 +105,7 @@ Counts merge_spellings(const Counts& values, std::string_view column, std::vecto
 
 /// The commonest, numbers by their value and then words by their letters.
 Categories pick_categories(const Counts& values, std::size_t most) {
-  std::vector<std::string> names;
-  for (const auto& [name, count] : values) names.push_back(name);
-  std::ranges::sort(names, {}, [&](const std::string& name) {
-    return std::pair(-values.at(name), std::string_view(name));
-  });
-  names.resize(std::min(names.size(), most));
+  std::vector<std::string> names = commonest(values, most);
   std::ranges::sort(names, {}, [](const std::string& name) {
     return std::tuple(parse_number(name, '.').value_or(INFINITY), fold_text(name), name);
   });
@@ -149,8 +180,7 @@ std::string settle_target(TablePlan& plan, const Tally& tally, const std::string
                    : fmt::format(" Warning: too few rows to learn {}; is it mistyped?", list_some(lone)));
 }
 
-std::vector<Tally> count_rows(RowCoder& coder, TableFiles& table, const Survey& survey,
-                              const data::Holdout& holdout) {
+std::vector<Tally> count_rows(RowCoder& coder, TableFiles& table, const data::Holdout& holdout) {
   std::vector<Tally> tallies(coder.bindings.size());
   std::int64_t rows = 0;
   std::int64_t training_rows = 0;
@@ -166,10 +196,8 @@ std::vector<Tally> count_rows(RowCoder& coder, TableFiles& table, const Survey& 
         ++tallies[i].missing;
       } else if (plan->kind != Kind::category) {
         if (trains) tallies[i].add_number(coder.codes[i]);
-      } else if (survey[place].numbers.readable() == survey[place].filled && !survey[place].zero_padded) {
-        tallies[i].add_value(Categories::key_of(cell, notation.decimal), trains ? 1 : 0);
       } else {
-        tallies[i].add_value(cell, trains ? 1 : 0);
+        tallies[i].add_value(Categories::name_of(cell, notation.decimal), trains ? 1 : 0);
       }
     }
   });
@@ -182,7 +210,7 @@ std::vector<Tally> count_rows(RowCoder& coder, TableFiles& table, const Survey& 
 void fit_statistics(TablePlan& plan, TableFiles& table, const Survey& survey,
                     const data::TableOptions& options, std::vector<std::string>& notes) {
   RowCoder coder(plan, table, survey, /*with_target=*/true);
-  std::vector<Tally> tallies = count_rows(coder, table, survey, options.holdout);
+  std::vector<Tally> tallies = count_rows(coder, table, options.holdout);
   const auto name_of = [&](std::size_t i) { return table.columns()[coder.bindings[i].place]; };
   for (std::size_t i = 0; i < tallies.size(); ++i)
     tallies[i].values = merge_spellings(tallies[i].values, name_of(i), notes);

@@ -61,8 +61,7 @@ void ColumnSurvey::add(std::string_view cell, const TableRow& row) {
     last_number = value;
   } else if (is_missing_number(cell)) {
     ++placeholders;
-  } else if (!dates.add(parse_date(cell, DateOrder::day_first), parse_date(cell, DateOrder::month_first), row,
-                        cell)) {
+  } else if (!add_date(cell, row)) {
     texts.add(std::hash<std::string_view>()(cell));
     const std::int64_t gaps = std::ranges::count(cell, ' ');
     words += 1 + gaps;
@@ -72,6 +71,17 @@ void ColumnSurvey::add(std::string_view cell, const TableRow& row) {
   }
 }
 
+bool ColumnSurvey::add_date(std::string_view cell, const TableRow& row) {
+  const std::optional<double> day_first = parse_date(cell, DateOrder::day_first);
+  // Those who write dots put the day first, unless a date shows otherwise.
+  const bool dotted = day_first && cell.find('.') <= 2;
+  const std::optional<double> month_first = dotted ? std::nullopt : parse_date(cell, DateOrder::month_first);
+  const std::optional<double> year_first = parse_date(cell, DateOrder::year_first);
+  if (year_first && cell.find('-') == 2 && cell.rfind('-', 5) == 5) ++short_dashed_dates;
+  return day_first || month_first ? dates.add(day_first, month_first, row, cell)
+                                  : dates.add(year_first, year_first, row, cell);
+}
+
 bool ColumnSurvey::is_mostly(const Readings& kind) const {
   return kind.readable() > 0 &&
          static_cast<double>(kind.readable()) >= kClearMajority * static_cast<double>(filled - placeholders);
@@ -79,6 +89,11 @@ bool ColumnSurvey::is_mostly(const Readings& kind) const {
 
 Survey::Survey(TableFiles& table, const std::vector<std::size_t>& wanted)
     : table_(table), columns_(table.columns().size()) {
+  // Whether such numbers repeat shows only among many.
+  for (const std::size_t column : wanted) {
+    if (fold_text(table.columns()[column]).ends_with("id"))
+      columns_[column].values.most = columns_[column].texts.most;
+  }
   table.for_each_row([&](const TableRow& row) {
     ++rows_;
     if (!row.problem.empty()) {
@@ -94,13 +109,18 @@ Survey::Survey(TableFiles& table, const std::vector<std::size_t>& wanted)
   }
 }
 
-char Survey::decimal_of(std::size_t column) const {
+char Survey::decimal_of(std::size_t column, double usual) const {
   if (table_.format().decimal != 0) return table_.format().decimal;
   const Readings& numbers = columns_[column].numbers;
   const std::int64_t lead = lead_of(numbers, lead_of_point_);
-  // Where commas are decimal, files have semicolons. Elsewhere 1.234 is what it seems.
+  const auto distance = [&](char decimal) {
+    return std::abs(parse_number(numbers.example, decimal).value_or(0) - usual);
+  };
+  // Where commas are decimal, files have semicolons. Elsewhere 1.234 is what it seems, unless the model
+  // expects thousands.
   if (lead == 0 && numbers.ambiguous > 0 &&
-      (table_.has_semicolons() || numbers.example.find(',') != std::string::npos)) {
+      (table_.has_semicolons() || distance(',') < distance('.') ||
+       numbers.example.find(',') != std::string::npos)) {
     fail(
         "{}: column {}: {} may have decimals or thousands, and no other number tells. Pass --decimal point "
         "or "
@@ -113,6 +133,11 @@ char Survey::decimal_of(std::size_t column) const {
 DateOrder Survey::date_order_of(std::size_t column) const {
   if (table_.format().date_order != DateOrder::unknown) return table_.format().date_order;
   const Readings& dates = columns_[column].dates;
+  if (dates.readable() > 0 && columns_[column].short_dashed_dates == dates.readable()) {
+    fail(
+        "{}: column {}: its dates may begin with the year or end with it. Pass --date-order ymd, dmy or mdy.",
+        table_.name(), quote(table_.columns()[column]));
+  }
   const std::int64_t lead = lead_of(dates, lead_of_day_);
   if (lead == 0 && dates.ambiguous > 0) {
     fail(

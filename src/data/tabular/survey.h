@@ -44,6 +44,8 @@ struct ColumnSurvey {
   std::int64_t filled = 0, placeholders = 0;
   /// With a point and with a comma; with the day and with the month first.
   Readings numbers{}, dates{};
+  /// Dates like 21-03-04, which may also begin with the year.
+  std::int64_t short_dashed_dates = 0;
   Variety values{64}, texts{4096};
   /// Of the cells that are text.
   std::int64_t words = 0, with_units = 0;
@@ -52,6 +54,8 @@ struct ColumnSurvey {
   double last_number = 0;
 
   void add(std::string_view cell, const TableRow& row);
+  /// Returns whether it is one.
+  bool add_date(std::string_view cell, const TableRow& row);
   [[nodiscard]] bool is_mostly(const Readings& kind) const;
 };
 
@@ -63,7 +67,8 @@ class Survey {
   [[nodiscard]] std::int64_t rows() const { return rows_; }
   [[nodiscard]] const ColumnSurvey& operator[](std::size_t column) const { return columns_[column]; }
   /// Each throws, naming the flag that settles it, if the table leaves it open.
-  [[nodiscard]] char decimal_of(std::size_t column) const;
+  /// `usual` is the mean that training saw.
+  [[nodiscard]] char decimal_of(std::size_t column, double usual) const;
   [[nodiscard]] data::DateOrder date_order_of(std::size_t column) const;
 
  private:

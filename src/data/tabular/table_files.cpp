@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -21,6 +22,19 @@ constexpr std::size_t kNamesToList = 30;
 /// For a table of one column: the unit separator, which no text has.
 constexpr char kNoSeparator = '\x1f';
 
+/// Whether two lone quotes, such as ditto marks, have made one cell of the whole rows between them.
+bool joins_rows(std::string_view record, std::span<const std::string_view> cells, char separator) {
+  if (record.find('\n') == std::string_view::npos) return false;
+  const auto is_edge = [&](char letter) { return letter == separator || letter == '\n'; };
+  const auto is_whole_row = [&](const auto& line) {
+    return std::ranges::count(line, separator) + 1 == std::ssize(cells);
+  };
+  return std::ranges::all_of(std::views::split(record, '\n'), is_whole_row) &&
+         std::ranges::any_of(cells, [&](std::string_view cell) {
+           return cell.find('\n') != std::string_view::npos && is_edge(cell.front()) && is_edge(cell.back());
+         });
+}
+
 /// The records of a file as trimmed cells.
 class Records {
  public:
@@ -37,6 +51,8 @@ class Records {
     if (found.empty()) return false;
     record_ = found;
     problem = splitter_.split(without_line_end(record_), dialect_, data::kMaxColumns + 1);
+    if (problem.empty() && joins_rows(without_line_end(record_), splitter_.cells, dialect_.separator))
+      problem = splitter_.split(std::string_view(record_).substr(0, record_.find('\n')), dialect_);
     // After a stray quote, the next line is a better guess at the next row than where the quote ends.
     const std::string_view used =
         problem.empty() ? found : found.substr(0, std::min(found.find('\n'), found.size() - 1) + 1);
@@ -48,9 +64,23 @@ class Records {
 
   [[nodiscard]] const std::vector<std::string_view>& cells() const { return splitter_.cells; }
 
+  /// `""` is how a table of one column writes a missing value.
+  [[nodiscard]] bool is_one_quoted_cell() const { return cells().size() == 1 && record_.starts_with('"'); }
+
+  /// Or footnotes, which fill one cell of three or more.
   bool only_empty_rows_follow() {
     const std::string_view rest = input_.peek(InputStream::kChunk);
-    return rest.find_first_not_of(std::string{' ', '\n', dialect_.separator}) == std::string_view::npos;
+    const std::ptrdiff_t most = cells().size() > 2 ? 1 : 0;
+    CsvCells other;
+    return rest.size() < InputStream::kChunk &&
+           std::ranges::all_of(
+               std::views::split(rest, '\n'),
+               [&](const auto& text) {
+                 return other.split({text.begin(), text.end()}, dialect_).empty() &&
+                        std::ranges::count_if(other.cells, [](std::string_view cell) {
+                          return !trim_cell(cell).empty();
+                        }) <= most;
+               });
   }
 
   std::int64_t line = 0;
@@ -64,23 +94,19 @@ class Records {
   std::int64_t next_line_ = 1;
 };
 
-/// "StudyName" and "study name" are one column, unless a file has both.
-std::string without_spaces(std::string_view name) {
-  std::string key = fold_text(name);
-  std::erase(key, ' ');
-  return key;
-}
-
 bool are_empty(std::span<const std::string_view> cells) {
   return std::ranges::all_of(cells, &std::string_view::empty);
 }
 
-bool says_total(std::string_view cell) {
+/// In its first cell that begins with a letter.
+bool says_total(std::span<const std::string_view> cells) {
   constexpr std::size_t kLongest = 12;
-  if (cell.empty() || cell.size() > kLongest || cell.front() < 'A') return false;
+  const auto word =
+      std::ranges::find_if(cells, [](std::string_view cell) { return !cell.empty() && cell.front() >= 'A'; });
+  if (word == cells.end() || word->size() > kLongest) return false;
   static const std::set<std::string> kWords{"total", "total:", "totals", "grand total",
                                             "sum",   "summe",  "gesamt"};
-  return kWords.contains(fold_text(cell));
+  return kWords.contains(fold_text(*word));
 }
 
 /// Counts of a row's cells, in order of importance.
@@ -118,6 +144,9 @@ std::vector<fs::path> files_of(const std::string& pattern) {
 File copy_of(const fs::path& pipe) {
   File copy = File::open_scratch();
   InputStream input = InputStream::open(pipe);
+  if (input.peek(1).empty())
+    fail("{} gave nothing. A pipe can be read once, by one process: save the table to a file.",
+         pipe.string());
   for (std::string_view part = input.peek(1); !part.empty(); part = input.peek(1)) {
     copy.write(bytes_of(part));
     input.consume(part.size());
@@ -158,7 +187,10 @@ void TableFiles::find_header(Part& part, const std::vector<std::string>& expecte
       const std::vector<std::string_view>& cells = records.cells();
       if (records.line < format_.header_line || !records.problem.empty() || are_empty(cells)) continue;
       const Likeness score = likeness_to_header(cells, wanted);
-      if (score <= best) continue;
+      // Below a header, a row that names as many columns and is no wider is data with such a label.
+      const bool is_data = separator == part.separator && best.expected > 0 &&
+                           score.expected == best.expected && score.filled <= best.filled;
+      if (score <= best || is_data) continue;
       best = score;
       part.separator = cells.size() == 1 && format_.separator == 0 ? kNoSeparator : separator;
       part.header_line = records.line;
@@ -242,11 +274,18 @@ void TableFiles::read_rows(Part& part, FunctionRef<void(const TableRow&)> visit)
   // damaged.
   std::size_t usual = 0;
   bool total_is_a_value = false;
+  std::int64_t empty_rows = 0;
   TableRow row{part.name};
   while (records.next(part.header_line)) {
     if (records.line <= part.header_line) continue;
-    if (records.problem.empty() && (are_empty(cells) || std::ranges::equal(cells, part.header))) continue;
-    if (!cells.empty() && !total_is_a_value && says_total(cells.front())) {
+    if (records.problem.empty() && are_empty(cells) &&
+        !(part.header.size() == 1 && records.is_one_quoted_cell())) {
+      ++empty_rows;
+      continue;
+    }
+    if (records.problem.empty() && std::ranges::equal(cells, part.header)) continue;
+    part.empty_rows = empty_rows;
+    if (!total_is_a_value && says_total(cells)) {
       total_is_a_value = !records.only_empty_rows_follow();
       if (!total_is_a_value) part.totals_line = records.line;
       if (!total_is_a_value) continue;
@@ -295,6 +334,8 @@ std::vector<std::string> TableFiles::notes() const {
     if (part.totals_line > 0)
       notes.emplace(2,
                     fmt::format("{}:{} is a row of totals, and is left out.", part.name, part.totals_line));
+    if (part.empty_rows > 0)
+      notes.emplace(4, fmt::format("Empty rows are passed over: {} has {}.", part.name, part.empty_rows));
     if (const auto last = std::ranges::max_element(part.places);
         last != part.places.end() && *last >= part.places.size())
       notes.emplace(3, fmt::format("{} has columns without a name, or not in every file; they are left out.",

@@ -62,6 +62,8 @@ class TableFiles {
     /// Where each of the table's columns is among the cells.
     std::vector<std::size_t> places{};
     std::int64_t totals_line = 0;
+    /// Not counting those at the end.
+    std::int64_t empty_rows = 0;
   };
 
   void find_header(Part& part, const std::vector<std::string>& expected) const;
