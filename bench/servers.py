@@ -1,4 +1,4 @@
-"""Measures training on parameter servers: accuracy, backup workers and failover. It prints Markdown tables."""
+"""Measures training on parameter servers: accuracy, backup workers and failover."""
 
 import argparse
 import contextlib

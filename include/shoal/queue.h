@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -59,9 +60,12 @@ class Queue {
   /// The same, but a closed queue gives the fewer that it has.
   [[nodiscard]] Element dequeue_up_to(std::int64_t count, const WaitLimit& limit = {}) const;
 
-  /// Undoes a dequeue whose result nobody got: `taken`, or its rows, are next again, even if the queue is
-  /// closed.
-  void give_back(const Element& taken, bool many) const;
+  /// Sees the elements that a dequeue has got. If it throws they are next again, even in a closed queue.
+  using Approve = std::function<void(const std::vector<Element>&)>;
+  /// For a caller that may be unable to deliver: `dequeue` without a `count`, and otherwise one of the
+  /// others.
+  [[nodiscard]] Element dequeue_approved(std::optional<std::int64_t> count, bool up_to,
+                                         const Approve& approve, const WaitLimit& limit = {}) const;
 
   /// Lets no more in. It waits behind the enqueues that are blocked, and throws Cancelled if already closed.
   void close(const WaitLimit& limit = {}) const;

@@ -33,6 +33,8 @@ struct CsvRecords {
 struct FixedLengthRecords {
   std::int64_t record_bytes = 0;
   std::int64_t header_bytes = 0, footer_bytes = 0;
+  /// Name it if the first record may begin as gzip does.
+  Compression compression = Compression::automatic;
 };
 
 /// Both checksums of every record are verified.

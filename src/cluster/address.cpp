@@ -41,16 +41,21 @@ std::string with_port(const std::string& host, int port) {
 
 }  // namespace
 
-NetworkAddress NetworkAddress::resolve(std::string_view text) {
+NetworkAddress NetworkAddress::parse(std::string_view text) {
   const std::size_t colon = text.rfind(':');
   std::uint16_t port = 0;
   const char* const end = text.data() + text.size();
-  if (colon == std::string_view::npos || colon == 0 ||
+  if (colon == std::string_view::npos || colon == 0 || text.find_first_of(", /") != std::string_view::npos ||
       std::from_chars(text.data() + colon + 1, end, port) != std::from_chars_result{end, {}}) {
     fail("the address is \"{}\". Write it as HOST:PORT, with a port up to 65535.", text);
   }
   std::string host(text.substr(0, colon));
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  return {std::move(host), {}, port};
+}
+
+NetworkAddress NetworkAddress::resolve(std::string_view text) {
+  auto [host, unresolved, port] = parse(text);
   const Candidates candidates = look_up(host, port);
   // Hosts order the two families differently, and all have to choose alike.
   const addrinfo* chosen = candidates.get();

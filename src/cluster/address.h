@@ -9,6 +9,8 @@ namespace shoal::detail {
 struct NetworkAddress {
   /// Takes "host:port" or "[IPv6]:port". Throws if it is malformed or the host is unknown.
   static NetworkAddress resolve(std::string_view text);
+  /// The same without looking the host up, so that `numeric` is empty.
+  static NetworkAddress parse(std::string_view text);
 
   /// As it was given, which is the name in a certificate.
   std::string host;

@@ -21,7 +21,7 @@ void ServerChildren::start(int index) { start(servers_.emplace_back(index)); }
 
 void ServerChildren::start(Server& server) {
   server.child.emplace(options_for_(server.index));
-  server.was_listed = false;
+  server.was_listed = server.dropped = false;
   ++server.starts;
   log_(fmt::format("Server {} is process {}.", server.index, server.child->id()));
   changed_();
@@ -36,7 +36,8 @@ void ServerChildren::tend() {
     server.child.reset();
     changed_();
     if (*status >= 0) log_(fmt::format("Server {} exited with status {}.", server.index, *status));
-    if (*status == 0 || retired_) continue;
+    // A clean exit is the job's end, unless the coordinator goes on without it.
+    if ((*status == 0 && !server.dropped) || retired_) continue;
     if (*status < 0) log_(fmt::format("Server {} was killed by signal {}.", server.index, -*status));
     // One that gives up by itself before it serves would do so again.
     if ((*status < 0 || server.was_listed) && server.starts < kMostStarts) start(server);
@@ -46,8 +47,14 @@ void ServerChildren::tend() {
 void ServerChildren::hear_addresses(const std::vector<std::string>& addresses) {
   for (Server& server : servers_) {
     const bool is_listed = server.index < std::ssize(addresses) && !addresses[server.index].empty();
-    if (server.child && server.was_listed && !is_listed && !retired_) server.child->signal(SIGKILL);
     server.was_listed = server.was_listed || is_listed;
+    if (!server.was_listed || is_listed || retired_) continue;
+    server.dropped = true;
+    if (server.child) {
+      server.child->signal(SIGKILL);
+    } else if (server.starts < kMostStarts) {
+      start(server);
+    }
   }
 }
 

@@ -38,6 +38,8 @@ class ServerChildren {
     int starts = 0;
     std::optional<Child> child{};
     bool was_listed = false;
+    /// The coordinator has stopped listing it.
+    bool dropped = false;
   };
 
   void start(Server& server);

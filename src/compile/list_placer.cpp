@@ -24,7 +24,8 @@ constexpr double kCall = 150e-6;
 class ListPlacer {
  public:
   ListPlacer(const Flow& flow, const std::vector<bool>& needed,
-             const std::vector<std::vector<DeviceName>>& allowed, const PlacementOptions& options)
+             const std::vector<std::vector<DeviceName>>& allowed, const PlacementOptions& options,
+             const WaitLimit& limit)
       : flow_(flow),
         nodes_(flow.graph.nodes()),
         needed_(needed),
@@ -33,7 +34,8 @@ class ListPlacer {
         producers_(producers_in(flow.graph)),
         chosen_(nodes_.size()),
         floating_(nodes_.size()),
-        values_(flow.graph.value_count()) {
+        values_(flow.graph.value_count()),
+        timer_(limit) {
     // What is fed is like an input.
     for (std::size_t& producer : producers_)
       producer = producer != kNoNode && needed[producer] ? producer : kNoNode;
@@ -247,8 +249,8 @@ class ListPlacer {
 
 Placements choose_devices(const Flow& flow, const std::vector<bool>& needed,
                           const std::vector<std::vector<DeviceName>>& allowed,
-                          const PlacementOptions& options) {
-  return ListPlacer(flow, needed, allowed, options).run();
+                          const PlacementOptions& options, const WaitLimit& limit) {
+  return ListPlacer(flow, needed, allowed, options, limit).run();
 }
 
 }  // namespace shoal::detail

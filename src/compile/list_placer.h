@@ -10,6 +10,6 @@ namespace shoal::detail {
 /// one where the node would finish first, and otherwise the first. Throws OutOfMemory if a node fits on none.
 Placements choose_devices(const Flow& flow, const std::vector<bool>& needed,
                           const std::vector<std::vector<DeviceName>>& allowed,
-                          const PlacementOptions& options);
+                          const PlacementOptions& options, const WaitLimit& limit);
 
 }  // namespace shoal::detail

@@ -15,7 +15,12 @@ namespace {
 
 constexpr double kBytesPerSecond = 5e9;
 
-double measure(const Graph& alone) {
+/// The master may have far less memory than the task that the op is for.
+constexpr double kMostBytes = 256 << 20;
+/// An op that takes longer gains nothing from warm caches.
+constexpr double kLongSeconds = 0.1;
+
+double measure(const Graph& alone, const WaitLimit& limit) {
   DeviceImpl& device = default_device();
   const Program program = compile(alone, device.backend());
   std::vector<Buffer> buffers;
@@ -34,8 +39,9 @@ double measure(const Graph& alone) {
   // The first run warms the caches.
   for (int run = 0; run < 2; ++run) {
     const auto start = std::chrono::steady_clock::now();
-    program.run({inputs.data(), inputs.size()}, outputs, arena.get(), {Team(), WaitLimit()});
+    program.run({inputs.data(), inputs.size()}, outputs, arena.get(), {Team(), limit});
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+    if (best > kLongSeconds) break;
   }
   return best;
 }
@@ -48,12 +54,17 @@ double OpTimer::seconds(const Graph& graph, const Node& node) {
     estimate += static_cast<double>(known_bytes(graph.type(output))) / kBytesPerSecond;
   if (is_host_op(node) || has_effects(node)) return estimate;
   if (find_op(node.op).view) return 0;
+  double bytes = estimate * kBytesPerSecond;
+  for (const ValueId input : node.inputs) bytes += static_cast<double>(known_bytes(graph.type(input)));
+  if (bytes > kMostBytes) return bytes / kBytesPerSecond;
   Graph alone;
   for (const ValueId input : node.inputs) alone.add_input(graph.type(input));
   alone.set_outputs(alone.add_node({node.op, node.attributes, alone.inputs()}, graph.types(node.outputs)));
   const auto [entry, is_new] = known_.try_emplace(to_string(alone), estimate);
   try {
-    if (is_new) entry->second = measure(alone);
+    if (is_new) entry->second = measure(alone, limit_);
+  } catch (const Cancelled&) {
+    throw;
   } catch (const Error&) {
     // It refuses zeros, or it fails in the run too, which then says why.
     return estimate;

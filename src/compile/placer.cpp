@@ -28,6 +28,10 @@ bool needs_cpu(const Graph& graph, const Node& node) {
          !(std::ranges::all_of(node.inputs, is_numeric) && std::ranges::all_of(node.outputs, is_numeric));
 }
 
+bool is_shared(const Node& node) {
+  return is_host_op(node) && node.attributes.find("shared") != nullptr && node.attributes.flag("shared");
+}
+
 class Pins {
  public:
   Pins(const PlacementOptions& options, DeviceDirectory& directory)
@@ -104,7 +108,7 @@ void check_placement(const PlacementOptions& options) {
 
 std::vector<std::string> place(const Flow& flow, const std::vector<bool>& needed,
                                const PlacementOptions& options, DeviceDirectory& directory,
-                               Placements& placements) {
+                               Placements& placements, const WaitLimit& limit) {
   const std::vector<Node>& nodes = flow.graph.nodes();
   const std::vector<std::size_t> producers = producers_in(flow.graph);
   const auto partners = partners_in(flow, producers);
@@ -113,8 +117,9 @@ std::vector<std::string> place(const Flow& flow, const std::vector<bool>& needed
   const auto options_of = [&](std::size_t index, const DeviceName& outer) {
     if (placements[index]) return std::vector{*placements[index]};
     const Node& node = nodes[index];
-    return pins.allowed(node, outer.merged(DeviceName::parse(node.annotation.device)),
-                        needs_cpu(flow.graph, node));
+    DeviceName pin = outer.merged(DeviceName::parse(node.annotation.device));
+    if (is_shared(node) && !options.automatic) pin = pin.merged(directory.home_for(pin));
+    return pins.allowed(node, pin, needs_cpu(flow.graph, node));
   };
   for (std::size_t index = 0; index < nodes.size(); ++index) {
     if (!needed[index] || anchor_of(flow, producers, index) != index || !allowed[index].empty()) continue;
@@ -134,7 +139,7 @@ std::vector<std::string> place(const Flow& flow, const std::vector<bool>& needed
     if (allowed[index].empty()) allowed[index] = options_of(index, {});
   }
 
-  const Placements chosen = choose_devices(flow, needed, allowed, options);
+  const Placements chosen = choose_devices(flow, needed, allowed, options, limit);
   std::vector<std::string> lines;
   for (std::size_t index = 0; index < nodes.size(); ++index) {
     if (!needed[index] || std::exchange(placements[index], chosen[index]) || !options.log) continue;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "graph/flow.h"
+#include "shoal/cancellation.h"
 #include "shoal/placement.h"
 
 namespace shoal::detail {
@@ -19,6 +20,9 @@ class DeviceDirectory {
 
   /// The complete names that match `pin`, the default first. With `all` unset, the first is enough.
   virtual std::vector<DeviceName> find(const DeviceName& pin, bool all) = 0;
+  /// The task within `pin` that every master chooses for shared state. It is empty if there is none, or no
+  /// choice.
+  virtual DeviceName home_for(const DeviceName& /*pin*/) { return {}; }
   /// For errors.
   virtual std::string choices() = 0;
 };
@@ -30,7 +34,7 @@ using Placements = std::vector<std::optional<DeviceName>>;
 /// it is.
 std::vector<std::string> place(const Flow& flow, const std::vector<bool>& needed,
                                const PlacementOptions& options, DeviceDirectory& directory,
-                               Placements& placements);
+                               Placements& placements, const WaitLimit& limit);
 
 void check_placement(const PlacementOptions& options);
 

@@ -81,7 +81,8 @@ Array Builder::shaped(const Array& open) {
     if (type.shape[axis] != kUnknownExtent) continue;
     type.shape[axis] = known != extents_.shapes.end()    ? known->second.at(axis)
                        : extents_.by_axis.contains(axis) ? extents_.by_axis.at(axis)
-                                                         : trial_extent_;
+                       : extents_.by_axis.empty()        ? trial_extent_
+                                                         : extents_.by_axis.begin()->second;
   }
   return shaped_.emplace_back(record({kShaped.name, {}}, {}, {open}, {type}).front(), open).first;
 }

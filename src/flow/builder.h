@@ -15,7 +15,7 @@ namespace shoal::detail {
 struct Extents {
   /// By the order in which the values that have some are made.
   std::map<std::size_t, Shape> shapes{};
-  /// For the other values, by axis.
+  /// For the other values, by axis. An axis without one takes the first, as a feed may be transposed.
   std::map<std::size_t, std::int64_t> by_axis{};
 
   friend auto operator<=>(const Extents&, const Extents&) = default;

@@ -1,7 +1,3 @@
-// Arithmetic is traced for known extents. Those of feeds are known before a run. Where they come from an op,
-// such as a dequeue of a short batch, the run goes in stages: it fetches what that op gives, and feeds it to
-// the rest.
-
 #include "flow/client.h"
 
 #include <algorithm>
@@ -16,57 +12,6 @@ namespace {
 
 using Port = Client::Port;
 constexpr const char* kOtherRun = "another run of this session to reach its master";
-
-ValueIds values_at(const Variant& variant, const std::vector<Port>& ports) {
-  ValueIds values;
-  for (const Port port : ports) values.push_back(variant.ports[port]);
-  return values;
-}
-
-std::vector<Port> keys_of(const std::map<Port, data::Value>& given) {
-  std::vector<Port> ports;
-  for (const auto& [port, value] : given) ports.push_back(port);
-  return ports;
-}
-
-/// Adds what `given` says to `extents`. Returns the first value whose extents the run needs, and has to
-/// compute.
-std::optional<ValueId> learn_extents(const Variant& variant, const std::vector<bool>& needed,
-                                     const std::map<Port, data::Value>& given, Extents& extents) {
-  const Graph& graph = variant.flow.graph;
-  // Any arithmetic that was traced later may have used an extent, without reading the value.
-  std::size_t end = needed.size();
-  while (end > 0 && (!needed[end - 1] || is_host_op(graph.nodes()[end - 1]))) --end;
-  std::optional<ValueId> missing;
-  for (std::size_t ordinal = 0; ordinal < variant.shaping.size() && variant.shaping[ordinal] < end;
-       ++ordinal) {
-    const ValueId open = graph.nodes()[variant.shaping[ordinal]].inputs.front();
-    const auto fed =
-        std::ranges::find(given, open, [&](const auto& entry) { return variant.ports[entry.first]; });
-    if (fed == given.end()) {
-      if (!missing && needed[variant.producers[open]]) missing = open;
-      continue;
-    }
-    const Shape& shape = extents.shapes[ordinal] = data::shape_of(fed->second);
-    for (std::size_t axis = 0; axis < shape.size(); ++axis) {
-      if (graph.type(open).shape[axis] == kUnknownExtent) extents.by_axis.try_emplace(axis, shape[axis]);
-    }
-  }
-  return missing;
-}
-
-/// All results of ops with effects on the way to `value`, so that none has to run again.
-std::vector<Port> stage_for(const Variant& variant, Port first, ValueId value, const ValueIds& fed) {
-  const std::vector<bool> needed = needed_nodes(variant.flow, {value}, fed);
-  std::vector<Port> ports;
-  for (Port port = first; port < variant.ports.size(); ++port) {
-    const ValueId result = variant.ports[port];
-    if (needed[variant.producers[result]] && variant.flow.graph.type(result).kind != Type::Kind::resource &&
-        std::ranges::count(fed, result) == 0)
-      ports.push_back(port);
-  }
-  return ports;
-}
 
 [[noreturn]] void refuse_feed(const Variant& variant, Port port, const data::Value& value) {
   const ValueId fed = variant.ports[port];
@@ -129,23 +74,27 @@ Values Client::run(const std::vector<Port>& fetches, const flow::Feeds& feeds,
   const auto start = std::chrono::steady_clock::now();
   WaitLimit rest = limit.value_or(wait_);
   const auto whole = rest.timeout;
-  Extents extents;
-  Given given = take_feeds(feeds, extents);
+  Progress progress{fetches};
+  Given given = take_feeds(feeds, progress.extents);
   while (!blueprint_->first().shaping.empty()) {
-    // Which ops are needed does not depend on the extents, and the first variant is the one that cannot fail.
-    const Variant& first = blueprint_->first();
-    const ValueIds fed = values_at(first, keys_of(given));
-    const std::optional<ValueId> missing =
-        learn_extents(first, needed_nodes(first.flow, values_at(first, fetches), fed), given, extents);
-    if (!missing) break;
-    const std::vector<Port> stage = stage_for(first, blueprint_->initializer() + 1, *missing, fed);
-    Values results = execute(blueprint_->variant(extents), stage, given, rest);
-    for (std::size_t i = 0; i < stage.size(); ++i) given[stage[i]] = std::move(results[i]);
+    for (const auto& [port, value] : given) progress.given[port] = data::shape_of(value);
+    const NextStage& stage = stage_after(progress);
+    progress.extents = stage.extents;
+    if (stage.ports.empty()) break;
+    Values results = execute(blueprint_->variant(stage.extents), stage.ports, given, rest);
+    for (std::size_t i = 0; i < results.size(); ++i) given[stage.ports[i]] = std::move(results[i]);
     // What this stage had to assume must not stand against what it has shown.
-    extents.by_axis.clear();
+    progress.extents.by_axis.clear();
     rest.timeout = whole - (std::chrono::steady_clock::now() - start);
   }
-  return execute(blueprint_->variant(extents), fetches, given, rest);
+  return execute(blueprint_->variant(progress.extents), fetches, given, rest);
+}
+
+const NextStage& Client::stage_after(const Progress& progress) {
+  const std::lock_guard lock(stages_mutex_);
+  const auto known = stages_.find(progress);
+  return (known != stages_.end() ? known : stages_.emplace(progress, plan_stage(*blueprint_, progress)).first)
+      ->second;
 }
 
 Values Client::execute(const Variant& variant, const std::vector<Port>& fetches, const Given& given,

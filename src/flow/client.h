@@ -6,7 +6,7 @@
 #include <mutex>
 
 #include "base/waiting.h"
-#include "flow/blueprint.h"
+#include "flow/stages.h"
 
 namespace shoal::detail {
 
@@ -31,6 +31,7 @@ class Client {
   using Given = std::map<Port, data::Value>;
 
   [[nodiscard]] Given take_feeds(const flow::Feeds& feeds, Extents& extents) const;
+  const NextStage& stage_after(const Progress& progress);
   Values execute(const Variant& variant, const std::vector<Port>& fetches, const Given& given,
                  const WaitLimit& limit);
 
@@ -38,6 +39,8 @@ class Client {
   Connect connect_;
   WaitLimit wait_;
   Log log_;
+  std::mutex stages_mutex_;
+  std::map<Progress, NextStage> stages_;
   /// Guards the rest.
   Turnstile turnstile_;
   std::shared_ptr<Runner> master_;

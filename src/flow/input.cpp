@@ -14,7 +14,8 @@ struct FormatNumbers {
   Shape operator()(const data::TextLines& format) const { return {format.skip_header_lines}; }
   Shape operator()(const data::CsvRecords& format) const { return {format.header ? 1 : 0, format.separator}; }
   Shape operator()(const data::FixedLengthRecords& format) const {
-    return {format.record_bytes, format.header_bytes, format.footer_bytes};
+    return {format.record_bytes, format.header_bytes, format.footer_bytes,
+            static_cast<std::int64_t>(format.compression)};
   }
   Shape operator()(const data::TfRecords& format) const {
     return {static_cast<std::int64_t>(format.compression)};
@@ -28,10 +29,12 @@ static_assert(kFormatNames.size() == std::variant_size_v<data::RecordFormat>);
 data::RecordFormat format_in(const Attributes& attributes) {
   const std::string& name = attributes.text("format");
   Shape numbers = attributes.integers("numbers");
-  numbers.resize(3);
+  numbers.resize(4);
   if (name == "lines") return data::TextLines{numbers[0]};
   if (name == "csv") return data::CsvRecords{numbers[0] != 0, static_cast<char>(numbers[1])};
-  if (name == "fixed") return data::FixedLengthRecords{numbers[0], numbers[1], numbers[2]};
+  if (name == "fixed")
+    return data::FixedLengthRecords{numbers[0], numbers[1], numbers[2],
+                                    static_cast<data::Compression>(numbers[3])};
   if (name == "tfrecord") return data::TfRecords{static_cast<data::Compression>(numbers[0])};
   return data::WholeFiles{};
 }

@@ -42,6 +42,14 @@ class TaskSessions final : public DeviceDirectory {
     return found;
   }
 
+  DeviceName home_for(const DeviceName& pin) override {
+    std::vector<DeviceName> tasks = tasks_.names;
+    std::erase_if(tasks, [&](const DeviceName& task) { return !task.matches(pin); });
+    if (tasks.empty()) return {};
+    return std::ranges::min(
+        tasks, {}, [](const DeviceName& task) { return std::tuple(task.job != "ps", task.job, task.task); });
+  }
+
   /// It waits for no task, so one that was never asked stands for its devices.
   std::string choices() override {
     find(tasks_.names.front(), /*all=*/false);
@@ -179,7 +187,9 @@ class MasterSession final : public Runner {
       }
     };
     for_each_resource([](auto& placement, const auto& home) { placement = home; });
-    for (const std::string& line : place(graph.flow, needed, options_, tasks_, graph.placements)) log(line);
+    for (const std::string& line :
+         place(graph.flow, needed, options_, tasks_, graph.placements, tasks_.limit))
+      log(line);
     for_each_resource([](const auto& placement, auto& home) { home = placement; });
   }
 

@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "flow/builder.h"
 #include "flow/components.h"
+#include "flow/memory_limit.h"
 #include "ops/storage.h"
 #include "shoal/manipulation.h"
 
@@ -45,22 +46,37 @@ Operands enqueue(const HostCall& call) {
   return done();
 }
 
+/// It can be far more than the elements hold. A string counts as its place in the batch.
+double padded_bytes(const std::vector<data::Element>& elements) {
+  double total = 0;
+  for (std::size_t leaf = 0; leaf < elements.front().size(); ++leaf) {
+    const auto* array = std::get_if<Array>(&elements.front().values()[leaf]);
+    auto bytes = static_cast<double>(elements.size() *
+                                     (array != nullptr ? size_of(array->dtype()) : sizeof(std::size_t)));
+    Shape longest = data::shape_of(elements.front().values()[leaf]);
+    for (const data::Element& element : elements)
+      std::ranges::transform(longest, data::shape_of(element.values()[leaf]), longest.begin(),
+                             std::ranges::max);
+    for (const std::int64_t extent : longest) bytes *= static_cast<double>(extent);
+    total += bytes;
+  }
+  return total;
+}
+
 Operands dequeue(const HostCall& call) {
   const auto& queue = call.input<data::Queue>();
   const bool many = call.node.attributes.flag("many");
   const std::int64_t count = call.node.attributes.integer("count");
   const auto start = std::chrono::steady_clock::now();
-  const data::Element taken = !many                                ? queue.dequeue(call.wait)
-                              : call.node.attributes.flag("up_to") ? queue.dequeue_up_to(count, call.wait)
-                                                                   : queue.dequeue_many(count, call.wait);
-  try {
+  const auto approve = [&](const std::vector<data::Element>& elements) {
+    if (many) check_memory("the padded batch", padded_bytes(elements), call.task.max_bytes);
     // News of a client that has vanished meanwhile may still be on its way.
     if (std::chrono::steady_clock::now() - start > kAtOnce) call.request.confirm();
-  } catch (const Error&) {
-    queue.give_back(taken, many);
-    throw;
-  }
-  return operands_of(taken.values());
+  };
+  return operands_of(queue
+                         .dequeue_approved(many ? std::optional(count) : std::nullopt,
+                                           call.node.attributes.flag("up_to"), approve, call.wait)
+                         .values());
 }
 
 const HostOp& kQueue = define_host_op({

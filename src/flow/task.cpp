@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "flow/host_op.h"
+#include "flow/memory_limit.h"
 #include "ops/device_scope.h"
 
 namespace shoal::detail {
@@ -52,6 +53,7 @@ class TaskSession final : public Runner {
       : task_(std::move(task)), options_(options) {}
 
   std::uint64_t add(Flow flow, const WaitLimit& /*limit*/) override {
+    check_memory(flow.graph, task_->max_bytes);
     PlacedProgram program(std::move(flow), task_->devices, options_, [](const Node& node) {
       const bool awaits = node.op == kReceiveOp;
       return HostPace{find_host_op(node.op).blocks,
@@ -108,8 +110,8 @@ class TaskSession final : public Runner {
 std::filesystem::path path_under(const std::optional<std::filesystem::path>& root, const std::string& name) {
   if (!root) return name;
   std::error_code error;
-  // With its links followed, so that none leads out.
-  std::filesystem::path path = std::filesystem::weakly_canonical(*root / name, error);
+  // With its links followed, so that none leads out. A ".." after a missing folder would hide the later ones.
+  std::filesystem::path path = std::filesystem::weakly_canonical((*root / name).lexically_normal(), error);
   if (error || name.find('\0') != std::string::npos || std::ranges::mismatch(*root, path).in1 != root->end())
     fail(
         "\"{}\" is outside this server's root. Use a path within it, or start the server with another "

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <functional>
+#include <limits>
 #include <memory>
 #include <optional>
 #include <string>
@@ -21,6 +22,7 @@ struct TaskState {
   flow::Datasets datasets{};
   /// Canonical. Without one, any file may be used.
   std::optional<std::filesystem::path> root{};
+  std::int64_t max_bytes = std::numeric_limits<std::int64_t>::max();
   /// Takes a value to another task's mailboxes.
   std::function<void(const std::string& task, Mailboxes::Address, const data::Value&, const WaitLimit&)>
       post{};

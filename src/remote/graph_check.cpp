@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "flow/host_op.h"
+#include "flow/memory_limit.h"
 #include "ops/rules.h"
 #include "ops/trace.h"
 
@@ -42,30 +43,6 @@ Types checked_types(const Graph& graph, const Node& node, const Types& inputs, b
   return outputs;
 }
 
-/// With the nodes run in order. It is a double, so that no sum overflows.
-double peak_bytes(const Graph& graph) {
-  std::vector<std::size_t> reads_left(graph.value_count());
-  for (const Node& node : graph.nodes()) {
-    for (const ValueId input : node.inputs) ++reads_left[input];
-  }
-  for (const ValueId output : graph.outputs()) ++reads_left[output];
-  const auto bytes = [&](ValueId value) { return static_cast<double>(known_bytes(graph.type(value))); };
-  double live = 0;
-  for (const ValueId input : graph.inputs()) live += bytes(input);
-  double peak = live;
-  for (const Node& node : graph.nodes()) {
-    double within = 0;
-    for (const GraphPtr& nested : nested_graphs(node.attributes)) within += peak_bytes(*nested);
-    if (node.op == kVariableOp)
-      live += static_cast<double>(std::max<std::int64_t>(node.attributes.integer("bytes"), 0));
-    for (const ValueId output : node.outputs) live += bytes(output);
-    peak = std::max(peak, live + within);
-    for (const ValueId output : node.outputs) live -= reads_left[output] == 0 ? bytes(output) : 0;
-    for (const ValueId input : node.inputs) live -= --reads_left[input] == 0 ? bytes(input) : 0;
-  }
-  return peak;
-}
-
 }  // namespace
 
 void check_graph(const Graph& graph, bool nested, std::int64_t max_bytes) {
@@ -80,13 +57,7 @@ void check_graph(const Graph& graph, bool nested, std::int64_t max_bytes) {
            to_string(graph.types(node.outputs)));
     }
   }
-  constexpr double kMebibyte = 1 << 20;
-  if (const double peak = peak_bytes(graph); peak > static_cast<double>(max_bytes)) {
-    fail(
-        "the graph holds {:.1f} MiB at a time, and this server allows {:.1f}. Make it smaller, or raise "
-        "--max-memory.",
-        peak / kMebibyte, static_cast<double>(max_bytes) / kMebibyte);
-  }
+  if (nested) check_memory(graph, max_bytes);
 }
 
 }  // namespace shoal::detail

@@ -21,7 +21,8 @@ struct GraphLimits {
 
 /// Appends the constants' elements to `blobs`, without copying them.
 wire::Graph encode(const Flow& flow, Values& blobs);
-/// Throws InvalidArgument unless the graph is well formed and within `limits`. It trusts nothing.
+/// Throws InvalidArgument unless the graph is well formed and within `limits`. It trusts nothing. Whoever
+/// runs the graph, or a part of it, has to call `check_memory` on that.
 Flow decode(const wire::Graph& message, const Values& blobs, const GraphLimits& limits);
 
 void encode(const Type& type, wire::Type& message);

@@ -31,7 +31,12 @@ ParameterClient::ParameterClient(const Layout& layout, WaitLimit wait, Log log)
 std::size_t ParameterClient::leader_of(int shard) const {
   const auto found =
       std::ranges::find_if(copies_, [&](const Copy& copy) { return copy.shard == shard && !copy.failed; });
-  if (found == copies_.end()) fail<ShardLost>("parameter server {} was lost", shard);
+  if (found == copies_.end()) {
+    std::vector<Copy> lost = copies_;
+    std::erase_if(lost, [&](const Copy& copy) { return copy.shard != shard; });
+    if (lost.size() == 1) fail<ShardLost>("parameter server {} was lost", lost.front().server);
+    fail<ShardLost>("parameter servers {} and {} were lost", lost.front().server, lost.back().server);
+  }
   return found - copies_.begin();
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "compile/compile.h"
+#include "flow/memory_limit.h"
 #include "ops/rules.h"
 #include "shoal/maps.h"
 #include "transform/invocation.h"
@@ -21,6 +22,7 @@ const Array& array_at(const Values& values, std::size_t position) {
 Program compile_received(const wire::Graph& message, const Values& values, const GraphLimits& limits,
                          std::size_t donated) {
   const Graph graph = decode(message, values, limits).graph;
+  check_memory(graph, limits.bytes);
   Mask donors(graph.inputs().size());
   std::fill_n(donors.begin(), std::min(donated, donors.size()), true);
   return compile(graph, default_device().backend(), donors);

@@ -6,7 +6,8 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "data/file.h"
+#include "cluster/address.h"
+#include "data/tabular/decoding.h"
 #include "remote/task_server.h"
 
 namespace shoal::flow {
@@ -22,7 +23,8 @@ std::vector<std::string> addresses_in(const std::string& job, const nlohmann::js
   if (!tasks.is_object()) return tasks;
   std::vector<std::string> addresses;
   for (const auto& [key, address] : tasks.items()) {
-    const auto index = nlohmann::json::parse(key).get<std::size_t>();
+    const auto number = nlohmann::json::parse(key, nullptr, /*allow_exceptions=*/false);
+    const std::size_t index = number.is_number_unsigned() ? number.get<std::size_t>() : kMostTasks;
     if (index >= kMostTasks) fail("the job \"{}\" has a task {}. Count them from 0.", job, key);
     addresses.resize(std::max(addresses.size(), index + 1));
     addresses[index] = address;
@@ -36,10 +38,25 @@ void check(const ClusterSpec& cluster) {
     if (DeviceName::parse("/job:" + job) != DeviceName{job} || job == "*")
       fail("\"{}\" cannot name a job. Use letters, digits and underscores.", job);
     for (const std::string& address : addresses) {
-      if (!address.empty() && !seen.insert(address).second)
+      if (address.empty()) continue;
+      detail::NetworkAddress::parse(address);
+      if (!seen.insert(address).second)
         fail("two tasks of the cluster are at {}. Give each its own port.", address);
     }
   }
+}
+
+/// The library would keep the last of two equal keys.
+nlohmann::json parse_with_distinct_keys(std::string_view text) {
+  using Event = nlohmann::json::parse_event_t;
+  std::vector<std::set<std::string>> keys;
+  return nlohmann::json::parse(text, [&](int /*depth*/, Event event, const nlohmann::json& value) {
+    if (event == Event::object_start) keys.emplace_back();
+    if (event == Event::object_end) keys.pop_back();
+    if (event == Event::key && !keys.back().insert(value.get<std::string>()).second)
+      fail("the cluster names {} twice. Join the two.", value.dump());
+    return true;
+  });
 }
 
 }  // namespace
@@ -48,7 +65,7 @@ ClusterSpec ClusterSpec::parse(std::string_view json) {
   constexpr const char* kForm = R"(Write it as {"ps": ["host:port"], "worker": ["host:port", "host:port"]}.)";
   ClusterSpec cluster;
   try {
-    const auto whole = nlohmann::json::parse(json);
+    const auto whole = parse_with_distinct_keys(json);
     const nlohmann::json& jobs = whole.is_object() && whole.contains("cluster") ? whole["cluster"] : whole;
     if (!jobs.is_object() || jobs.empty()) fail("the cluster has no jobs. {}", kForm);
     for (const auto& [job, tasks] : jobs.items()) cluster.jobs[job] = addresses_in(job, tasks);
@@ -61,7 +78,8 @@ ClusterSpec ClusterSpec::parse(std::string_view json) {
 }
 
 ClusterSpec ClusterSpec::load(const std::filesystem::path& file) {
-  const std::string text = detail::read_file(file);
+  const std::string text =
+      detail::decode_text(detail::InputStream::open(file), std::make_shared<std::string>()).read_rest();
   try {
     return parse(text);
   } catch (const InvalidArgument& error) {

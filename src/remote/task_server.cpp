@@ -63,7 +63,8 @@ class Server final : public TaskServer, public grpc::Service {
         limits_(limits_of(options)),
         address_(NetworkAddress::resolve(address)),
         task_(std::make_shared<TaskState>(name, distinct_devices("Server", options.devices), options.datasets,
-                                          root_of(options), std::bind_front(&Server::post, this))),
+                                          root_of(options), limits_.bytes,
+                                          std::bind_front(&Server::post, this))),
         parameters_(limits_) {
     // As generated code does it, but with raw bytes for messages. The service owns both objects.
     using Handler = grpc::internal::BidiStreamingHandler<Server, grpc::ByteBuffer, grpc::ByteBuffer>;

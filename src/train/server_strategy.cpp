@@ -310,6 +310,11 @@ std::unique_ptr<Strategy> make_server_strategy(Learner& learner, const TrainerOp
         "launch -n WORKERS --ps SERVERS`.",
         options.strategy, options.servers.replicas, servers);
   }
+  if (options.servers.backups >= process_count() && process_index() == 0) {
+    options.log(fmt::format(
+        "warning: with {} backups among {} workers, each step takes a single gradient. Use fewer backups.",
+        options.servers.backups, process_count()));
+  }
   return std::make_unique<OnServers>(learner, options, total_steps, servers);
 }
 

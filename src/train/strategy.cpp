@@ -4,6 +4,7 @@
 #include <string>
 
 #include "base/fail.h"
+#include "cluster/job.h"
 #include "runtime/process_group.h"
 #include "shoal/distributed.h"
 #include "shoal/math.h"
@@ -127,6 +128,10 @@ class Local final : public Strategy {
 std::unique_ptr<Strategy> Strategy::make(Learner& learner, const TrainerOptions& options,
                                          std::int64_t total_steps) {
   if (uses_servers(options)) return make_server_strategy(learner, options, total_steps);
+  if (Job::current() != nullptr && !Job::current()->servers().empty() && process_index() == 0)
+    options.log(
+        fmt::format("warning: the strategy {} leaves the parameter servers idle. Choose ps-async or ps-sync.",
+                    options.strategy));
   if (options.strategy == "local") return std::make_unique<Local>(learner, options, total_steps);
   return std::make_unique<Synchronous>(learner, options);
 }

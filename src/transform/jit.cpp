@@ -37,7 +37,7 @@ struct Jit::State {
           std::ranges::any_of(closure.graph->nodes(), is_pinned)) {
         return Compiled{{},      std::move(skeleton),
                         donated, &device,
-                        {},      place_on(*closure.graph, chosen, options.placement)};
+                        {},      place_on(*closure.graph, chosen, options.placement, options.wait)};
       }
       return Compiled{compile(*closure.graph, device.backend(), donated), std::move(skeleton), donated,
                       &device, team_of(chosen)};

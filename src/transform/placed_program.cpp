@@ -150,7 +150,7 @@ std::string PlacedProgram::text() const {
 }
 
 PlacedProgram place_on(const Graph& graph, const std::vector<Device>& devices,
-                       const PlacementOptions& options) {
+                       const PlacementOptions& options, const WaitLimit& limit) {
   check_placement(options);
   const Flow pinned(graph);
   ValueIds wanted = graph.outputs();
@@ -162,7 +162,7 @@ PlacedProgram place_on(const Graph& graph, const std::vector<Device>& devices,
   const std::vector<bool> needed = needed_nodes(pinned, wanted, {});
   Placements placements(needed.size());
   LocalDirectory directory(devices);
-  for (const std::string& line : place(pinned, needed, options, directory, placements))
+  for (const std::string& line : place(pinned, needed, options, directory, placements, limit))
     log_or_default({})(line);
 
   Flow placed;

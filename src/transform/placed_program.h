@@ -78,6 +78,6 @@ class PlacedProgram {
 
 /// The same for a graph whose nodes are only pinned. It logs to stderr.
 PlacedProgram place_on(const Graph& graph, const std::vector<Device>& devices,
-                       const PlacementOptions& options);
+                       const PlacementOptions& options, const WaitLimit& limit);
 
 }  // namespace shoal::detail

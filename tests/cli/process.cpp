@@ -74,7 +74,11 @@ void Process::wait_until(const std::function<bool()>& condition) {
 }
 
 void Process::send(int signal) const {
-  if (id_ > 0) ::kill(id_, signal);
+  if (id_ <= 0) return;
+  ::kill(id_, signal);
+  // Until all its threads have stopped, it may still answer.
+  siginfo_t change{};
+  if (signal == SIGSTOP) ::waitid(P_PID, static_cast<id_t>(id_), &change, WSTOPPED | WEXITED | WNOWAIT);
 }
 
 Outcome Process::finish() {

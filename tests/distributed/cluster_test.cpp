@@ -89,6 +89,14 @@ TEST_F(Cluster, SharedStateOutlastsClientsUntilItsContainerIsReset) {
   Session(Graph([] { return Arrays(); }), on("ps", 1)).reset({"first"});
   EXPECT_EQ(increment("first", 2), "1\n");
   EXPECT_EQ(increment("second", 0), "2\n");
+
+  const Graph unpinned([] { return Variable(0, {"y"}).assign_add(1); });
+  int count = 0;
+  for (const SessionOptions& master : {on("worker", 1), on("ps", 1), on("ps", 0)}) {
+    const Session session(unpinned, master);
+    session.initialize();
+    EXPECT_EQ(session.run(*unpinned).item<int>(), ++count);
+  }
 }
 
 TEST_F(Cluster, OneProcessFillsAQueueWhileAnotherTrains) {
@@ -189,9 +197,11 @@ TEST_F(Cluster, AVanishedClientTakesNoElement) {
     session.run(graph->at(0));
     const auto client = start("client drain " + on(master).target);
     await_log(*client, "waiting");
+    // Its connection stays open, so the server hands it the element, and has to take that back.
+    client->send(SIGSTOP);
+    session.run(graph->at(0));
     client->send(SIGKILL);
     client->finish();
-    session.run(graph->at(0));
     EXPECT_EQ(session.run(graph->at(1), {}, WaitLimit{20s}).item<float>(), 7) << master;
     EXPECT_EQ(session.run(graph->at(2)).item<int>(), 0);
   }
@@ -240,8 +250,8 @@ TEST_F(Cluster, AServerKeepsToItsRootAndItsLimits) {
   const auto& [name, content, saver] = *graph;
   const Session session(graph, on("ps"));
   session.initialize();
-  for (const std::string& path :
-       {std::string("../secret"), std::string("link"), (folder / "secret").string()}) {
+  for (const std::string& path : {std::string("../secret"), std::string("link"),
+                                  std::string("absent/../link"), (folder / "secret").string()}) {
     EXPECT_TRUE(throws([&] { static_cast<void>(session.fetch({content}, {{name, data::Bytes(path)}})); },
                        {"outside this server's root"}));
     EXPECT_TRUE(throws([&] { saver.save(session, path); }, {"outside"}));
@@ -258,6 +268,48 @@ TEST_F(Cluster, AServerKeepsToItsRootAndItsLimits) {
       refuses([] { return stack(tree_map([](const Array& x) { return -x; }, split(arange(200), 200))); },
               "--max-ops"));
   EXPECT_TRUE(refuses([] { return pmap([](const Array& x) { return -x; })(ones({2})); }, "device scopes"));
+}
+
+TEST_F(Cluster, TheMemoryLimitIsForEachTasksPartAndForPaddedBatches) {
+  start_cluster({{"ps", 4}}, " --max-memory 1MiB");
+  const Graph spread([] {
+    Arrays sums;
+    for (int task = 0; task < 4; ++task) {
+      const DeviceScope beside("/job:ps/task:" + std::to_string(task));
+      sums.push_back(sum(Variable(ones({70'000})).value));
+    }
+    return sum(stack(sums));
+  });
+  const Session session(spread, on("ps"));
+  session.initialize();
+  EXPECT_EQ(session.run(*spread).item<float>(), 280'000);
+
+  const Graph padded([] {
+    const PaddingFIFOQueue queue({.components = {{DType::f32, {kUnknown, kUnknown}}}});
+    return Arrays{group({queue.enqueue({ones({1000, 1})}), queue.enqueue({ones({1, 1000})})}),
+                  queue.dequeue_many(2)[0], queue.dequeue()[0]};
+  });
+  const Session other(padded, on("ps"));
+  other.run(padded->at(0));
+  EXPECT_TRUE(throws([&] { other.run(padded->at(1)); }, {"padded batch", "--max-memory"}));
+  EXPECT_EQ(other.run(padded->at(2)).size(), 1000);
+}
+
+TEST_F(Cluster, TimingAnEndlessOpStopsWithItsRun) {
+  start_cluster({{"ps", 1}});
+  const auto repeat = [](const std::function<Array(const Array&)>& body, const Array& x) {
+    const auto step = [&](const Array& carry, const Arrays& none) { return std::pair{body(carry), none}; };
+    return scan(step, x, Arrays(), {.length = 100'000}).first;
+  };
+  const Graph graph([&] {
+    const auto inner = [&](const Array& x) { return repeat([](const Array& y) { return cos(y); }, x); };
+    return repeat(inner, constant(ones({})));
+  });
+  SessionOptions options = on("ps");
+  options.placement.automatic = true;
+  EXPECT_THROW(Session(graph, options).run(*graph, {}, WaitLimit{200ms}), Error);
+  servers["ps0"]->send(SIGTERM);
+  EXPECT_EQ(servers["ps0"]->finish().status, 0);
 }
 
 TEST_F(Cluster, NeedsItsTokenAndTakesTls) {
@@ -285,6 +337,9 @@ TEST_F(Cluster, BadUsageIsRefused) {
   EXPECT_THAT(refusal(R"({"ps": ["127.0.0.1:1"]})", "--job ps --task 1"), HasSubstr("1 in \"ps\""));
   EXPECT_THAT(refusal(R"({"ps": ["127.0.0.1:1"]})", "--job ps --task 0 --max-memory lots"),
               HasSubstr("512MiB"));
+  EXPECT_THAT(refusal(R"({"ps": ["127.0.0.1:1"], "ps": ["127.0.0.1:2"]})"), HasSubstr("twice"));
+  EXPECT_THAT(refusal(R"({"ps": ["127.0.0.1:1", "127.0.0.1"]})"), HasSubstr("HOST:PORT"));
+  EXPECT_THAT(refusal(R"({"ps": {"0.5": "127.0.0.1:1"}})"), HasSubstr("task 0.5"));
   // It is refused before any socket is opened.
   EXPECT_THAT(refusal(R"({"ps": ["192.0.2.1:2222"]})"), HasSubstr("needs a token"));
 }

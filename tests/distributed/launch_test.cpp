@@ -37,7 +37,7 @@ TEST_F(Launch, ReturnsTheFirstFailureAndEndsTheRest) {
 TEST_F(Launch, RefusesWhatItCannotDo) {
   EXPECT_THAT(complete("shoal launch -n 2 -- no-such-program", 2).err,
               HasSubstr("cannot run \"no-such-program\""));
-  EXPECT_THAT(complete("shoal launch -n 0 -- true", 2).err, HasSubstr("at least 1"));
+  EXPECT_THAT(complete("shoal launch -n 0 -- true", 2).err, HasSubstr("Use 1 to"));
   EXPECT_THAT(complete("shoal launch -n 1 --nodes 2 -- true", 2).err, HasSubstr("--coordinator"));
   EXPECT_THAT(complete("shoal launch -n 1 --coordinator here -- true", 2).err, HasSubstr("HOST:PORT"));
   EXPECT_THAT(complete("shoal launch -n 2 --min-workers 3 -- worker loop", 2).err, HasSubstr("minimum of 3"));

@@ -160,7 +160,7 @@ TEST_F(Servers, AReplicaTakesOverWithNoUpdateLostOrDoubled) {
 
 TEST_F(Servers, ASingleCopyRestartsFromItsSnapshot) {
   complete("worker embed steps=400 out=alone");
-  for (const int signal : {SIGKILL, SIGSTOP}) {
+  for (const int signal : {SIGKILL, SIGTERM, SIGSTOP}) {
     const auto launcher = start(
         "shoal launch -n 2 --ps 2 --timeout 2 -- worker embed steps=400 snapshot=400 strategy=ps-async "
         "slow0=5 slow1=5");
@@ -212,6 +212,7 @@ TEST_F(Servers, BadSettingsAreRefused) {
               HasSubstr("needs 2 or more"));
   EXPECT_THAT(complete(train + "--strategy ps-async --backups 1", 2).err, HasSubstr("--strategy ps-sync"));
   EXPECT_THAT(complete(train + "--strategy ps-sync --compress powersgd:2", 2).err, HasSubstr("Use fp16"));
+  EXPECT_THAT(complete("shoal launch -n 1 --ps 1 -- " + train).err, HasSubstr("servers idle"));
   EXPECT_THAT(complete("shoal launch -n 0 --ps 1 -- " + train, 2).err, HasSubstr("0 workers"));
 }
 

@@ -74,9 +74,11 @@ std::vector<std::function<Arrays()>> small_graphs() {
 
 void run_received(const wire::Graph& message, const detail::Values& blobs,
                   const std::filesystem::path& root) {
-  const detail::Flow flow = detail::decode(message, blobs, {.ops = 2000, .bytes = 1 << 20});
-  const auto task = std::make_shared<detail::TaskState>(
-      DeviceName{.job = "localhost", .task = 0}, std::vector{devices().front()}, flow::Datasets(), root);
+  constexpr std::int64_t kMostBytes = 1 << 20;
+  const detail::Flow flow = detail::decode(message, blobs, {.ops = 2000, .bytes = kMostBytes});
+  const auto task =
+      std::make_shared<detail::TaskState>(DeviceName{.job = "localhost", .task = 0},
+                                          std::vector{devices().front()}, flow::Datasets(), root, kMostBytes);
   const auto open = [&](const std::string& /*name*/, const WaitLimit& /*limit*/) {
     return open_task_session(task, {});
   };

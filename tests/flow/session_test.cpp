@@ -2,6 +2,7 @@
 
 #include "shoal/session.h"
 
+#include <atomic>
 #include <future>
 #include <thread>
 
@@ -75,6 +76,51 @@ TEST(Session, UnknownExtentsComeFromFeedsAndFromQueues) {
   EXPECT_THROW(session.run(batch), OutOfRange);
 }
 
+TEST(Session, AValueIsNeededForItsShapeAlone) {
+  const Graph graph([] {
+    const Array x = placeholder(DType::f32, {kUnknown, 4}, "x");
+    const Array y = placeholder(DType::f32, {kUnknown}, "y");
+    const FIFOQueue queue({.components = {{DType::i32}}});
+    const Array turned = transpose(x);
+    return NamedArrays{{"y", y},
+                       {"turned", turned},
+                       {"sum", sum(turned)},
+                       {"per x", sum(y) / x.shape(0)},
+                       {"mean", mean(y)},
+                       {"fill", queue.enqueue_many({arange(3)})},
+                       {"count", sum(ones_like(queue.dequeue_up_to(3)[0]))}};
+  });
+  const Session session(graph);
+  const Feeds y{{graph->at("y"), ones({5})}};
+  EXPECT_EQ(session.run(graph->at("mean"), y).item<float>(), 1);
+  EXPECT_TRUE(throws([&] { session.run(graph->at("per x"), y); }, {"\"x\"", "Feed it"}));
+  EXPECT_EQ(session.run(graph->at("sum"), {{graph->at("turned"), ones({4, 5})}}).item<float>(), 20);
+  session.run(graph->at("fill"));
+  EXPECT_EQ(number(session.run(graph->at("count"))), 3);
+}
+
+TEST(Session, ARunInStagesMeansWhatOneWithoutDoes) {
+  const Graph graph([] {
+    const Variable fills(0);
+    const FIFOQueue queue({.components = {{DType::i32}}});
+    const Array total = sum(queue.dequeue_up_to(2)[0]);
+    const Array fill = queue.enqueue_many({arange(2) + fills.assign_add(1)});
+    return NamedArrays{{"fills", fills},
+                       {"total", total},
+                       {"fill", fill},
+                       {"size", queue.size()},
+                       {"scaled", total * placeholder(DType::i32, {}, "scale")}};
+  });
+  const Session session(graph, {.wait = {20s}});
+  session.initialize();
+  const Arrays results = session.run(Arrays{graph->at("fills"), graph->at("total"), graph->at("fill")});
+  EXPECT_EQ(number(results[0]), 0);
+  EXPECT_EQ(number(results[1]), 3);
+  session.run(graph->at("fill"));
+  EXPECT_TRUE(throws([&] { session.run(graph->at("scaled")); }, {"Feed it"}));
+  EXPECT_EQ(number(session.run(graph->at("size"))), 2);
+}
+
 TEST(Session, CarriesByteStrings) {
   const Graph graph([] {
     const Array lines = placeholder(data::kBytes, {kUnknown});
@@ -114,6 +160,28 @@ TEST(Session, IndependentOpsRunAtOnce) {
     return Arrays{queue.dequeue()[0], queue.enqueue({7})};
   });
   EXPECT_EQ(number(Session(graph, {.placement = {.inter_op_threads = 1}}).run(*graph)[0]), 7);
+}
+
+TEST(Session, TheInterOpPoolBoundsHowManyOpsADeviceRuns) {
+  static std::atomic<int> arrived;
+  static std::chrono::milliseconds patience;
+  // It gives how many had begun by the time that a second one did, or that it gave up.
+  static const CustomOp meet({.name = "meet",
+                              .infer = [](const std::vector<ArraySpec>& inputs) { return inputs; },
+                              .kernel =
+                                  [](const HostInputs& /*inputs*/, const HostOutputs& outputs) {
+                                    const auto end = std::chrono::steady_clock::now() + patience;
+                                    for (++arrived; arrived < 2 && std::chrono::steady_clock::now() < end;)
+                                      std::this_thread::yield();
+                                    outputs[0].values<int>()[0] = arrived;
+                                  }});
+  const Graph graph([] { return Arrays{meet({constant(Array(1))})[0], meet({constant(Array(2))})[0]}; });
+  for (const int threads : {1, 2}) {
+    arrived = 0;
+    patience = threads == 1 ? 50ms : 20s;
+    const Session session(graph, {.placement = {.inter_op_threads = threads, .intra_op_threads = 1}});
+    EXPECT_EQ(number(min(stack(session.run(*graph)))), threads);
+  }
 }
 
 TEST(Session, ThreadsShareItAndLoseNoUpdate) {

@@ -37,6 +37,49 @@ Dataset from_queue(const Queue& queue) {
       [queue] { return [queue](const WaitLimit& limit) { return queue.dequeue(limit); }; });
 }
 
+TEST(Dataset, AnErrorKeepsThePlaceOfItsElement) {
+  const Dataset faulty = Dataset::range(7).map([](const Array& x) {
+    if (x.item<int>() == 2) throw DataLoss("two");
+    return x;
+  });
+  const auto outcomes = [](const Dataset& dataset) {
+    Numbers all;
+    for (Iterator iterator = dataset.iterator();;) {
+      try {
+        const std::optional<Element> element = iterator.next();
+        if (!element) return all;
+        all.push_back(element->array().item<int>());
+      } catch (const DataLoss&) {
+        all.push_back(-1);
+      }
+    }
+  };
+  EXPECT_THAT(outcomes(faulty.take(4)), ElementsAre(0, 1, -1, 3));
+  EXPECT_THAT(outcomes(faulty.skip(4)), ElementsAre(-1, 4, 5, 6));
+  EXPECT_THAT(outcomes(faulty.shard(2, 0)), ElementsAre(0, -1, 4, 6));
+}
+
+TEST(Dataset, ARestoredBufferIsOnItsDevice) {
+  const Dataset shuffled = Dataset::from_tensor_slices(arange(6), devices().back()).shuffle(4, 0);
+  Iterator iterator = shuffled.iterator();
+  iterator.next();
+  Iterator again = shuffled.restore(iterator.save());
+  for (int left = 0; left < 5; ++left)
+    EXPECT_THAT(again.next().value().array().devices(), ElementsAre(devices().back()));
+}
+
+TEST(Queue, IsNotAtItsEndWhileElementsMayComeBack) {
+  const PaddingFIFOQueue queue({.capacity = 2});
+  queue.enqueue(arange(1));
+  queue.enqueue(arange(3));
+  queue.close();
+  const auto refuse = [&](const std::vector<Element>& /*elements*/) {
+    static_cast<void>(queue.dequeue(no_wait()));
+  };
+  EXPECT_THROW(static_cast<void>(queue.dequeue_approved(2, false, refuse)), DeadlineExceeded);
+  EXPECT_EQ(queue.dequeue().array().size(), 1);
+}
+
 TEST(Dataset, BatchesAndInterleavesAsTensorFlowDoes) {
   const Dataset batches = Dataset::range(10).repeat(3).batch(7);
   EXPECT_THAT(numbers_in(batches.skip(4)), ElementsAre(8, 9));

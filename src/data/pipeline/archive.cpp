@@ -8,6 +8,7 @@
 
 #include "base/fail.h"
 #include "data/file.h"
+#include "shoal/maps.h"
 
 namespace shoal::detail {
 namespace {
@@ -141,7 +142,13 @@ void Archive::field(data::Value& value) {
   std::string content(array != nullptr ? array->nbytes() : 0, '\0');
   if (array != nullptr) array->read(dtype, std::as_writable_bytes(std::span(content)));
   field(content);
-  if (reading_) value = Array::from_bytes(dtype, shape, bytes_of(content));
+  std::string device = array != nullptr ? array->devices().front().name() : "";
+  field(device);
+  if (!reading_) return;
+  // The process that restores may have fewer devices.
+  const Array restored = Array::from_bytes(dtype, shape, bytes_of(content));
+  const auto found = std::ranges::find(devices(), device, &Device::name);
+  value = found == devices().end() ? restored : device_put(restored, *found);
 }
 
 void Archive::field(data::Element& element) {

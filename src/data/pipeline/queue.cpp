@@ -29,7 +29,7 @@ struct Request {
   std::vector<Element> elements{};
   /// How many went in, or how many are wanted.
   std::size_t count = 0;
-  bool done = false;
+  bool done = false, borrows = false;
   std::exception_ptr error{};
   std::condition_variable finished{};
 };
@@ -92,14 +92,15 @@ class Queue::State {
     if (!request.elements.empty()) perform(request, producers_, lock, limit);
   }
 
-  Element dequeue(const WaitLimit& limit) {
+  Element dequeue(const WaitLimit& limit, const Approve& approve = {}) {
     Request request{Action::dequeue_exactly, {}, 1};
     std::unique_lock lock(mutex_);
-    perform(request, consumers_, lock, limit);
+    take(request, lock, limit, approve);
     return std::move(request.elements.front());
   }
 
-  Element dequeue_batch(Action action, std::int64_t count, const WaitLimit& limit) {
+  Element dequeue_batch(Action action, std::int64_t count, const WaitLimit& limit,
+                        const Approve& approve = {}) {
     if (count < 0) fail("{} was asked for {} elements. Ask for 0 or more.", name_, count);
     Request request{action, {}, static_cast<std::size_t>(count)};
     std::unique_lock lock(mutex_);
@@ -111,22 +112,11 @@ class Queue::State {
       for (const Component& component : components_) values.push_back(empty_batch(component));
       return first_ ? first_->with_values(std::move(values)) : Element(std::move(values));
     }
-    perform(request, consumers_, lock, limit);
+    take(request, lock, limit, approve);
     lock.unlock();
     const Padding to_longest;
     return detail::stack_elements("dequeue_many", request.elements,
                                   kind_ == Kind::padding ? &to_longest : nullptr);
-  }
-
-  void give_back(const Element& taken, bool many) {
-    Request request{Action::dequeue_exactly};
-    const std::int64_t rows = many ? detail::count_rows("give_back", taken) : 0;
-    for (std::int64_t row = 0; row < rows; ++row) request.elements.push_back(detail::row_of(taken, row));
-    if (!many) request.elements.push_back(taken);
-    const std::lock_guard lock(mutex_);
-    check(taken, many ? 1 : 0);
-    put_back(request);
-    serve();
   }
 
   void close(const WaitLimit& limit) {
@@ -201,6 +191,25 @@ class Queue::State {
     if (request.error) std::rethrow_exception(request.error);
   }
 
+  void take(Request& request, std::unique_lock<std::mutex>& lock, const WaitLimit& limit,
+            const Approve& approve) {
+    request.borrows = approve != nullptr;
+    perform(request, consumers_, lock, limit);
+    if (!approve) return;
+    lock.unlock();
+    std::exception_ptr refusal;
+    try {
+      approve(request.elements);
+    } catch (...) {
+      refusal = std::current_exception();
+    }
+    lock.lock();
+    if (refusal) put_back(request);
+    --loans_;
+    serve();
+    if (refusal) std::rethrow_exception(refusal);
+  }
+
   /// Returns what the error should add.
   std::string withdraw(Request& request, Line& line) {
     std::erase(line, &request);
@@ -254,6 +263,7 @@ class Queue::State {
     const std::size_t before = request.elements.size();
     const std::size_t present = before + elements_.size();
     if (closed_ && present < (request.action == Action::dequeue_up_to ? 1 : request.count)) {
+      if (loans_ > 0) return false;
       put_back(request);
       return finish(
           consumers_,
@@ -266,8 +276,9 @@ class Queue::State {
       request.elements.push_back(std::move(elements_.front()));
       elements_.pop_front();
     }
-    return request.elements.size() == request.count || closed_ ? finish(consumers_)
-                                                               : request.elements.size() > before;
+    if (request.elements.size() < request.count && !closed_) return request.elements.size() > before;
+    loans_ += request.borrows ? 1 : 0;
+    return finish(consumers_);
   }
 
   const Kind kind_;
@@ -281,6 +292,8 @@ class Queue::State {
   std::uint64_t random_;
   std::deque<Element> elements_;
   Line producers_, consumers_;
+  /// Dequeues whose elements may still come back, so that it is too early to say that there are none.
+  int loans_ = 0;
   bool closed_ = false;
   std::exception_ptr error_;
 };
@@ -301,7 +314,12 @@ Element Queue::dequeue_many(std::int64_t count, const WaitLimit& limit) const {
 Element Queue::dequeue_up_to(std::int64_t count, const WaitLimit& limit) const {
   return state_->dequeue_batch(Action::dequeue_up_to, count, limit);
 }
-void Queue::give_back(const Element& taken, bool many) const { state_->give_back(taken, many); }
+Element Queue::dequeue_approved(std::optional<std::int64_t> count, bool up_to, const Approve& approve,
+                                const WaitLimit& limit) const {
+  if (!count) return state_->dequeue(limit, approve);
+  return state_->dequeue_batch(up_to ? Action::dequeue_up_to : Action::dequeue_exactly, *count, limit,
+                               approve);
+}
 void Queue::close(const WaitLimit& limit) const { state_->close(limit); }
 void Queue::close_and_cancel() const { state_->close_now(nullptr); }
 void Queue::abort(std::exception_ptr error) const { state_->close_now(std::move(error)); }

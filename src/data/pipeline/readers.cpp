@@ -128,9 +128,14 @@ struct Reader::State {
 
   std::string_view next(const Queue& files, const WaitLimit& limit) {
     if (held_error) std::rethrow_exception(std::exchange(held_error, nullptr));
-    for (;;) {
+    const auto start = std::chrono::steady_clock::now();
+    for (std::string name;;) {
       if (!file) {
-        const std::string name(files.dequeue(limit).bytes().item());
+        if (!name.empty() && std::chrono::steady_clock::now() - start > limit.timeout) {
+          detail::fail<DeadlineExceeded>("read files for {:g} s and found no record. The last was {}.",
+                                         limit.timeout.count(), name);
+        }
+        name = files.dequeue(limit).bytes().item();
         file.emplace(locate ? locate(name) : name, format);
       }
       if (const std::optional<std::string_view> record = next_in_file()) return *record;

@@ -11,9 +11,11 @@ namespace {
 using data::kMaxRecordBytes;
 
 InputStream open_content(const std::string& path, const data::RecordFormat& format) {
-  const auto* tfrecords = std::get_if<data::TfRecords>(&format);
-  return tfrecords != nullptr ? open_tfrecords(InputStream::open(path), tfrecords->compression)
-                              : decompress(InputStream::open(path));
+  if (const auto* tfrecords = std::get_if<data::TfRecords>(&format))
+    return open_tfrecords(InputStream::open(path), tfrecords->compression);
+  const auto* fixed = std::get_if<data::FixedLengthRecords>(&format);
+  return decompress(InputStream::open(path),
+                    fixed != nullptr ? fixed->compression : data::Compression::automatic);
 }
 
 }  // namespace
@@ -22,7 +24,8 @@ std::string check_format(const data::RecordFormat& format) {
   if (const auto* lines = std::get_if<data::TextLines>(&format))
     return fmt::format("lines after {}", lines->skip_header_lines);
   if (const auto* csv = std::get_if<data::CsvRecords>(&format))
-    return fmt::format("CSV {} a header", csv->header ? "with" : "without");
+    return fmt::format("CSV by {} {} a header", quote({&csv->separator, 1}),
+                       csv->header ? "with" : "without");
   const auto* fixed = std::get_if<data::FixedLengthRecords>(&format);
   if (fixed == nullptr) return std::holds_alternative<data::TfRecords>(format) ? "TFRecords" : "whole files";
   if (fixed->record_bytes < 1 || std::min(fixed->header_bytes, fixed->footer_bytes) < 0 ||
@@ -33,7 +36,8 @@ std::string check_format(const data::RecordFormat& format) {
         "others 0 or more.",
         fixed->record_bytes, fixed->header_bytes, fixed->footer_bytes, format_bytes(kMaxRecordBytes));
   }
-  return fmt::format("records of {} bytes after {}", fixed->record_bytes, fixed->header_bytes);
+  return fmt::format("records of {} bytes between {} and {}", fixed->record_bytes, fixed->header_bytes,
+                     fixed->footer_bytes);
 }
 
 RecordFile::RecordFile(const std::string& path, const data::RecordFormat& format)
@@ -80,6 +84,8 @@ std::optional<std::string_view> RecordFile::next(const data::CsvRecords& format)
   for (bool header = format.header && consumed_ == 0;;) {
     const std::optional<std::string_view> record = next_line({format.separator});
     if (!record || (!record->empty() && !std::exchange(header, false))) return record;
+    if (record->find('\r') != std::string_view::npos && record->find('\n') == std::string_view::npos)
+      fail("{}: the lines end in CR alone. Save the file with LF or CRLF.", input_.name());
   }
 }
 

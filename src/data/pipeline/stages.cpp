@@ -42,8 +42,11 @@ class Selected final : public Cursor {
 
   std::optional<Element> next(const WaitLimit& limit) override {
     while (most_ < 0 || seen_ < most_) {
-      std::optional<Element> element = input_->next(limit);
-      if (!element || keep_(seen_++, *element)) return element;
+      detail::Outcome outcome = detail::Outcome::of([&] { return input_->next(limit); });
+      if (outcome.ended()) break;
+      // An error counts, so that the others keep their places, and is never passed over.
+      const std::int64_t index = seen_++;
+      if (outcome.error || keep_(index, *outcome.element)) return std::move(outcome).unwrap();
     }
     return std::nullopt;
   }
