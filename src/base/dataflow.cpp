@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <utility>
 
 #include "base/fail.h"
 #include "base/spare_threads.h"
@@ -42,7 +43,7 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
 
   void release(Job job) {
     const Lock lock(mutex_);
-    if (unfinished_ == 0 || error_) return;
+    if (unfinished_ == 0 || failed_) return;
     count_down(job);
     // Until the caller has begun, it will find the job by itself.
     if (begun_) call_for_help();
@@ -51,10 +52,10 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
   void take_part() {
     Lock lock(mutex_);
     begun_ = true;
-    for (drain(lock); unfinished_ > 0 && !error_; drain(lock)) {
+    for (drain(lock); unfinished_ > 0 && !failed_; drain(lock)) {
       caller_idle_ = true;
       try {
-        wait_until(changed_, lock, limit_, "", [&] { return !caller_idle_ || unfinished_ == 0 || error_; });
+        wait_until(changed_, lock, limit_, "", [&] { return !caller_idle_ || unfinished_ == 0 || failed_; });
       } catch (const Cancelled&) {
         // A job that runs says better what was cut short.
         changed_.wait(lock, [&] { return helpers_ == 0; });
@@ -64,7 +65,8 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
     }
     // A helper that has not begun touches nothing of the caller's once the run is over.
     changed_.wait(lock, [&] { return running_ == 0; });
-    if (error_) std::rethrow_exception(error_);
+    // Taken out, so that a helper that outlives this call does not destroy what the caller catches.
+    if (failed_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
 
  private:
@@ -79,7 +81,7 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
   }
 
   [[nodiscard]] std::optional<Lane> open_lane() const {
-    for (Lane lane = 0; lane < lanes_.size() && unfinished_ > 0 && !error_; ++lane) {
+    for (Lane lane = 0; lane < lanes_.size() && unfinished_ > 0 && !failed_; ++lane) {
       const LaneState& state = lanes_[lane];
       if (state.taken < state.ready.size() &&
           (flow_.widths_[lane] == 0 || state.running < flow_.widths_[lane]))
@@ -127,7 +129,7 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
   }
 
   void fail_with(std::exception_ptr error) {
-    if (!error_) error_ = std::move(error);
+    if (!std::exchange(failed_, true)) error_ = std::move(error);
     cancel();
     changed_.notify_one();
   }
@@ -151,6 +153,7 @@ class Dataflow::Run : public std::enable_shared_from_this<Run> {
   std::size_t unfinished_;
   int running_ = 0, helpers_ = 0;
   bool begun_ = false, caller_idle_ = false;
+  bool failed_ = false;
   std::exception_ptr error_;
 };
 

@@ -87,7 +87,7 @@ Array Builder::shaped(const Array& open) {
   return shaped_.emplace_back(record({kShaped.name, {}}, {}, {open}, {type}).front(), open).first;
 }
 
-Attributes Builder::naming(std::string_view kind, const std::string& name, Attributes attributes) {
+Attributes Builder::naming(std::string_view kind, const std::string& name, const Attributes& attributes) {
   return attributes.with("name", name.empty() ? fmt::format("{}_{}", kind, unnamed++) : name)
       .with("container", container)
       .with("shared", !name.empty());

@@ -37,7 +37,7 @@ class Builder {
   /// The type of `x` with its unknown extents.
   [[nodiscard]] Type open_type(const Array& x) const;
   /// Gives the attributes of a resource. Without a `name` it gets one, and is the session's own.
-  Attributes naming(std::string_view kind, const std::string& name, Attributes attributes);
+  Attributes naming(std::string_view kind, const std::string& name, const Attributes& attributes);
 
   /// With `clears`, the dependencies of outer scopes do not apply.
   void enter_control(const Arrays& operations, bool clears);

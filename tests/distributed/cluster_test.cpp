@@ -180,6 +180,7 @@ TEST_F(Cluster, FiveReadersGiveEachRowOnce) {
     std::ranges::copy(columns[0].to_vector<int>(), std::back_inserter(ids));
   };
   EXPECT_THROW(for (;;) take_batch(), OutOfRange);
+  reading.get();
   EXPECT_FALSE(std::ranges::is_sorted(ids));
   std::ranges::sort(ids);
   EXPECT_EQ(ids, arange(140).to_vector<int>());

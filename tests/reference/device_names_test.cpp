@@ -51,7 +51,7 @@ TEST(DeviceNames, AreParsedAsRecorded) {
 
 TEST(DeviceNames, ScopesMergeAsRecorded) {
   for_each_case("merge", [](const Json& recorded) {
-    within(recorded["scopes"], [&] { EXPECT_EQ(device_of_op(), recorded["device"]); });
+    within(recorded["scopes"], [&] { EXPECT_EQ(device_of_op(), recorded["device"].get<std::string>()); });
   });
 }
 
