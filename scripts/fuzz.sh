@@ -7,7 +7,7 @@ jobs=$1 seconds=$2
 shift 2
 root=$PWD build=$PWD/build/fuzz
 
-cmake --preset asan -B "$build" --log-level=WARNING -DCMAKE_CXX_COMPILER=clang++-19 \
+cmake --preset asan -B "$build" --log-level=WARNING -DCMAKE_CXX_COMPILER=clang++-22 \
   -DCMAKE_CXX_FLAGS=-fsanitize=fuzzer-no-link -DSHOAL_FUZZ_LIBRARY="$root/build/release/lib/libshoal.so" >/dev/null
 cmake --build "$build" --parallel "$jobs" --target fuzzer
 

@@ -12,7 +12,7 @@ case "${1:-}" in
   test) packages=(openmpi-bin iproute2 openssl) ;;
   demo) packages=(dataset-fashion-mnist) ;;
   lint) packages=(clang-format-19 clang-tidy-22 clang-tools-22 libomp-22-dev shellcheck python3-venv) ;;
-  fuzz) packages=(clang-19 libclang-rt-19-dev) ;;
+  fuzz) packages=(clang-22 libclang-rt-22-dev libomp-22-dev) ;;
   bench) packages=(python3-venv python3-dev iproute2) ;;
   *)
     echo "usage: setup.sh build|test|demo|lint|fuzz|bench" >&2
