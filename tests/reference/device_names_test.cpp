@@ -65,7 +65,7 @@ TEST(DeviceNames, TheReplicaSetterPlacesAsRecorded) {
       for (const Json& node : recorded["nodes"]) {
         within(node["scopes"], [&] {
           EXPECT_EQ(node["node"] == "op" ? device_of_op() : flow::Variable(0.0).device().text(),
-                    node["device"]);
+                    node["device"].get<std::string>());
         });
       }
     };
