@@ -71,12 +71,16 @@ def report(binaries: Path, folder: Path, rounds: int) -> None:
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bin", type=Path, required=True, help="the folder with shoal and input_pipelines")
+def start_on_two_cores(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--bin", type=Path, required=True, help="the folder with shoal and the benchmarks")
     parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = start_on_two_cores(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         report(arguments.bin, Path(folder), arguments.rounds)
 

@@ -209,9 +209,9 @@ def compression(options: argparse.Namespace) -> None:
     )
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in [overlap, balancing, recovery, compression]}
-    parser = argparse.ArgumentParser(description=__doc__)
+def run_parts(description: str, choices: list[Callable[[argparse.Namespace], None]]) -> None:
+    parts = {part.__name__: part for part in choices}
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--shoal", default="build/release/bin/shoal")
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
@@ -228,4 +228,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [overlap, balancing, recovery, compression])

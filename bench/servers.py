@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from job import WatchedJob, medians, output_of, print_table, watched
+from job import WatchedJob, medians, output_of, print_table, run_parts, watched
 
 # A delayed worker is stopped for this long, over and over, and runs for a tenth of that in between.
 DELAY_SECONDS = 0.05
@@ -82,18 +82,5 @@ def failover(options: argparse.Namespace) -> None:
     )
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in [accuracy, backups, failover]}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shoal", default="build/release/bin/shoal")
-    parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist")
-    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--rounds", type=int, default=3, help="turns for each timing (default: 3)")
-    options = parser.parse_args()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
-    for name in options.parts:
-        parts[name](options)
-
-
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [accuracy, backups, failover])

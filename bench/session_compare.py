@@ -3,17 +3,15 @@
 TensorFlow's server listens on every interface, so run this where there is only loopback.
 """
 
-import argparse
 import functools
 import json
-import os
 import socket
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from input_compare import CORES, run
+from input_compare import run, start_on_two_cores
 from job import medians, print_table, running
 
 TENSORFLOW = (sys.executable, str(Path(__file__).with_name("session_tensorflow.py")))
@@ -43,11 +41,7 @@ def exchanges(binaries: Path, cluster: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bin", type=Path, required=True, help="the folder with shoal and sessions")
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:CORES])
+    arguments = start_on_two_cores(__doc__)
     with tempfile.TemporaryDirectory() as folder:
         exchanges(arguments.bin, Path(folder, "cluster.json"), arguments.rounds)
     turns = [run(arguments.bin / "sessions", "branches") for _ in range(arguments.rounds)]

@@ -43,7 +43,8 @@ std::string Categories::name_of(std::string_view cell, char decimal) {
 }
 
 std::optional<std::size_t> Categories::find(std::string_view cell, char decimal) const {
-  if (const auto found = by_name_.find(name_of(cell, decimal)); found != by_name_.end()) return found->second;
+  const auto named = decimal == '.' ? by_name_.find(cell) : by_name_.find(name_of(cell, decimal));
+  if (named != by_name_.end()) return named->second;
   const auto found = by_key_.find(key_of(cell, decimal));
   return found == by_key_.end() ? std::nullopt : std::optional(found->second);
 }
