@@ -49,8 +49,9 @@ struct JobOptions {
 /// Joins the job that `shoal launch`, mpirun, srun, torchrun or TF_CONFIG describes, and returns once all its
 /// workers have. From then on pmap, shard_sum and the Trainer span them. Without a launcher it does nothing.
 ///
-/// Call it once, before making any array. The process leaves the job when it exits. It ignores SIGPIPE from
-/// here on, unless it has a handler. Collectives have to come in one order, so make them from one thread.
+/// Call it once, before making any array. The process leaves the job when it exits. With other workers, it
+/// ignores SIGPIPE unless it has a handler. Collectives have to come in one order, so make them from one
+/// thread.
 ///
 /// A process that was started as a parameter server does not return: it serves until the job ends, and exits.
 void initialize(const JobOptions& options = {});

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <condition_variable>
+#include <csignal>
 #include <cstring>
 #include <future>
 #include <list>
@@ -39,6 +40,13 @@ constexpr std::size_t kHeaderBytes = 48;
 /// Tags from 0 on are the callers'.
 constexpr int kIntroductionTag = -1;
 
+/// Gloo writes to sockets whose other end may have died.
+void ignore_broken_pipes() {
+  struct sigaction action{};
+  if (::sigaction(SIGPIPE, nullptr, &action) == 0 && action.sa_handler == SIG_DFL)
+    std::signal(SIGPIPE, SIG_IGN);
+}
+
 /// Gloo's thread spins while another holds the lock of a connection. If it could preempt that one on a shared
 /// core, it would spin away a whole time slice, so it inherits a policy under which waking does not preempt.
 std::shared_ptr<gloo::transport::Device> start_device(const std::string& host) {
@@ -65,6 +73,7 @@ class Links::State {
     std::iota(ranks.begin(), ranks.end(), 0);
     ranks[options.index] = options.rank;
     if (options.size == 1) return;
+    ignore_broken_pipes();
     try {
       context = start_device(options.host)->createContext(options.index, options.size);
       context->setTimeout(kForever);

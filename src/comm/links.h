@@ -52,7 +52,7 @@ class Links {
     std::function<void(const std::string&)> on_failure{};
   };
 
-  /// Starts to listen.
+  /// Starts to listen. From here on the process ignores SIGPIPE, unless it has a handler.
   explicit Links(Options options);
   Links(const Links&) = delete;
   Links& operator=(const Links&) = delete;

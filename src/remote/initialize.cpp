@@ -15,13 +15,6 @@ namespace shoal {
 namespace detail {
 namespace {
 
-/// Gloo writes to sockets whose other end may have died.
-void ignore_broken_pipes() {
-  struct sigaction action{};
-  if (::sigaction(SIGPIPE, nullptr, &action) == 0 && action.sa_handler == SIG_DFL)
-    std::signal(SIGPIPE, SIG_IGN);
-}
-
 /// Returns once the job is over, and throws if this server is dropped from it.
 void serve_parameters(const Placement& placement, const distributed::JobOptions& options) {
   const NetworkAddress coordinator = NetworkAddress::resolve(placement.coordinator);
@@ -64,7 +57,6 @@ void distributed::initialize(const JobOptions& options) {
   if (is_initialized()) fail("initialize: this process has joined its job already. Call it once.");
   const std::optional<Placement> placement = find_placement(options);
   if (!placement) return;
-  ignore_broken_pipes();
   if (!placement->hosted) share_cores(placement->local_workers);
   if (!placement->server) return Job::join(*placement, options);
   // It has nothing to save: the workers keep the snapshots.

@@ -1,10 +1,15 @@
 // Groups whose processes are threads here, over real sockets on loopback.
 
+#include <array>
+#include <csignal>
 #include <future>
 #include <numeric>
 #include <random>
 #include <thread>
 
+#include <sys/socket.h>
+
+#include "base/descriptor.h"
 #include "comm/linked_group.h"
 #include "comm/reduce.h"
 #include "shoal/processes.h"
@@ -124,6 +129,17 @@ TEST(Links, AWaitCanBeCancelled) {
   const WaitLimit limit;
   const std::jthread canceller([&] { limit.cancellation.cancel(); });
   EXPECT_TRUE(throws<Cancelled>([&] { groups[0].meet("barrier", {}, limit); }, {"rank 11"}));
+}
+
+TEST(Links, AWriteToABrokenConnectionDoesNotEndTheProcess) {
+  std::signal(SIGPIPE, SIG_DFL);
+  const Groups groups(2);
+  std::array<int, 2> ends{};
+  ASSERT_EQ(::socketpair(AF_UNIX, SOCK_STREAM, 0, ends.data()), 0);
+  const Descriptor own(ends[0]);
+  ::close(ends[1]);
+  // As Gloo writes: without MSG_NOSIGNAL.
+  EXPECT_EQ(::write(own.get(), "x", 1), -1);
 }
 
 TEST(Links, AFailureReleasesThoseWhoWait) {
