@@ -8,16 +8,13 @@
 #include "profile.h"
 #include "shoal/core.h"
 #include "timing.h"
-#include "train_settings.h"
+#include "training.h"
 #include "values.h"
 
 namespace shoal::cli {
 namespace {
 
 constexpr std::int64_t kRegressionBatch = 128;
-constexpr std::int64_t kImageSide = 28;
-constexpr std::int32_t kImageClasses = 10;
-constexpr std::int32_t kVocabularySize = 65;
 /// Enough that a step finds its examples in memory rather than in a cache, as in a real run.
 constexpr std::int64_t kBatchesOfData = 32;
 
@@ -91,26 +88,21 @@ data::Source<data::Examples> random_examples(const models::Spec& spec, std::int6
   }
   // Four pixels from each word, so that making the data does not set the peak of memory.
   const Array words = random::bits(keys[0], {count, element_count(spec.input) / 4});
-  const Array pixels = Array::build(DType::u8, {count, kImageSide, kImageSide, 1},
+  const Array pixels = Array::build(DType::u8, {count, spec.input[0], spec.input[1], spec.input[2]},
                                     [&](std::span<std::byte> bytes) { words.read(DType::u32, bytes); });
   return data::from_arrays(data::Examples{pixels, random::randint(keys[1], {count}, 0, outputs)});
 }
 
 Measurement time_training(const BenchArguments& arguments, const std::vector<Device>& devices,
                           const WaitLimit& wait) {
-  const models::Preset preset = models::preset(arguments.workload);
-  const TrainSettings settings =
-      Choices({.settings = arguments.settings}).over({.spec = preset.spec, .recipe = preset.recipe});
-  const models::Spec& sizes = settings.spec;
-  const models::Recipe& recipe = settings.recipe;
-  BuiltIn model{sizes};
-  if (!sizes.reads_text()) model.spec.input = {kImageSide, kImageSide, 1};
-  model.spec.outputs = sizes.reads_text() ? kVocabularySize : kImageClasses;
-  model.network = models::Network::init(random::key(0), model.spec);
-  const data::Source<data::Examples> source = random_examples(model.spec, kBatchesOfData * recipe.batch);
-  NetworkTrainer trainer = make_trainer(
-      model, recipe, settings.computation, source,
-      with_job_settings({.shards = settings.shards, .devices = devices, .wait = wait}, settings));
+  TrainSettings settings = settings_without_data(arguments.workload, arguments.settings);
+  BuiltIn model{settings.spec};
+  model.initialize(0);
+  const data::Source<data::Examples> source =
+      random_examples(model.spec, kBatchesOfData * settings.recipe.batch);
+  // The peaks are those of training alone.
+  for (const Device& device : devices) device.limit_memory(device.memory().limit);
+  NetworkTrainer trainer = make_trainer(model, settings, source, {.devices = devices, .wait = wait});
   model.network = {};
   return measure([&] { trainer.step(); }, arguments, trainer.shards());
 }
@@ -118,9 +110,14 @@ Measurement time_training(const BenchArguments& arguments, const std::vector<Dev
 }  // namespace
 
 void bench(const BenchArguments& arguments, const Hardware& hardware) {
-  const std::vector<Device> devices = hardware.start_in_job();
+  hardware.join();
+  const std::vector<Device> devices =
+      hardware.start(devices_of_mesh(Choices({.settings = arguments.settings}).text("mesh")));
   const auto [timing, shards] =
       (arguments.workload == "linreg" ? time_regression : time_training)(arguments, devices, hardware.wait());
+  std::int64_t own_peak = 0;
+  for (const Device& device : devices) own_peak = std::max(own_peak, device.memory().peak);
+  const Array peak = max(distributed::all_gather(array({own_peak})));
   if (process_index() != 0) return;
   print_figures({{"workload", arguments.json ? '"' + arguments.workload + '"' : arguments.workload},
                  {"workers", std::to_string(process_count())},
@@ -129,7 +126,8 @@ void bench(const BenchArguments& arguments, const Hardware& hardware) {
                  {"shards", std::to_string(shards)},
                  {"step_ms", figure(timing.median_step_seconds * 1e3)},
                  {"first_step_s", figure(timing.first_step_seconds)},
-                 {"peak_rss_mib", std::to_string(peak_rss_mib())}},
+                 {"peak_rss_mib", std::to_string(peak_rss_mib())},
+                 {"peak_device_bytes", std::to_string(peak.item<std::int64_t>())}},
                 arguments.json);
 }
 

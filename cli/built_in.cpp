@@ -5,7 +5,8 @@
 
 #include <fmt/format.h>
 
-#include "shoal/precision.h"
+#include "shoal/deferred.h"
+#include "shoal/pretrained.h"
 #include "shoal/random.h"
 #include "values.h"
 
@@ -17,6 +18,7 @@ namespace fs = std::filesystem;
 /// Below these, a shard's matrix products fall well short of the processor's rate.
 constexpr std::int64_t kEfficientImages = 32;
 constexpr std::int64_t kEfficientTokens = 256;
+constexpr const char* kTokenizerKey = "tokenizer";
 
 template <class Spec, class Visitor>
 void for_each_field(Spec& spec, const Visitor& visit) {
@@ -47,13 +49,26 @@ std::int64_t count_elements(const NamedArrays& arrays) {
 Metadata BuiltIn::metadata() const {
   Metadata entries = of_data;
   for_each_field(spec, [&](const char* key, const auto& value) { entries[key] = text_of(value); });
-  if (vocabulary) entries["vocabulary"] = vocabulary->characters();
+  if (!vocabulary) return entries;
+  if (std::string characters = vocabulary->characters(); !characters.empty()) {
+    entries["vocabulary"] = std::move(characters);
+  } else {
+    entries[kTokenizerKey] = vocabulary->to_json();
+  }
   return entries;
+}
+
+void BuiltIn::initialize(std::uint64_t seed) {
+  network = defer([&] { return models::Network::init(random::key(seed), spec); });
 }
 
 BuiltIn BuiltIn::load(const fs::path& path, const Log& log) {
   std::error_code ignored;
-  const Weights weights = fs::is_regular_file(path, ignored) ? load_weights(path) : load_run(path, log);
+  if (fs::exists(path / "config.json", ignored) && !fs::exists(path / "config.toml", ignored)) {
+    models::LanguageModel foreign = models::load_gpt2(path);
+    return {std::move(foreign.spec), std::move(foreign.vocabulary), std::move(foreign.network)};
+  }
+  const Weights weights = fs::is_regular_file(path, ignored) ? open_weights(path) : load_run(path, log);
   if (weights.metadata.contains("shoal.checkpoint")) {
     refuse("{} is a checkpoint. Pass its run folder, which gives the newest one.", path.string());
   }
@@ -68,7 +83,11 @@ BuiltIn BuiltIn::load(const fs::path& path, const Log& log) {
   };
   BuiltIn model;
   for_each_field(model.spec, [&](const char* key, auto& value) { parse(entry(key), value); });
-  if (model.spec.reads_text()) model.vocabulary.emplace(entry("vocabulary").text);
+  if (weights.metadata.contains(kTokenizerKey)) {
+    model.vocabulary = data::Vocabulary::from_json(weights.metadata.at(kTokenizerKey), path.string());
+  } else if (model.spec.reads_text()) {
+    model.vocabulary.emplace(entry("vocabulary").text);
+  }
   for (const char* key : {kTableKey, kClassesKey, kHoldoutKey}) {
     if (weights.metadata.contains(key)) model.of_data[key] = weights.metadata.at(key);
   }
@@ -77,12 +96,14 @@ BuiltIn BuiltIn::load(const fs::path& path, const Log& log) {
     refuse("{}: the weights do not have the sizes that its metadata gives. Restore it from a copy.",
            path.string());
   }
-  model.network = tree_from_named(models::Network::init(random::key(0), model.spec), weights.arrays);
+  model.initialize(0);
+  model.network = tree_from_named(model.network, weights.arrays);
   return model;
 }
 
 std::int64_t BuiltIn::efficient_examples() const {
-  return spec.reads_text() ? std::max<std::int64_t>(1, kEfficientTokens / spec.context) : kEfficientImages;
+  return spec.reads_text() ? std::max<std::int64_t>(1, kEfficientTokens / sequence_length())
+                           : kEfficientImages;
 }
 
 nn::Loss loss_of(const models::Network& network, const data::Examples& batch, nn::Pass& pass) {
@@ -94,27 +115,6 @@ nn::Loss loss_of(const models::Network& network, const data::Examples& batch, nn
   nn::Loss loss = nn::cross_entropy(outputs, batch.targets);
   loss.sum = nn::cross_entropy(outputs, batch.targets, batch.mask).sum;
   return loss;
-}
-
-NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe,
-                            const Computation& computation, const data::Source<data::Examples>& source,
-                            TrainerOptions options) {
-  if (computation.dtype != "f32" && computation.dtype != "bf16")
-    refuse("--dtype is \"{}\". Choose f32 or bf16.", computation.dtype);
-  const auto loss = [computation](const models::Network& network, const data::Examples& batch,
-                                  nn::Pass& pass) {
-    pass.remat = computation.remat;
-    const auto compute = [&] { return loss_of(network, batch, pass); };
-    // Validation stays f32, so that it agrees with `shoal eval`.
-    return computation.dtype == "bf16" && pass.is_training() ? mixed_precision(compute)() : compute();
-  };
-  options.batch = recipe.batch;
-  options.steps = recipe.steps;
-  options.epochs = recipe.epochs;
-  options.min_shard_examples = model.efficient_examples();
-  options.metadata = model.metadata();
-  optim::Optimizer optimizer = models::make_optimizer(recipe, total_steps(options, source.size));
-  return {model.network, loss, std::move(optimizer), source, std::move(options)};
 }
 
 }  // namespace shoal::cli

@@ -5,8 +5,9 @@
 #include <filesystem>
 #include <optional>
 
+#include "shoal/data.h"
 #include "shoal/models.h"
-#include "shoal/trainer.h"
+#include "shoal/run.h"
 
 namespace shoal::cli {
 
@@ -22,11 +23,22 @@ struct BuiltIn {
   models::Network network{};
   /// What else the kind of data must remember, under the keys above.
   Metadata of_data{};
+  /// The tokens of a training sequence, if they are fewer than the context.
+  std::int64_t window = 0;
+
+  /// Gives it first weights, which are deferred.
+  void initialize(std::uint64_t seed);
+  [[nodiscard]] std::int64_t sequence_length() const { return window > 0 ? window : spec.context; }
 
   /// All that `load` needs besides the weights.
   [[nodiscard]] Metadata metadata() const;
-  /// From a run folder, or from its model.safetensors.
+  /// From a run folder, its model.safetensors, or a folder of GPT-2. The weights are deferred.
   static BuiltIn load(const std::filesystem::path& path, const Log& log = {});
+
+  /// For a model of text.
+  [[nodiscard]] std::string token_noun() const {
+    return vocabulary.value().characters().empty() ? "token" : "character";
+  }
 
   /// The examples that keep one thread efficient.
   [[nodiscard]] std::int64_t efficient_examples() const;
@@ -34,18 +46,5 @@ struct BuiltIn {
 
 /// Cross-entropy for classes, and squared error for values.
 nn::Loss loss_of(const models::Network& network, const data::Examples& batch, nn::Pass& pass);
-
-/// How a training step computes the model.
-struct Computation {
-  std::string dtype = "f32";
-  bool remat = false;
-};
-
-using NetworkTrainer = Trainer<models::Network, data::Examples>;
-
-/// The trainer of both `train` and `bench`. The batch and the length come from `recipe`.
-NetworkTrainer make_trainer(const BuiltIn& model, const models::Recipe& recipe,
-                            const Computation& computation, const data::Source<data::Examples>& source,
-                            TrainerOptions options);
 
 }  // namespace shoal::cli

@@ -24,11 +24,13 @@ struct Hardware {
   /// 0 where they are not given.
   double timeout_seconds = 0;
   int min_workers = 0;
+  ByteCount device_memory{};
 
-  /// Sets the devices up, which can be done once.
-  [[nodiscard]] std::vector<Device> start() const;
-  /// The same after joining the job, if a launcher started this process.
-  [[nodiscard]] std::vector<Device> start_in_job() const;
+  /// Joins the job, if a launcher started this process. It comes before `start`.
+  void join() const;
+  /// Sets the devices up, which can be done once. Unless they are given, the job gets `wanted`, or one per
+  /// core.
+  [[nodiscard]] std::vector<Device> start(int wanted = 0) const;
   [[nodiscard]] WaitLimit wait() const;
 };
 
@@ -62,6 +64,25 @@ struct GenerateArguments {
   models::SamplingOptions sampling;
 };
 void generate(const GenerateArguments& arguments, const Hardware& hardware);
+
+void export_model(const std::string& run, const std::string& out);
+
+struct PlanArguments {
+  std::string model;
+  int devices = usable_cores(), hosts = 1;
+  ByteRate bandwidth{1'250'000'000};
+  /// 0 or empty where they are not given.
+  int threads = 0;
+  ByteCount device_memory{};
+  double gflops = 0;
+  ByteRate memory_bandwidth{};
+  std::int64_t outputs = 0;
+  Shape input{};
+  bool json = false;
+  /// As for `train`.
+  std::map<std::string, std::string> settings{};
+};
+void plan(const PlanArguments& arguments);
 
 struct BenchArguments {
   std::string workload;

@@ -7,6 +7,10 @@
 namespace shoal::cli {
 namespace {
 
+bool holds_completions(std::string_view path) {
+  return has_extension(path, {".jsonl", ".jsonl.gz", ".ndjson"});
+}
+
 class TextKind final : public DataKind {
   TrainingData read_training(TrainSettings& settings, const Choices& /*choices*/,
                              BuiltIn& model) const override {
@@ -15,16 +19,34 @@ class TextKind final : public DataKind {
       refuse("{} is a folder, and {} learns from text. Pass a UTF-8 file, or train mlp or cnn on images.",
              settings.data, settings.model);
     }
+    const std::int64_t length = model.sequence_length();
+    const auto adopt = [&](const data::Vocabulary& vocabulary) {
+      model.vocabulary = vocabulary;
+      model.spec.outputs = vocabulary.size();
+    };
+    if (holds_completions(settings.data)) {
+      const data::Completions lines = data::read_completions(settings.data, length, model.vocabulary);
+      if (lines.training.size == 0)
+        refuse("{} has one example, which would validate. Add more.", settings.data);
+      adopt(lines.vocabulary);
+      return {lines.training, lines.validation,
+              fmt::format("{} and their completions; every tenth validates.",
+                          count_of(lines.whole.size, "prompt"))};
+    }
     const data::Text text(settings.data, model.vocabulary);
-    model.vocabulary = text.vocabulary();
-    model.spec.outputs = text.vocabulary().size();
-    return {text.training(model.spec.context), text.validation(model.spec.context),
-            fmt::format("{}, {} of them distinct; the last tenth validates.",
-                        count_of(text.size(), "character"), model.spec.outputs)};
+    adopt(text.vocabulary());
+    return {text.training(length), text.validation(length),
+            fmt::format("{}, from a vocabulary of {}; the last tenth validates.",
+                        count_of(text.size(), model.token_noun()), model.spec.outputs)};
   }
 
   [[nodiscard]] data::Source<data::Examples> read_scored(const EvalArguments& arguments,
                                                          const BuiltIn& model) const override {
+    if (holds_completions(arguments.data)) {
+      const data::Completions lines =
+          data::read_completions(arguments.data, model.spec.context, model.vocabulary);
+      return arguments.whole ? lines.whole : lines.validation;
+    }
     const data::Text text(arguments.data, model.vocabulary);
     return arguments.whole ? text.whole(model.spec.context) : text.validation(model.spec.context);
   }

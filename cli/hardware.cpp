@@ -6,24 +6,23 @@
 
 namespace shoal::cli {
 
-std::vector<Device> Hardware::start() const {
-  CpuOptions cpu{.threads = threads};
+std::vector<Device> Hardware::start(int wanted) const {
+  CpuOptions cpu{devices.empty() ? wanted / process_count() : 0, threads};
   const bool counted =
       !devices.empty() && (std::isdigit(static_cast<unsigned char>(devices[0])) != 0 || devices[0] == '-');
   if (counted) parse({devices, "--devices", 1}, cpu.devices);
   configure_cpu(cpu);
-  if (counted || devices.empty()) return shoal::devices();
-  std::vector<Device> named;
-  for (const std::string& name : split_list(devices)) named.push_back(find_device(name));
-  return named;
+  std::vector<Device> chosen = counted || devices.empty() ? shoal::devices() : std::vector<Device>();
+  for (const std::string& name : split_list(counted ? "" : devices)) chosen.push_back(find_device(name));
+  for (const Device& device : chosen) device.limit_memory(device_memory.bytes);
+  return chosen;
 }
 
-std::vector<Device> Hardware::start_in_job() const {
+void Hardware::join() const {
   distributed::JobOptions options;
   if (timeout_seconds > 0) options.timeout = distributed::Seconds(timeout_seconds);
   if (min_workers > 0) options.min_workers = min_workers;
   distributed::initialize(options);
-  return start();
 }
 
 WaitLimit Hardware::wait() const {

@@ -28,6 +28,8 @@ constexpr const char* kExample = R"(Example:
 
 `shoal COMMAND --help` lists a command's flags.)";
 
+constexpr const char* kDeviceMemoryHelp = "The most that each device may hold, such as 4GiB";
+constexpr const char* kModelHelp = "The run folder, or one with Hugging Face's GPT-2";
 constexpr const char* kMinWorkersHelp = "End the job when fewer workers are left (default: 1)";
 
 CLI::Option* add_text(CLI::App& command, const std::string& name, const char* placeholder, const char* help,
@@ -74,8 +76,9 @@ void add_spelling(CLI::App& command, TableSpelling& spelling) {
 }
 
 bool changes_step_time(std::string_view setting) {
-  constexpr std::array kSettings{"batch",  "shards", "dtype", "remat", "compress", "bucket-bytes", "balance",
-                                 "hidden", "layers", "heads", "width", "context",  "dropout"};
+  constexpr std::array kSettings{"batch",   "shards", "dtype",  "remat",    "compress",  "bucket-bytes",
+                                 "balance", "hidden", "layers", "heads",    "width",     "context",
+                                 "dropout", "mesh",   "zero",   "schedule", "optimizer", "frozen"};
   return std::ranges::find(kSettings, setting) != kSettings.end();
 }
 
@@ -94,6 +97,8 @@ class CommandLine {
     add_server();
     for (CLI::App* command : app_.get_subcommands({})) add_hardware(*command);
     add_launch();
+    add_plan();
+    add_export();
     app_.footer(kExample);
   }
 
@@ -135,7 +140,9 @@ class CommandLine {
     add(command, "--threads", "N", hardware_.threads,
         "Threads per device (default: an equal share of the cores)", 1)
         ->group(group);
-    if (command.get_name() == "devices" || command.get_name() == "generate") return;
+    if (command.get_name() == "devices") return;
+    add(command, "--device-memory", "SIZE", hardware_.device_memory, kDeviceMemoryHelp)->group(group);
+    if (command.get_name() == "generate") return;
     add(command, "--timeout", "SECONDS", hardware_.timeout_seconds,
         command.get_name() == "server"
             ? "How long another task may be silent, or take to start (default: 30)"
@@ -160,7 +167,7 @@ class CommandLine {
   void add_eval() {
     CLI::App& command =
         add_command("eval", "Measure a run's loss and accuracy", [this] { eval(eval_, hardware_); });
-    add(command, "DIR", "", eval_.run, "The run folder")->required();
+    add(command, "DIR,--init", "", eval_.run, kModelHelp)->required();
     add(command, "--data", "PATH", eval_.data, "As for train; the part that validates is scored")->required();
     add_spelling(command, eval_.spelling);
     command.add_flag("--whole", eval_.whole, "Score all of the data, not only the part that validates");
@@ -179,12 +186,12 @@ class CommandLine {
   void add_generate() {
     CLI::App& command =
         add_command("generate", "Continue a text", [this] { generate(generate_, hardware_); });
-    add(command, "DIR", "", generate_.run, "The run folder")->required();
+    add(command, "DIR,--init", "", generate_.run, kModelHelp)->required();
     add(command, "--prompt", "TEXT", generate_.prompt, "How the text starts");
-    add(command, "--length", "N", generate_.length, "Characters to add (default: 500)");
+    add(command, "--length", "N", generate_.length, "The most tokens to add (default: 500)");
     add(command, "--temperature", "T", generate_.sampling.temperature,
         "Lower is tamer; 0 takes the likeliest (default: 1)");
-    add(command, "--top-k", "K", generate_.sampling.top_k, "Draw among the K likeliest characters only");
+    add(command, "--top-k", "K", generate_.sampling.top_k, "Draw among the K likeliest tokens only");
     add(command, "--seed", "S", generate_.sampling.seed, "Another seed gives another text");
   }
 
@@ -199,6 +206,37 @@ class CommandLine {
     command.add_flag("--profile", bench_.profile, "Print the time by op, and write WORKLOAD-trace.json");
     add_settings(command, bench_.settings, changes_step_time);
     command.add_flag("--json", bench_.json, "Print one JSON object");
+  }
+
+  void add_plan() {
+    CLI::App& command = add_command("plan", "Predict memory and speed for each layout, with no data",
+                                    [this] { plan(plan_); });
+    add(command, "MODEL", "", plan_.model, "As for train")->required();
+    add(command, "--devices", "N", plan_.devices, "Over all hosts (default: one per core here)", 1);
+    add(command, "--device-memory", "SIZE", plan_.device_memory, kDeviceMemoryHelp);
+    add(command, "--hosts", "H", plan_.hosts, "How many hosts share those devices (default: 1)", 1);
+    add(command, "--bandwidth", "RATE", plan_.bandwidth, "Of each host's network (default: 10Gbit)");
+    add(command, "--gflops", "N", plan_.gflops, "Of a device in matrix products (default: measured here)");
+    add(command, "--memory-bandwidth", "RATE", plan_.memory_bandwidth,
+        "Of a device, such as 25GB (default: measured here)");
+    add(command, "--threads", "N", plan_.threads,
+        "Of the device that is measured (default: a share of the cores)", 1);
+    add(command, "--outputs", "N", plan_.outputs,
+        "Classes or tokens (default: 10, 65 for text, 50257 for gpt2)", 1);
+    add(command, "--input", "H,W,C", plan_.input,
+        "The shape of an example that is no text (default: 28,28,1)", 1);
+    command.add_flag("--json", plan_.json, "Print one JSON object for each layout");
+    add_settings(command, plan_.settings, changes_step_time);
+    command.footer(
+        "Example:\n  shoal plan gpt-300m --devices 8 --device-memory 32GiB --hosts 2 --bandwidth 10Gbit");
+  }
+
+  void add_export() {
+    CLI::App& command = add_command("export", "Write a gpt as a folder that transformers loads",
+                                    [this] { export_model(exported_, export_folder_); });
+    add(command, "DIR", "", exported_, "The run folder")->required();
+    add(command, "--out", "DIR", export_folder_, "Where to write it")->required();
+    command.footer("Example:\n  shoal export runs/tuned --out tuned-gpt2");
   }
 
   void add_server() {
@@ -245,6 +283,8 @@ class CommandLine {
   PredictArguments predict_;
   GenerateArguments generate_;
   BenchArguments bench_;
+  PlanArguments plan_;
+  std::string exported_, export_folder_;
   ServerArguments server_;
   LaunchArguments launch_;
   int signal_ = 0, status_ = 0;

@@ -13,8 +13,7 @@
 #include "data_kind.h"
 #include "output.h"
 #include "profile.h"
-#include "shoal/random.h"
-#include "train_settings.h"
+#include "training.h"
 
 namespace shoal::cli {
 namespace {
@@ -95,6 +94,15 @@ TrainSettings resolve(const Choices& choices, const std::optional<BuiltIn>& orig
   return settings;
 }
 
+/// A resumed run keeps its mesh unless other devices are asked for. The trainer knows its shards, and chooses
+/// anew for another mesh.
+void leave_saved_layout(const TrainArguments& arguments, std::int64_t devices, TrainSettings& settings) {
+  if (!arguments.config.empty()) return;
+  if (!arguments.settings.contains("shards") && has_stepped(arguments.out)) settings.shards = 0;
+  if (arguments.settings.contains("mesh") || devices_of_mesh(settings.mesh) == devices) return;
+  settings.mesh.clear();
+}
+
 /// The machine's memory, or the container's share of it.
 double memory_limit() {
   const double physical =
@@ -104,24 +112,26 @@ double memory_limit() {
 }
 
 /// The system grants memory that it does not have, and then kills the process without a word.
-void check_memory(const models::Spec& spec, const std::string& optimizer) {
+void check_memory(const models::Spec& spec, const TrainSettings& settings) {
+  const std::string& optimizer = settings.recipe.optimizer;
   constexpr double kGibibyte = 1 << 30;
   // The weights, one gradient and the optimizer's state. Activations come on top.
   const int copies = optimizer == "sgd" ? 2 : optimizer.starts_with("adam") ? 4 : 3;
   const std::int64_t parameters = models::parameter_count(spec);
-  const double needed = static_cast<double>(parameters) * copies * sizeof(float);
+  const int sharers = splits_state(settings) || settings.mesh == "auto" ? process_count() : 1;
+  const double needed = static_cast<double>(parameters) * copies * sizeof(float) / sharers;
   const double present = memory_limit();
   if (present > 0 && needed > present) {
     throw OutOfMemory(
         fmt::format("out of memory: training {} needs at least {:.1f} GiB, and this machine has {:.1f} "
-                    "GiB. Choose smaller sizes.",
+                    "GiB. Choose smaller sizes, or see `shoal plan`.",
                     count_of(parameters, "parameter"), needed / kGibibyte, present / kGibibyte));
   }
 }
 
 void initialize(BuiltIn& model, const TrainSettings& settings, const std::optional<BuiltIn>& origin) {
-  check_memory(model.spec, settings.recipe.optimizer);
-  model.network = models::Network::init(random::key(settings.seed), model.spec);
+  check_memory(model.spec, settings);
+  model.initialize(settings.seed);
   if (!origin) return;
   BuiltIn expected{origin->spec, origin->vocabulary, {}, model.of_data};
   expected.spec.dropout = model.spec.dropout;
@@ -152,7 +162,12 @@ void announce(Progress& progress, const TrainSettings& settings, const std::stri
       settings.recipe.batch, count_of(trainer.shards(), "shard"),
       process_count() > 1 ? fmt::format("{} workers, this one with ", process_count()) : "",
       count_of(std::ssize(devices), "device"), count_of(devices.front().threads(), "thread")));
-  if (settings.strategy == "sync" && trainer.shards() < process_count()) {
+  if (trainer.remat() && !settings.remat)
+    progress.log("To fit the memory, each block is computed again in the backward pass.");
+  if (splits_state(settings)) {
+    progress.log(fmt::format("Mesh: {}{}.", settings.mesh.empty() ? "all devices as replicas" : settings.mesh,
+                             settings.zero == "none" ? "" : ", with zero " + settings.zero));
+  } else if (settings.strategy == "sync" && trainer.shards() < process_count()) {
     progress.log(fmt::format(
         "warning: with fewer shards than workers, some have nothing to compute. Pass --shards {}.",
         process_count()));
@@ -167,14 +182,19 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
   if (arguments.out.empty()) refuse("--out is empty. Name a folder for the run.");
   // Ctrl-C also ends a `tee` that reads the log, and the checkpoint must still be written.
   std::signal(SIGPIPE, SIG_IGN);
-  const std::vector<Device> devices = hardware.start_in_job();
+  hardware.join();
   const Choices choices(arguments);
+  const std::vector<Device> devices = hardware.start(devices_of_mesh(choices.text("mesh")));
   std::optional<BuiltIn> origin = load_origin(arguments, choices.text("init"));
   TrainSettings settings = resolve(choices, origin);
   check_optimizer_flags(arguments, settings.recipe.optimizer);
   check_strategy_flags(arguments, settings.strategy);
+  if (arguments.resume) leave_saved_layout(arguments, std::ssize(devices) * process_count(), settings);
   BuiltIn model{settings.spec, origin ? origin->vocabulary : std::nullopt};
   if (origin) model.of_data = origin->of_data;
+  // A trained gpt keeps all its positions, and may learn from shorter sequences.
+  if (origin && model.spec.kind == "gpt" && model.spec.context < origin->spec.context)
+    model.window = std::exchange(model.spec.context, origin->spec.context);
   const DataKind& kind = kind_to_train(settings, model);
   const TrainingData data = kind.read_training(settings, choices, model);
   initialize(model, settings, origin);
@@ -182,21 +202,12 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
 
   const StopSignals signals;
   Progress progress;
-  NetworkTrainer trainer =
-      make_trainer(model, settings.recipe, settings.computation, data.training,
-                   with_job_settings({.shards = settings.shards,
-                                      .seed = settings.seed,
-                                      .devices = devices,
-                                      .out = arguments.out,
-                                      .resume = arguments.resume,
-                                      .checkpoint_every = settings.checkpoint_every,
-                                      .log_every = settings.log_every,
-                                      .eval_every = settings.eval_every,
-                                      .patience = settings.patience,
-                                      .settings = to_settings(settings),
-                                      .log = [&](const std::string& line) { progress.log(line); },
-                                      .wait = {hardware.wait().timeout, signals.token()}},
-                                     settings));
+  NetworkTrainer trainer = make_trainer(model, settings, data.training,
+                                        {.devices = devices,
+                                         .out = arguments.out,
+                                         .resume = arguments.resume,
+                                         .log = [&](const std::string& line) { progress.log(line); },
+                                         .wait = {hardware.wait().timeout, signals.token()}});
   model.network = {};
   if (speaks()) announce(progress, settings, data.description, model.spec, trainer, devices);
   progress.start(trainer.steps_done(), trainer.total_steps());
@@ -225,12 +236,22 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
                                count_of(summary.servers->late_gradients, "gradient")));
     }
     progress.log(fmt::format("Saved {}. On held-out data: {}.", arguments.out, describe(validation)));
+    if (hardware.device_memory.bytes > 0) {
+      const auto peak = [](const Device& device) { return device.memory().peak; };
+      progress.log(fmt::format("The fullest device held {} of its {}.",
+                               rounded_size(peak(std::ranges::max(devices, {}, peak))),
+                               rounded_size(hardware.device_memory.bytes)));
+    }
     if (profiler) report_profile(*profiler, fs::path(arguments.out) / "trace.json");
     model.network = trainer.model();
     Figures figures{{"steps", std::to_string(summary.steps)}};
     const EvaluationOptions scoring =
         scoring_options(model, devices, {hardware.wait().timeout, signals.token()});
-    for (const auto& [name, value] : kind.scores(model, data.validation, validation, scoring))
+    // What a kind adds takes the whole model on one device.
+    const bool may_not_fit = hardware.device_memory.bytes > 0;
+    for (const auto& [name, value] : may_not_fit
+                                         ? kind.DataKind::scores(model, data.validation, validation, scoring)
+                                         : kind.scores(model, data.validation, validation, scoring))
       figures.emplace_back("val_" + name, value);
     print_figures(figures, /*json=*/false);
     return 0;

@@ -44,7 +44,7 @@ Choices::Layer Choices::read(const fs::path& file) {
     std::string name = key;
     std::ranges::replace(name, '_', '-');
     if (name == "out" || name == "resume" || name == "devices" || name == "threads" || name == "timeout" ||
-        name == "min-workers") {
+        name == "min-workers" || name == "device-memory") {
       refuse("{}: {} does not belong to a run's settings. Remove it, and pass --{}.", file.string(), key,
              name);
     }
@@ -90,14 +90,16 @@ TrainSettings Choices::over(TrainSettings defaults) const {
   return defaults;
 }
 
-TrainerOptions with_job_settings(TrainerOptions options, const TrainSettings& settings) {
-  options.strategy = settings.strategy;
-  options.local = settings.local;
-  options.servers = settings.servers;
-  options.compress = settings.compress;
-  options.bucket_bytes = settings.bucket_bytes;
-  options.balance = settings.balance;
-  return options;
+TrainSettings settings_without_data(const std::string& model,
+                                    const std::map<std::string, std::string>& flags) {
+  constexpr std::int64_t kImageSide = 28;
+  constexpr std::int64_t kImageClasses = 10;
+  constexpr std::int64_t kCharacters = 65;
+  const models::Preset preset = models::preset(model);
+  TrainSettings settings = Choices({.settings = flags}).over({.spec = preset.spec, .recipe = preset.recipe});
+  if (!settings.spec.reads_text()) settings.spec.input = {kImageSide, kImageSide, 1};
+  settings.spec.outputs = settings.spec.reads_text() ? kCharacters : kImageClasses;
+  return settings;
 }
 
 Settings to_settings(TrainSettings settings) {

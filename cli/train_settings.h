@@ -10,7 +10,7 @@
 #include "commands.h"
 #include "data_settings.h"
 #include "shoal/models.h"
-#include "shoal/run.h"
+#include "shoal/trainer.h"
 #include "values.h"
 
 namespace shoal::cli {
@@ -21,7 +21,9 @@ struct TrainSettings {
   DataSettings input{};
   models::Spec spec{};
   models::Recipe recipe{};
-  Computation computation{};
+  std::string dtype = "f32", frozen{};
+  bool remat = false;
+  std::string mesh{}, zero = "none", schedule = "1f1b";
   int shards = 0;
   std::uint64_t seed = 0;
   std::int64_t checkpoint_every = 0, log_every = 1, eval_every = 0, patience = 0;
@@ -32,9 +34,6 @@ struct TrainSettings {
   bool balance = true;
 };
 
-/// `options` with the settings for a job filled in.
-TrainerOptions with_job_settings(TrainerOptions options, const TrainSettings& settings);
-
 /// Calls `visit(SettingInfo, field)` for each.
 template <class Settings, class Visitor>
 void for_each_setting(Settings& settings, const Visitor& visit) {
@@ -42,9 +41,14 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
   const char* group = "Options";
   visit(Info{"model", "", group, "linear, mlp, cnn, gpt-tiny, gpt-small, gpt2, gpt-300m or lstm"},
         settings.model);
-  visit(Info{"data", "PATH", group, "A table, a pattern of tables, a folder of images, an .npz or a text"},
+  visit(Info{"data", "PATH", group,
+             "A table, a pattern of tables, a folder of images, an .npz, a text or a .jsonl"},
         settings.data);
-  visit(Info{"init", "DIR", group, "Start from the weights and sizes of another run"}, settings.init);
+  visit(Info{"init", "DIR", group,
+             "Start from the weights and sizes of another run, or of Hugging Face's GPT-2"},
+        settings.init);
+  visit(Info{"frozen", "PATH,...", group, "Parts that stay as they are, such as tokens,blocks.0-5"},
+        settings.frozen);
 
   auto& recipe = settings.recipe;
   group = "Training (defaults come from MODEL)";
@@ -55,9 +59,9 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
         settings.shards);
   visit(Info{"dtype", "f32|bf16", group,
              "bf16 rounds the operands of matrix products; weights and sums stay f32"},
-        settings.computation.dtype);
+        settings.dtype);
   visit(Info{"remat", "", group, "Compute each block again in the backward pass, to save memory"},
-        settings.computation.remat);
+        settings.remat);
   visit(Info{"seed", "S", group, "Decides first weights, data order and dropout"}, settings.seed);
   visit(Info{"lr", "R", group, "The peak learning rate"}, recipe.learning_rate);
   visit(Info{"warmup-steps", "N", group, "Steps over which the rate rises"}, recipe.warmup_steps);
@@ -82,11 +86,20 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
   visit(Info{"hidden", "N,N", group, "mlp, cnn: widths of the hidden dense layers", 1}, spec.hidden);
   visit(Info{"layers", "N", group, "cnn: stages. gpt: blocks. lstm: layers", 1}, spec.layers);
   visit(Info{"heads", "N", group, "gpt: attention heads", 1}, spec.heads);
-  visit(Info{"width", "N", group, "cnn: first channels. gpt, lstm: features per character", 1}, spec.width);
-  visit(Info{"context", "N", group, "gpt, lstm: characters per sequence", 1}, spec.context);
+  visit(Info{"width", "N", group, "cnn: first channels. gpt, lstm: features per token", 1}, spec.width);
+  visit(Info{"context", "N", group, "gpt, lstm: tokens per sequence", 1}, spec.context);
   visit(Info{"dropout", "P", group, "The share of activations to drop"}, spec.dropout);
   visit(Info{"classes", "N", group, "Images: the number of classes, if the labels do not show it", 1},
         settings.classes);
+
+  group = "Models too big for one device (see shoal plan)";
+  visit(Info{"mesh", "AXES", group,
+             "Such as data=2,tensor=2,pipe=2, or auto. A pipeline's micro-batches are the shards"},
+        settings.mesh);
+  visit(Info{"zero", "WHAT", group, "What the replicas share out: none, optimizer, or parameters too"},
+        settings.zero);
+  visit(Info{"schedule", "1f1b|gpipe", group, "The order of a pipeline's passes (default: 1f1b)"},
+        settings.schedule);
 
   group = "Several workers (see shoal launch)";
   visit(Info{"strategy", "NAME", group,
@@ -141,6 +154,10 @@ class Choices {
 
   Layer chosen_;
 };
+
+/// For a preset and some flags, with the sizes of Fashion-MNIST or of English characters.
+TrainSettings settings_without_data(const std::string& model,
+                                    const std::map<std::string, std::string>& flags);
 
 /// For config.toml, with absolute paths.
 Settings to_settings(TrainSettings settings);

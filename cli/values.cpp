@@ -1,5 +1,6 @@
 #include "values.h"
 
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <map>
@@ -26,20 +27,55 @@ void parse_number(const Written& written, Number& value) {
   }
 }
 
+constexpr std::array kBinaryUnits{"B", "KiB", "MiB", "GiB", "TiB"};
+
+/// 0 if `text` is not an amount in one of the units of bytes or of `more`.
+std::int64_t bytes_in(std::string_view text, std::map<std::string, double> more = {}) {
+  more.insert({{"", 1},
+               {"B", 1},
+               {"KB", 1e3},
+               {"MB", 1e6},
+               {"GB", 1e9},
+               {"TB", 1e12},
+               {"KiB", 0x1p10},
+               {"MiB", 0x1p20},
+               {"GiB", 0x1p30},
+               {"TiB", 0x1p40}});
+  double amount = 0;
+  std::string unit(std::from_chars(text.begin(), text.end(), amount).ptr, text.end());
+  std::erase(unit, ' ');
+  const double bytes = more.contains(unit) ? amount * more.at(unit) : 0;
+  return bytes >= 1 && bytes < 0x1p62 ? static_cast<std::int64_t>(bytes) : 0;
+}
+
 }  // namespace
 
+std::string rounded_size(std::int64_t bytes) {
+  auto amount = static_cast<double>(bytes);
+  std::size_t unit = 0;
+  for (; amount >= 1000 && unit + 1 < kBinaryUnits.size(); ++unit) amount /= 1024;
+  return fmt::format("{:.{}f} {}", amount, unit == 0 || amount >= 100 ? 0 : 1, kBinaryUnits.at(unit));
+}
+
+std::string exact_size(std::int64_t bytes) {
+  std::size_t unit = 0;
+  for (; bytes % 1024 == 0 && unit + 1 < kBinaryUnits.size(); ++unit) bytes /= 1024;
+  return fmt::format("{}{}", bytes, kBinaryUnits.at(unit));
+}
+
 void parse(const Written& written, ByteCount& value) {
-  const std::map<std::string, double> units{{"", 1},         {"B", 1},       {"KB", 1e3},     {"MB", 1e6},
-                                            {"GB", 1e9},     {"TB", 1e12},   {"KiB", 0x1p10}, {"MiB", 0x1p20},
-                                            {"GiB", 0x1p30}, {"TiB", 0x1p40}};
-  double amount = 0;
-  const char* const end = written.text.data() + written.text.size();
-  std::string unit(std::from_chars(written.text.data(), end, amount).ptr, end);
-  std::erase(unit, ' ');
-  const double bytes = units.contains(unit) ? amount * units.at(unit) : 0;
-  if (!(bytes >= 1 && bytes < 0x1p62))
+  value.bytes = bytes_in(written.text);
+  if (value.bytes == 0)
     refuse("{} is \"{}\". Give a size, such as 512MiB or 4GiB.", written.origin, written.text);
-  value.bytes = static_cast<std::int64_t>(bytes);
+}
+
+void parse(const Written& written, ByteRate& value) {
+  std::string_view text = written.text;
+  if (text.ends_with("/s")) text.remove_suffix(2);
+  value.bytes =
+      bytes_in(text, {{"", 0}, {"Kbit", 1e3 / 8}, {"Mbit", 1e6 / 8}, {"Gbit", 1e9 / 8}, {"Tbit", 1e12 / 8}});
+  if (value.bytes == 0)
+    refuse("{} is \"{}\". Give a rate per second, such as 10Gbit or 25GB.", written.origin, written.text);
 }
 
 void parse(const Written& written, std::string& value) { value = written.text; }

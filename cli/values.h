@@ -43,7 +43,18 @@ struct ByteCount {
   std::int64_t bytes = 0;
 };
 
+/// Per second, written as "10Gbit" or "25GB".
+struct ByteRate {
+  std::int64_t bytes = 0;
+};
+
+/// "1.5 GiB".
+std::string rounded_size(std::int64_t bytes);
+/// "1536MiB", which parses to the same.
+std::string exact_size(std::int64_t bytes);
+
 void parse(const Written& written, ByteCount& value);
+void parse(const Written& written, ByteRate& value);
 void parse(const Written& written, std::string& value);
 void parse(const Written& written, bool& value);
 void parse(const Written& written, int& value);

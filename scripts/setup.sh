@@ -7,7 +7,7 @@ case "${1:-}" in
     packages=(g++ make cmake ninja-build ccache libdnnl-dev libhwy-dev libfmt-dev nlohmann-json3-dev
       libtomlplusplus-dev libcli11-dev libutfcpp-dev zlib1g-dev libgtest-dev libgmock-dev
       pkgconf libisal-dev libprotozero-dev libzip-dev libpng-dev libturbojpeg0-dev libstb-dev libutf8proc-dev
-      libgloo-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc)
+      libpcre2-dev libgloo-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc)
     ;;
   test) packages=(openmpi-bin iproute2 openssl) ;;
   demo) packages=(dataset-fashion-mnist) ;;

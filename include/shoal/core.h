@@ -7,6 +7,7 @@
 #include "shoal/collectives.h"
 #include "shoal/control_flow.h"
 #include "shoal/custom_op.h"
+#include "shoal/deferred.h"
 #include "shoal/device.h"
 #include "shoal/error.h"
 #include "shoal/jit.h"

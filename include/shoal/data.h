@@ -37,6 +37,8 @@ struct Source {
 }  // namespace shoal::data
 
 namespace shoal::detail {
+class Tokenizer;
+
 data::Source<Arrays> array_source(const Arrays& leaves, const std::vector<std::string>& paths);
 
 /// A tree like `tree` that does not keep its arrays alive.
@@ -90,26 +92,38 @@ Images read_idx_folder(const std::filesystem::path& folder, Split split, std::in
 /// Reads one file of images, with no labels.
 Images read_idx_images(const std::filesystem::path& file);
 
-/// Numbers a set of Unicode characters by code point.
+/// Turns text into tokens and back: one for each Unicode character, or GPT-2's byte-level pairs. Copies are
+/// cheap.
 class Vocabulary {
  public:
-  /// The distinct characters of UTF-8 `text`.
+  /// The distinct characters of UTF-8 `text`, numbered by code point.
   explicit Vocabulary(std::string_view text);
+  /// From the content of a tokenizer.json of Hugging Face's. `name` is for errors.
+  static Vocabulary from_json(std::string_view json, std::string_view name = "tokenizer");
+  /// From a folder with that file, or with vocab.json and merges.txt.
+  static Vocabulary read(const std::filesystem::path& folder);
 
-  [[nodiscard]] std::int64_t size() const { return static_cast<std::int64_t>(code_points_.size()); }
-  /// Each character once, in UTF-8. Constructing from it gives the same vocabulary.
+  [[nodiscard]] std::int64_t size() const;
+  /// Each character once, in UTF-8. Constructing from it gives the same vocabulary. Empty for byte pairs.
   [[nodiscard]] std::string characters() const;
+  /// As a tokenizer.json.
+  [[nodiscard]] std::string to_json() const;
+  /// The token "<|endoftext|>", if there is one.
+  [[nodiscard]] std::optional<std::int32_t> end_of_text() const;
 
   /// Throws, naming the character, the text's `name` and the line, if one is not in the vocabulary.
   [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text, std::string_view name = "text") const;
+  /// Bytes that make no character become U+FFFD.
   [[nodiscard]] std::string decode(std::span<const std::int32_t> tokens) const;
 
  private:
-  friend class Text;
-  std::vector<char32_t> code_points_;
+  explicit Vocabulary(std::shared_ptr<const detail::Tokenizer> tokenizer)
+      : tokenizer_(std::move(tokenizer)) {}
+
+  std::shared_ptr<const detail::Tokenizer> tokenizer_;
 };
 
-/// A UTF-8 file, plain or gzip, as one token per character. A byte-order mark is dropped, and every kind of
+/// A UTF-8 file, plain or gzip, as tokens. A byte-order mark is dropped, and every kind of
 /// line end is read as "\n". Copies and sources share the tokens.
 class Text {
  public:
@@ -117,14 +131,14 @@ class Text {
   explicit Text(const std::filesystem::path& file, std::optional<Vocabulary> vocabulary = {});
 
   [[nodiscard]] const Vocabulary& vocabulary() const;
-  /// In characters.
+  /// In tokens.
   [[nodiscard]] std::int64_t size() const;
 
-  /// One window of `context` characters at every offset of the first nine tenths.
+  /// One window of `context` tokens at every offset of the first nine tenths.
   [[nodiscard]] Source<Examples> training(std::int64_t context) const;
-  /// Consecutive windows, the last one padded, in which each character of the last tenth is a target once.
+  /// Consecutive windows, the last one padded, in which each token of the last tenth is a target once.
   [[nodiscard]] Source<Examples> validation(std::int64_t context) const;
-  /// The same for every character but the first.
+  /// The same for every token but the first.
   [[nodiscard]] Source<Examples> whole(std::int64_t context) const;
 
  private:
@@ -133,5 +147,18 @@ class Text {
 
   std::shared_ptr<const Content> content_;
 };
+
+/// Examples of prompt and completion, whose masks leave only the completions as targets.
+struct Completions {
+  /// Every tenth line validates, or the last of fewer than ten.
+  Source<Examples> training, validation, whole;
+  Vocabulary vocabulary;
+};
+
+/// Reads JSON Lines of {"prompt": ..., "completion": ...}. A completion ends in `end_of_text` if the
+/// vocabulary has that. Examples are padded to the longest, which has to fit `context`. The vocabulary is the
+/// file's own characters unless one is given.
+Completions read_completions(const std::filesystem::path& file, std::int64_t context,
+                             std::optional<Vocabulary> vocabulary = {});
 
 }  // namespace shoal::data

@@ -11,6 +11,15 @@ namespace detail {
 class DeviceImpl;
 }
 
+/// In bytes, of arrays and of the scratch memory of programs.
+struct DeviceMemory {
+  std::int64_t in_use = 0;
+  /// The most in use since the limit was last set.
+  std::int64_t peak = 0;
+  /// 0 for none.
+  std::int64_t limit = 0;
+};
+
 /// A handle to a device. Devices live as long as the process; handles are cheap and thread-safe.
 class Device {
  public:
@@ -21,6 +30,11 @@ class Device {
   /// The processor and the instruction set in use. Runs give the same bits where this is the same.
   [[nodiscard]] std::string description() const;
   [[nodiscard]] int threads() const;
+
+  [[nodiscard]] DeviceMemory memory() const;
+  /// From now on, a request that would take the device past `bytes` throws OutOfMemory. 0 lifts the limit.
+  /// A Trainer fits its step to the limit that its devices have when it is made.
+  void limit_memory(std::int64_t bytes) const;
 
   [[nodiscard]] detail::DeviceImpl& impl() const { return *impl_; }
   friend bool operator==(const Device&, const Device&) = default;

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "shoal/array.h"
+#include "shoal/mesh.h"
 #include "shoal/nn.h"
 #include "shoal/optim.h"
 #include "shoal/tree.h"
@@ -49,6 +50,9 @@ struct Spec {
 void validate(const Spec& spec);
 /// Validates `spec` and counts without building anything.
 std::int64_t parameter_count(const Spec& spec);
+
+/// How a Network of these sizes is cut along the tensor axis of a mesh.
+TensorSplits tensor_splits(const Spec& spec);
 
 /// How a model is trained.
 struct Recipe {
@@ -130,9 +134,17 @@ struct Gpt {
   Array operator()(const Array& ids, nn::Pass& pass) const { return tokens.attend(features(ids, pass)); }
   /// What the output layer sees: [batch, time, width].
   Array features(const Array& ids, nn::Pass& pass) const;
+
+  /// One for each block.
+  using Cache = std::vector<nn::MultiHeadAttention::Cache>;
+  [[nodiscard]] Cache empty_cache(std::int64_t batch) const;
+  /// The features of `ids` in an evaluation pass, where they follow the `start` tokens that `cache` has seen.
+  /// All together fit the context.
+  [[nodiscard]] Array extend(const Array& ids, const Array& start, Cache& cache) const;
 };
 
-/// Stacked LSTMs that predict the next token.
+/// Stacked LSTMs that predict the next token. In a pipeline, each layer works on one stretch of time while
+/// the layer above it works on the one before.
 struct LstmStack {
   using State = std::vector<nn::Lstm::State>;
 
@@ -169,7 +181,8 @@ struct SamplingOptions {
   std::int64_t top_k = 0;
 };
 
-/// Continues a text, token by token, with one compiled program. A gpt sees the last `context` tokens.
+/// Continues a text, token by token. A gpt keeps the keys and values of the text so far. Once that is longer
+/// than its context, it reads the last `context` tokens anew for each one.
 class Generator {
  public:
   /// `network` is a gpt or an lstm, and `prompt` has at least one token.

@@ -50,6 +50,8 @@ class Pass {
 
   /// Asks the model to put each of its blocks under `remat`.
   bool remat = false;
+  /// How many stages of a pipeline share the layers. A recurrent model can then go through time in chunks.
+  int stages = 1;
 
  private:
   explicit Pass(Array keys) : keys_(std::move(keys)) {}
@@ -192,6 +194,16 @@ struct MultiHeadAttention {
   static MultiHeadAttention init(const Array& key, std::int64_t width, std::int64_t heads,
                                  const WeightOptions& weights = {});
   Array operator()(const Array& x, const AttentionOptions& options = {}) const;
+
+  /// The keys and values of earlier positions: [batch, capacity, heads, depth], and zeros past those.
+  struct Cache {
+    Array keys, values;
+    SHOAL_FIELDS(keys, values)
+  };
+  [[nodiscard]] Cache empty_cache(std::int64_t batch, std::int64_t capacity) const;
+  /// Causal attention for the positions from the integer scalar `start` on, which it adds to `cache`. Each
+  /// position may be added once.
+  [[nodiscard]] Array extend(const Array& x, const Array& start, Cache& cache) const;
 };
 
 /// [batch, time, inputs] to [batch, time, width].

@@ -23,7 +23,7 @@ int process_count();
 struct Traffic {
   /// With Gloo's framing, without TCP's.
   std::int64_t bytes_sent = 0;
-  /// Spent in exchanges outside pmap with no computation to hide them.
+  /// Spent in exchanges with no computation to hide them.
   double seconds_waited = 0;
 };
 Traffic traffic();

@@ -28,7 +28,7 @@ Settings read_settings(const std::filesystem::path& file);
 using Log = std::function<void(const std::string& line)>;
 
 /// The model of the run in `folder`: its final weights or, while it is unfinished, those of its newest
-/// good checkpoint. The metadata is the run's `TrainerOptions::metadata`.
+/// good checkpoint. The arrays are deferred, and the metadata is the run's `TrainerOptions::metadata`.
 Weights load_run(const std::filesystem::path& folder, const Log& log = {});
 
 }  // namespace shoal

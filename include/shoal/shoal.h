@@ -13,6 +13,8 @@
 #include "shoal/nn.h"
 #include "shoal/numpy.h"
 #include "shoal/optim.h"
+#include "shoal/plan.h"
+#include "shoal/pretrained.h"
 #include "shoal/records.h"
 #include "shoal/run.h"
 #include "shoal/session.h"

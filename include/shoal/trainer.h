@@ -1,6 +1,7 @@
 #pragma once
 
-// Data-parallel training whose result is a function of model, data, seed, batch and shards alone.
+// Training whose result is a function of model, data, seed, batch and shards alone. On a mesh that splits the
+// model, it depends on that mesh too, by rounding.
 
 #include <cstdint>
 #include <filesystem>
@@ -15,6 +16,7 @@
 #include "shoal/cancellation.h"
 #include "shoal/data.h"
 #include "shoal/evaluation.h"
+#include "shoal/mesh.h"
 #include "shoal/nn.h"
 #include "shoal/optim.h"
 #include "shoal/run.h"
@@ -46,7 +48,7 @@ struct TrainerOptions {
   /// Examples per step, over all devices. The last batch of an epoch is short.
   std::int64_t batch = 32;
   /// How many parts a batch is cut into. 0 takes the run's on a resume, and otherwise as many as the devices
-  /// can share evenly with at least `min_shard_examples` in each.
+  /// can share evenly with at least `min_shard_examples` in each, or more if their memory is limited.
   int shards = 0;
   std::int64_t min_shard_examples = 32;
   /// How long `fit` trains: set one of the two. With neither it is one epoch.
@@ -56,8 +58,13 @@ struct TrainerOptions {
   std::uint64_t seed = 0;
   /// Paths of the parts that never change: "encoder" covers "encoder.0.weight".
   std::vector<std::string> frozen{};
-  /// All devices when empty.
+  /// All devices when empty. If their memory is limited and too small, the Trainer throws before it takes
+  /// any.
   std::vector<Device> devices{};
+  Mesh mesh{};
+  /// Sets `nn::Pass::remat`. The Trainer does that by itself if no number of shards fits the memory
+  /// otherwise.
+  bool remat = false;
 
   /// The run folder. Nothing is written when it is empty.
   std::filesystem::path out{};
@@ -205,10 +212,12 @@ class FlatTrainer {
   void stop();
   void save_checkpoint();
   [[nodiscard]] Arrays leaves() const;
+  [[nodiscard]] Evaluation evaluate(const Objective& objective) const;
   [[nodiscard]] EvaluationOptions evaluation_options() const;
   [[nodiscard]] std::int64_t steps_done() const;
   [[nodiscard]] std::int64_t total_steps() const;
   [[nodiscard]] int shards() const;
+  [[nodiscard]] bool remat() const;
   [[nodiscard]] std::vector<std::string> compile_reasons() const;
 
  private:
@@ -225,7 +234,9 @@ class FlatTrainer {
 /// statistics, are state: they get no gradient, and become the shards' mean, weighted by examples.
 ///
 /// In a job, every process makes the same Trainer and the same calls to `step`, `fit` and `save_checkpoint`.
-/// Those go on when a process is lost, and one that comes late starts at the others' step.
+/// Those go on when a process is lost, and one that comes late starts at the others' step. A mesh that
+/// splits the model waits for a replacement instead, and goes back to its newest checkpoint. There,
+/// `evaluate` takes all processes too.
 template <class Model, class Batch>
 class Trainer {
  public:
@@ -258,11 +269,13 @@ class Trainer {
   void save_checkpoint() { flat_.save_checkpoint(); }
 
   /// A copy of the current weights, which later steps leave alone. After `fit`, its final weights.
+  /// On a mesh they are deferred. If that spans processes, only process 0 can read them, and only right after
+  /// `fit` or `save_checkpoint`.
   [[nodiscard]] Model model() const { return tree_unflatten(like_, flat_.leaves()); }
 
   /// See `shoal::evaluate` and `shoal::predict`. A forward pass takes as many examples as a shard.
   [[nodiscard]] Evaluation evaluate(const data::Source<Batch>& source) const {
-    return shoal::evaluate(model(), loss_, source, flat_.evaluation_options());
+    return flat_.evaluate(detail::make_objective(like_, loss_, source));
   }
   template <class Function, class Inputs>
   [[nodiscard]] auto predict(const Function& function, const data::Source<Inputs>& source) const {
@@ -273,6 +286,7 @@ class Trainer {
   /// Where `fit` ends.
   [[nodiscard]] std::int64_t total_steps() const { return flat_.total_steps(); }
   [[nodiscard]] int shards() const { return flat_.shards(); }
+  [[nodiscard]] bool remat() const { return flat_.remat(); }
   /// Why each compilation of the training step was needed: one per shard length, and one for the update.
   [[nodiscard]] std::vector<std::string> compile_reasons() const { return flat_.compile_reasons(); }
 

@@ -26,4 +26,8 @@ void save_weights(const std::filesystem::path& file, const Weights& weights);
 /// not match its checksum.
 Weights load_weights(const std::filesystem::path& file);
 
+/// The same, with deferred arrays that read from the file. It stays open for as long as they live, so it may
+/// be replaced or removed meanwhile.
+Weights open_weights(const std::filesystem::path& file);
+
 }  // namespace shoal

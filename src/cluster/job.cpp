@@ -34,7 +34,9 @@ class NoGroup final : public ProcessGroup {
                              const WaitLimit& /*limit*/) override {
     check();
   }
-  std::unique_ptr<CommunicatorGroup> connect(const Shape& /*mesh*/) override { check(); }
+  std::unique_ptr<CommunicatorGroup> connect(const Shape& /*block*/, const Shape& /*processes*/) override {
+    check();
+  }
 
  private:
   int index_, size_;
@@ -105,6 +107,12 @@ class Membership final : public Job {
   }
   [[nodiscard]] const distributed::Security& security() const override { return security_; }
   [[nodiscard]] distributed::Seconds timeout() const override { return timeout_; }
+
+  void insist_on_size() override {
+    wire::Report report;
+    report.set_needs_all(true);
+    send(report);
+  }
 
   void regroup(const WaitLimit& limit) override {
     if (!client_) fail<JobEnded>("this worker has left the job.");

@@ -42,6 +42,9 @@ class Job {
   [[nodiscard]] virtual const distributed::Security& security() const = 0;
   [[nodiscard]] virtual distributed::Seconds timeout() const = 0;
 
+  /// From now on no smaller group is formed. Launchers replace the workers that die or freeze, and if one
+  /// cannot be replaced the job ends.
+  virtual void insist_on_size() = 0;
   /// Gives up the group, and returns once the next is connected. That takes all members that are still there.
   /// Throws JobEnded if there will be none.
   virtual void regroup(const WaitLimit& limit) = 0;

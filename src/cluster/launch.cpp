@@ -30,6 +30,9 @@ constexpr int kPollMilliseconds = 100;
 /// For a worker to save its state and exit, once it has been told to.
 constexpr std::chrono::seconds kGrace{10};
 
+/// How often a worker that a job cannot do without is started again after a kill, unless more are asked for.
+constexpr int kReplacements = 3;
+
 /// One start of one rank.
 struct Start {
   Start(int given_rank, int given_restarts, const Child::Options& options)
@@ -232,6 +235,7 @@ class Launcher {
 
   void hear(const wire::Notice& notice) {
     if (notice.has_welcome()) welcome_ = notice.welcome();
+    if (notice.has_needs_all()) needs_all_ = true;
     if (notice.has_group()) generation_ = notice.group().generation();
     if (notice.has_servers()) servers_.hear_addresses(addresses_in(notice.servers()));
     if (notice.has_ended() && !ended_) ended_ = notice.ended();
@@ -245,6 +249,8 @@ class Launcher {
       if (notice.has_exit_noted() && start.is(notice.exit_noted())) start.exit_noted = true;
       if (!notice.has_departure() || !start.is(notice.departure().worker())) continue;
       start.departure = notice.departure();
+      // The others wait for its replacement.
+      if (needs_all_ && start.departure->evicted() && !ended_) start.child.signal(SIGKILL);
       start.order = ++ends_;
     }
   }
@@ -257,12 +263,20 @@ class Launcher {
     report.mutable_exited()->set_rank(start.rank);
     report.mutable_exited()->set_restarts(start.restarts);
     client_->send(report);
-    if (status == 0 || start.terminated || stop_signal_ != 0) return;
+    const int restarts =
+        needs_all_ && status < 0 ? std::max(options_.restarts, kReplacements) : options_.restarts;
+    const bool failed = status != 0 && !start.terminated && stop_signal_ == 0;
+    const bool again = failed && start.restarts < restarts && !ended_;
+    if (!again) {
+      report.set_gave_up(true);
+      client_->send(report);
+    }
+    if (!failed) return;
     log_(status > 0 ? fmt::format("Rank {} exited with status {}.", start.rank, status)
                     : fmt::format("Rank {} was killed by signal {} ({}).", start.rank, -status,
                                   ::strsignal(-status)));
     if (generation_ > 0 || !welcome_->founder()) {
-      if (start.restarts < options_.restarts && !ended_) this->start(start.rank, start.restarts + 1);
+      if (again) this->start(start.rank, start.restarts + 1);
     } else if (!deadline_) {
       // With no group, nothing tells the others.
       for (Start& other : starts_) terminate(other, SIGTERM);
@@ -309,7 +323,7 @@ class Launcher {
   std::optional<wire::Welcome> welcome_;
   std::uint64_t generation_ = 0;
   std::optional<wire::Ended> ended_;
-  bool coordinator_gone_ = false;
+  bool coordinator_gone_ = false, needs_all_ = false;
   std::deque<Start> starts_;
   ServerChildren servers_{std::bind_front(&Launcher::options_for_server, this), [this] { guard_running(); },
                           log_};

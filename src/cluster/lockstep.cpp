@@ -109,7 +109,7 @@ bool Lockstep::try_to_synchronize() {
   if (!all_agree) return false;
 
   replica_.prepare(founding);
-  equalize(founding, fresh);
+  replica_.is_split() ? replica_.deal_out() : equalize(founding, fresh);
   recoveries_ = std::ranges::max(all, {}, &wire::Greeting::recoveries).recoveries() +
                 (std::ranges::any_of(all, &wire::Greeting::recovering) ? 1 : 0);
   bytes_sent_ = std::ranges::max(all, {}, &wire::Greeting::bytes_sent).bytes_sent();

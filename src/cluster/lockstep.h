@@ -28,6 +28,9 @@ class Replica {
   virtual void load(Weights state) = 0;
   /// Whether copies of one version may differ, so that a new group has to settle on one.
   [[nodiscard]] virtual bool drifts() const { return false; }
+  /// Whether each process holds only a part. A new group then calls `deal_out`, and never `save` or `load`.
+  [[nodiscard]] virtual bool is_split() const { return false; }
+  virtual void deal_out() {}
   /// Called once all copies are equal.
   virtual void settle(bool /*founding*/) {}
   /// For the log: "step 12".

@@ -53,6 +53,10 @@ void Roster::hear(Id id, const wire::Report& report) {
     depart(id, Exit::left);
   } else if (report.has_exited() && !from.is_worker()) {
     note_exit(id, report.exited());
+  } else if (report.has_needs_all() && from.index) {
+    insist_on_size();
+  } else if (report.has_gave_up() && !from.is_worker()) {
+    give_up_replacing();
   } else if (report.has_ready() && from.is_worker()) {
     wait_for_group(id, report.ready());
   } else if (report.has_addresses() && from.index && report.addresses().generation() == generation_) {
@@ -215,6 +219,20 @@ void Roster::forward(const Attendee& from, const wire::Addresses& addresses) {
   }
 }
 
+void Roster::insist_on_size() {
+  if (std::exchange(fixed_size_, true)) return;
+  min_workers_ = static_cast<int>(members_.size());
+  // A launcher does not look back at a worker that has gone already.
+  replacing_ = !launchers_.empty() && remaining_ == min_workers_;
+  wire::Notice notice;
+  notice.set_needs_all(true);
+  tell_launchers(notice);
+}
+
+void Roster::give_up_replacing() {
+  if (std::exchange(replacing_, false)) try_to_form();
+}
+
 void Roster::note_exit(Id launcher, const wire::WorkerName& worker) {
   if (const auto found = workers_by_name_.find(key_of(worker)); found != workers_by_name_.end())
     depart(found->second, Exit::died);
@@ -240,6 +258,7 @@ void Roster::depart(Id id, Exit exit) {
   if (!gone.is_worker()) {
     if (std::erase(launchers_, id) > 0 && generation_ == 0 && options_.workers > 0)
       end("a launcher stopped before the job began", wire::Ended::ORDERLY);
+    if (gone.hello && gone.hello->workers() > 0) give_up_replacing();
     return;
   }
   const auto named = workers_by_name_.find(key_of(gone.hello->worker()));
@@ -300,7 +319,12 @@ void Roster::try_to_form() {
   }
   std::vector<Id> ids(ready_.begin(), ready_.end());
   if (generation_ == 0) std::erase_if(ids, [&](Id id) { return attendees_[id].rank() >= options_.workers; });
+  if (fixed_size_ && std::ssize(ids) > min_workers_) {
+    std::ranges::stable_partition(ids, [&](Id id) { return attendees_[id].index.has_value(); });
+    ids.resize(min_workers_);
+  }
   if (std::ssize(ids) >= min_workers_) return form(std::move(ids));
+  if (replacing_) return;
   end(generation_ == 0 ? fmt::format("the job has {} workers, and a minimum of {}. Lower the minimum",
                                      ids.size(), min_workers_)
                        : fmt::format("{}, which leaves {} of at least {} workers",

@@ -74,6 +74,8 @@ class Roster {
   void welcome(Id id, int first_rank, int first_server = 0);
   void wait_for_group(Id id, const wire::Ready& ready);
   void forward(const Attendee& from, const wire::Addresses& addresses);
+  void insist_on_size();
+  void give_up_replacing();
   void note_exit(Id launcher, const wire::WorkerName& worker);
   void depart(Id id, Exit exit);
   void break_group(const std::string& reason, bool orderly);
@@ -93,6 +95,8 @@ class Roster {
   std::vector<std::optional<Id>> servers_;
   int next_rank_ = 0;
   int min_workers_ = 1;
+  /// Whether groups have exactly that many, and whether launchers are still expected to make up for a loss.
+  bool fixed_size_ = false, replacing_ = false;
 
   std::uint64_t generation_ = 0;
   /// By index. Those that have departed stay in the list.

@@ -36,11 +36,11 @@ int Channel::tag(Round round) const {
 }
 
 void Channel::send(Transfers& transfers, int peer, std::span<const std::byte> bytes, Round round) const {
-  links_.send(transfers, peer, tag(round), bytes);
+  links_.send(transfers, process(peer), tag(round), bytes);
 }
 
 void Channel::receive(Transfers& transfers, int peer, std::span<std::byte> bytes, Round round) const {
-  links_.receive(transfers, peer, tag(round), bytes);
+  links_.receive(transfers, process(peer), tag(round), bytes);
 }
 
 void Channel::all_gather(std::span<std::byte> all, Round round) const {
@@ -85,7 +85,8 @@ std::vector<Note> Channel::meet(const Note& note) const {
       } catch (const WorkerLost&) {  // NOLINT(bugprone-empty-catch): the disagreement is the cause.
       }
       const auto other = static_cast<int>(notes.size());
-      fail_to_agree(links_.rank(0), fingerprints.front(), links_.rank(other), fingerprints[other]);
+      fail_to_agree(links_.rank(process(0)), fingerprints.front(), links_.rank(process(other)),
+                    fingerprints[other]);
     }
     notes.push_back(header.note);
   }

@@ -17,11 +17,18 @@ class Channel {
   /// What follows a meeting travels in at most two rounds, which may overlap.
   enum class Round : std::uint8_t { meeting, first, second };
 
-  Channel(Links& links, int number, const WaitLimit& limit, std::string_view purpose)
-      : links_(links), number_(number), limit_(limit), purpose_(purpose) {}
+  /// The processes `first`, `first + stride`, ..., which the channel numbers from 0.
+  struct Members {
+    int first, stride, count;
+  };
 
-  [[nodiscard]] int index() const { return links_.index(); }
-  [[nodiscard]] int size() const { return links_.size(); }
+  Channel(Links& links, int number, const WaitLimit& limit, std::string_view purpose)
+      : Channel(links, {0, 1, links.size()}, number, limit, purpose) {}
+  Channel(Links& links, Members members, int number, const WaitLimit& limit, std::string_view purpose)
+      : links_(links), members_(members), number_(number), limit_(limit), purpose_(purpose) {}
+
+  [[nodiscard]] int index() const { return (links_.index() - members_.first) / members_.stride; }
+  [[nodiscard]] int size() const { return members_.count; }
   /// The others, from the next one on, so that not everyone turns to the same process first.
   [[nodiscard]] std::vector<int> peers() const;
 
@@ -40,8 +47,10 @@ class Channel {
 
  private:
   [[nodiscard]] int tag(Round round) const;
+  [[nodiscard]] int process(int member) const { return members_.first + member * members_.stride; }
 
   Links& links_;
+  Members members_;
   int number_;
   const WaitLimit& limit_;
   std::string_view purpose_;

@@ -22,8 +22,8 @@ std::vector<Buffer> LinkedGroup::reduce(const SpreadReduction& reduction, Operan
   return reduce_spread(channel("a sum over all processes", limit), reduction, ready);
 }
 
-std::unique_ptr<CommunicatorGroup> LinkedGroup::connect(const Shape& mesh) {
-  return connect_threads(mesh, &links_);
+std::unique_ptr<CommunicatorGroup> LinkedGroup::connect(const Shape& block, const Shape& processes) {
+  return connect_threads(block, &links_, processes);
 }
 
 }  // namespace shoal::detail

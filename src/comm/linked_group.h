@@ -25,7 +25,7 @@ class LinkedGroup final : public ProcessGroup {
   std::vector<Note> meet(const std::string& fingerprint, const Note& note, const WaitLimit& limit) override;
   std::vector<Buffer> reduce(const SpreadReduction& reduction, OperandsReady ready,
                              const WaitLimit& limit) override;
-  std::unique_ptr<CommunicatorGroup> connect(const Shape& mesh) override;
+  std::unique_ptr<CommunicatorGroup> connect(const Shape& block, const Shape& processes) override;
 
  private:
   Links links_;

@@ -1,8 +1,13 @@
 #include "comm/thread_transport.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstring>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <optional>
 #include <vector>
 
 #include "base/fail.h"
@@ -15,6 +20,8 @@ namespace shoal::detail {
 namespace {
 
 using Kind = Collective::Kind;
+
+constexpr std::string_view kMessage = "a message between stages";
 
 /// One rank's place along one mesh axis. Only that rank writes it.
 struct alignas(64) Seat {
@@ -102,19 +109,36 @@ void check_fingerprints(const Circle& circle) {
 
 /// What the ranks of a launch share.
 struct Room {
-  Room(const Shape& shape, Links* onward)
+  Room(const Shape& shape, Links* onward, Shape grid)
       : mesh(shape),
         links(onward),
+        processes(std::move(grid)),
         ranks(static_cast<int>(element_count(shape))),
         seats(shape.size() * ranks) {}
 
   Shape mesh;
   Links* links;
+  Shape processes;
   int ranks;
   /// By axis, then rank.
   std::vector<Seat> seats;
   Signal changed;
+
+  struct Letter {
+    Buffer payload;
+    std::size_t bytes;
+  };
+  std::mutex mail_mutex;
+  /// By sender, receiver and tag.
+  std::map<std::array<int, 3>, std::deque<Letter>> mail;
 };
+
+/// The places of a row-major grid that differ from `place` only along `axis`.
+Channel::Members line_through(const Shape& grid, int axis, int place) {
+  const auto stride = static_cast<int>(element_count({grid.begin() + axis + 1, grid.end()}));
+  const auto count = static_cast<int>(grid[axis]);
+  return {place - place / stride % count * stride, stride, count};
+}
 
 class ThreadCommunicator final : public Communicator {
  public:
@@ -126,7 +150,7 @@ class ThreadCommunicator final : public Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int coordinate(int mesh_axis) const override {
     const Circle circle = circle_along(mesh_axis);
-    return circle.self + (spans_processes(mesh_axis) ? room_->links->index() * circle.size : 0);
+    return circle.self + own_block(mesh_axis) * circle.size;
   }
 
   void run(const Collective& collective, std::span<const std::byte* const> inputs,
@@ -145,10 +169,47 @@ class ThreadCommunicator final : public Communicator {
       for (int member = 0; member < circle.size; ++member)
         members.push_back({circle[member].inputs, circle[member].outputs});
       // The circles of an inner pmap work at the same time, so each has a channel of its own.
-      exchange_between_processes({*room_->links, circle.first_rank, limit, collective.fingerprint},
-                                 collective, members);
+      const auto start = std::chrono::steady_clock::now();
+      exchange_between_processes(
+          channel(collective.mesh_axis, circle.first_rank, limit, collective.fingerprint), collective,
+          members);
+      if (rank_ == 0) count_wait(start);
     }
     barrier(circle, limit);
+  }
+
+  void send(const Route& to, Buffer payload, std::size_t bytes) override {
+    const Circle circle = circle_along(to.mesh_axis);
+    const int receiver = circle.rank(to.peer % circle.size);
+    if (const int block = to.peer / circle.size; block != own_block(to.mesh_axis)) {
+      channel(to.mesh_axis, channel_of(rank_, receiver, to.tag), {}, kMessage)
+          .send(sending_, block, {payloads_.emplace_back(std::move(payload)).get(), bytes});
+      return;
+    }
+    {
+      const std::lock_guard lock(room_->mail_mutex);
+      room_->mail[{rank_, receiver, to.tag}].push_back({std::move(payload), bytes});
+    }
+    room_->changed.notify();
+  }
+
+  void receive(const Route& from, std::span<std::byte> payload, const WaitLimit& limit) override {
+    const Circle circle = circle_along(from.mesh_axis);
+    const int member = from.peer % circle.size;
+    const int block = from.peer / circle.size;
+    if (block == own_block(from.mesh_axis)) return receive_here(circle, member, from.tag, payload, limit);
+    const auto start = std::chrono::steady_clock::now();
+    const Channel line =
+        channel(from.mesh_axis, channel_of(circle.rank(member), rank_, from.tag), limit, kMessage);
+    Transfers arriving;
+    line.receive(arriving, block, payload);
+    line.finish(arriving);
+    if (rank_ == 0) count_wait(start);
+  }
+
+  void flush(const WaitLimit& limit) override {
+    if (!sending_.empty()) room_->links->finish(sending_, limit, kMessage);
+    payloads_.clear();
   }
 
   void leave() override {
@@ -159,17 +220,51 @@ class ThreadCommunicator final : public Communicator {
 
  private:
   [[nodiscard]] bool spans_processes(int mesh_axis) const {
-    return mesh_axis == 0 && room_->links != nullptr;
+    return room_->links != nullptr && room_->processes[mesh_axis] > 1;
+  }
+
+  /// This process's coordinate in the grid of processes.
+  [[nodiscard]] int own_block(int mesh_axis) const {
+    return spans_processes(mesh_axis) ? channel(mesh_axis, 0, {}, {}).index() : 0;
+  }
+
+  [[nodiscard]] Channel channel(int mesh_axis, int number, const WaitLimit& limit,
+                                std::string_view purpose) const {
+    Links& links = *room_->links;
+    return {links, line_through(room_->processes, mesh_axis, links.index()), number, limit, purpose};
+  }
+
+  /// The numbers below `ranks` are those of collectives.
+  [[nodiscard]] int channel_of(int sender, int receiver, int tag) const {
+    return room_->ranks + (tag * room_->ranks + sender) * room_->ranks + receiver;
+  }
+
+  void receive_here(const Circle& circle, int member, int tag, std::span<std::byte> payload,
+                    const WaitLimit& limit) const {
+    const int sender = circle.rank(member);
+    std::optional<Room::Letter> letter;
+    const auto arrived_or_hopeless = [&] {
+      const bool left = circle[member].left;
+      const std::lock_guard lock(room_->mail_mutex);
+      std::deque<Room::Letter>& letters = room_->mail[{sender, rank_, tag}];
+      if (letters.empty()) return left;
+      letter = std::move(letters.front());
+      letters.pop_front();
+      return true;
+    };
+    room_->changed.wait(arrived_or_hopeless, limit,
+                        [&] { return fmt::format("{} from rank {}", kMessage, sender); });
+    if (!letter) fail<Error>("rank {} finished while rank {} waited for {}.", sender, rank_, kMessage);
+    if (letter->bytes != payload.size()) {
+      fail<Error>("rank {} sent {} bytes, but rank {} expected {}.", sender, letter->bytes, rank_,
+                  payload.size());
+    }
+    std::copy_n(letter->payload.get(), payload.size(), payload.begin());
   }
 
   [[nodiscard]] Circle circle_along(int mesh_axis) const {
-    int stride = 1;
-    for (std::size_t axis = mesh_axis + 1; axis < room_->mesh.size(); ++axis)
-      stride *= static_cast<int>(room_->mesh[axis]);
-    const auto size = static_cast<int>(room_->mesh[mesh_axis]);
-    const int self = rank_ / stride % size;
-    const int first_rank = rank_ - self * stride;
-    return {&room_->seats[mesh_axis * room_->ranks + first_rank], first_rank, stride, size, self};
+    const auto [first, stride, size] = line_through(room_->mesh, mesh_axis, rank_);
+    return {&room_->seats[mesh_axis * room_->ranks + first], first, stride, size, (rank_ - first) / stride};
   }
 
   void barrier(const Circle& circle, const WaitLimit& limit) const {
@@ -203,11 +298,15 @@ class ThreadCommunicator final : public Communicator {
 
   Room* room_ = nullptr;
   int rank_ = 0;
+  // The memory comes before the transfers, which have to end first.
+  std::vector<Buffer> payloads_;
+  Transfers sending_;
 };
 
 class ThreadGroup final : public CommunicatorGroup {
  public:
-  ThreadGroup(const Shape& mesh, Links* links) : room_(mesh, links), members_(room_.ranks) {
+  ThreadGroup(const Shape& mesh, Links* links, const Shape& processes)
+      : room_(mesh, links, processes), members_(room_.ranks) {
     for (int rank = 0; rank < room_.ranks; ++rank) members_[rank].seat(room_, rank);
   }
 
@@ -220,8 +319,8 @@ class ThreadGroup final : public CommunicatorGroup {
 
 }  // namespace
 
-std::unique_ptr<CommunicatorGroup> connect_threads(const Shape& mesh, Links* links) {
-  return std::make_unique<ThreadGroup>(mesh, links);
+std::unique_ptr<CommunicatorGroup> connect_threads(const Shape& block, Links* links, const Shape& processes) {
+  return std::make_unique<ThreadGroup>(block, links, processes);
 }
 
 }  // namespace shoal::detail

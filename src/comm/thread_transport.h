@@ -9,7 +9,8 @@ namespace shoal::detail {
 class Links;
 
 /// Communicators for ranks that are threads of this process, and so read each other's memory directly. With
-/// `links`, the first axis goes on in the processes at their other ends.
-std::unique_ptr<CommunicatorGroup> connect_threads(const Shape& mesh, Links* links = nullptr);
+/// `links`, they are one block in the grid `processes`; see `ProcessGroup::connect`.
+std::unique_ptr<CommunicatorGroup> connect_threads(const Shape& block, Links* links = nullptr,
+                                                   const Shape& processes = {});
 
 }  // namespace shoal::detail

@@ -10,7 +10,7 @@
 
 #include "base/fail.h"
 #include "base/numeric.h"
-#include "data/file.h"
+#include "data/array_in_file.h"
 #include "shoal/weights.h"
 
 namespace shoal {
@@ -100,9 +100,10 @@ void write_header(File& file, const Metadata& metadata, const std::vector<Entry>
 
 class Reader {
  public:
-  explicit Reader(fs::path path) : path_(std::move(path)), file_(File::open_to_read(path_)) {}
+  explicit Reader(fs::path path)
+      : path_(std::move(path)), file_(std::make_shared<File>(File::open_to_read(path_))) {}
 
-  Weights read() {
+  Weights read(bool deferred) {
     read_header();
     check_offsets();
     const auto version = weights_.metadata.find(kVersionKey);
@@ -111,7 +112,9 @@ class Reader {
 
     sort_for_storage(entries_);
     Checksum checksum = header_checksum(weights_.metadata, entries_);
-    for (const Entry& entry : entries_) weights_.arrays.emplace(entry.name, read_array(entry, checksum));
+    for (const Entry& entry : entries_)
+      weights_.arrays.emplace(entry.name,
+                              deferred ? defer_array(entry, ours, checksum) : read_array(entry, checksum));
     if (ours && weights_.metadata[kChecksumKey] != checksum.hex()) damaged("its checksum does not match");
     if (ours && !known) {
       fail("{}: its format has version {}, and this Shoal reads version {}. Use a newer Shoal.",
@@ -129,7 +132,7 @@ class Reader {
   }
 
   void read_exactly(std::span<std::byte> destination) {
-    if (file_.read(destination) != destination.size()) damaged("it is truncated");
+    if (file_->read(destination) != destination.size()) damaged("it is truncated");
   }
 
   void read_header() {
@@ -137,7 +140,7 @@ class Reader {
     read_exactly(std::as_writable_bytes(std::span(&length, 1)));
     if (length > kMaxHeaderBytes) damaged("its header's length is implausible");
     data_start_ = sizeof(length) + length;
-    if (data_start_ > file_.size()) damaged("it is truncated");
+    if (data_start_ > file_->size()) damaged("it is truncated");
     std::string text(length, '\0');
     read_exactly(std::as_writable_bytes(std::span(text)));
 
@@ -198,24 +201,39 @@ class Reader {
         damaged(fmt::format("\"{}\" does not start where the array before it ends", entry.name));
       end = entry.end;
     }
-    const std::uint64_t present = file_.size() - data_start_;
+    const std::uint64_t present = file_->size() - data_start_;
     if (present != end) damaged(present < end ? "it is truncated" : "it has bytes after the last array");
   }
 
+  void read_checked(const Entry& entry, std::span<std::byte> bytes, Checksum& checksum) {
+    read_exactly(bytes);
+    checksum.add(bytes);
+    if (entry.dtype == DType::boolean &&
+        std::ranges::any_of(bytes, [](std::byte b) { return b > std::byte{1}; }))
+      damaged(fmt::format("\"{}\" holds a boolean other than 0 and 1", entry.name));
+  }
+
   Array read_array(const Entry& entry, Checksum& checksum) {
-    file_.seek(data_start_ + entry.begin);
-    return Array::build(entry.dtype, entry.shape, [&](std::span<std::byte> bytes) {
-      read_exactly(bytes);
-      checksum.add(bytes);
-      if (entry.dtype == DType::boolean &&
-          std::ranges::any_of(bytes, [](std::byte b) { return b > std::byte{1}; })) {
-        damaged(fmt::format("\"{}\" holds a boolean other than 0 and 1", entry.name));
+    file_->seek(data_start_ + entry.begin);
+    return Array::build(entry.dtype, entry.shape,
+                        [&](std::span<std::byte> bytes) { read_checked(entry, bytes, checksum); });
+  }
+
+  Array defer_array(const Entry& entry, bool has_checksum, Checksum& checksum) {
+    constexpr std::uint64_t kPiece = 1 << 20;
+    if (has_checksum || entry.dtype == DType::boolean) {
+      file_->seek(data_start_ + entry.begin);
+      std::vector<std::byte> piece;
+      for (std::uint64_t at = entry.begin; at < entry.end; at += kPiece) {
+        piece.resize(std::min(kPiece, entry.end - at));
+        read_checked(entry, piece, checksum);
       }
-    });
+    }
+    return detail::array_in_file(file_, data_start_ + entry.begin, entry.dtype, entry.shape);
   }
 
   fs::path path_;
-  File file_;
+  std::shared_ptr<File> file_;
   std::uint64_t data_start_ = 0;
   std::vector<Entry> entries_;
   Weights weights_;
@@ -256,6 +274,7 @@ void save_weights(const fs::path& file, const Weights& weights) {
   });
 }
 
-Weights load_weights(const fs::path& file) { return Reader(file).read(); }
+Weights load_weights(const fs::path& file) { return Reader(file).read(/*deferred=*/false); }
+Weights open_weights(const fs::path& file) { return Reader(file).read(/*deferred=*/true); }
 
 }  // namespace shoal

@@ -1,146 +1,29 @@
 #include <algorithm>
-#include <iterator>
 #include <limits>
 #include <utility>
 #include <variant>
-
-#include <utf8.h>
 
 #include "base/fail.h"
 #include "base/numeric.h"
 #include "data/file.h"
 #include "data/table.h"
+#include "data/text_file.h"
 #include "shoal/data.h"
 
 namespace shoal::data {
 namespace {
 
 namespace fs = std::filesystem;
+using detail::build_rows;
 using detail::fail;
 
 constexpr std::int64_t kValidationShare = 10;
-constexpr char32_t kCodePointLimit = 0x110000;
-
-std::int64_t line_at(std::string_view text, std::size_t offset) {
-  return 1 + std::ranges::count(text.substr(0, offset), '\n');
-}
-
-void check_utf8(std::string_view text, std::string_view name) {
-  const auto offset = static_cast<std::size_t>(utf8::find_invalid(text.begin(), text.end()) - text.begin());
-  if (offset == text.size()) return;
-  fail(
-      "{}:{}: byte {:#04x} at offset {} is not valid UTF-8. Save the text as UTF-8, or convert it with "
-      "iconv.",
-      name, line_at(text, offset), static_cast<unsigned char>(text[offset]), offset);
-}
-
-/// Calls `function(code point, byte offset)` for each character of valid UTF-8.
-template <class Function>
-void for_each_character(std::string_view text, const Function& function) {
-  for (auto next = text.begin(); next != text.end();) {
-    const auto offset = static_cast<std::size_t>(next - text.begin());
-    function(static_cast<char32_t>(utf8::unchecked::next(next)), offset);
-  }
-}
-
-void append_character(char32_t code_point, std::string& text) {
-  utf8::unchecked::append(code_point, std::back_inserter(text));
-}
-
-template <class Token>
-std::vector<Token> tokenize(std::string_view text, const std::vector<char32_t>& code_points,
-                            std::string_view name) {
-  std::vector<std::int32_t> tokens_by_code_point(code_points.empty() ? 0 : code_points.back() + 1, -1);
-  for (std::size_t i = 0; i < code_points.size(); ++i) {
-    tokens_by_code_point[code_points[i]] = static_cast<std::int32_t>(i);
-  }
-  std::vector<Token> tokens;
-  tokens.reserve(static_cast<std::size_t>(utf8::unchecked::distance(text.begin(), text.end())));
-  for_each_character(text, [&](char32_t code_point, std::size_t offset) {
-    if (code_point >= tokens_by_code_point.size() || tokens_by_code_point[code_point] < 0) {
-      std::string character;
-      append_character(code_point < ' ' ? U'\uFFFD' : code_point, character);
-      fail(
-          "{}:{}: the character \"{}\" (U+{:04X}) is not among the {} that the model knows. Replace it, or "
-          "train a new model on text that has it.",
-          name, line_at(text, offset), character, static_cast<std::uint32_t>(code_point), code_points.size());
-    }
-    tokens.push_back(static_cast<Token>(tokens_by_code_point[code_point]));
-  });
-  return tokens;
-}
-
-/// Valid UTF-8 with no byte-order mark, whose lines end in "\n".
-std::string read_text(const fs::path& path) {
-  std::string text = detail::read_file(path);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    fail("{}: the text is UTF-16. Save it as UTF-8, or convert it with iconv -f UTF-16 -t UTF-8.",
-         path.string());
-  }
-  if (const std::size_t offset = text.find('\0'); offset != std::string::npos) {
-    fail("{}: there is a zero byte at offset {}, as in binary files and UTF-16. Pass UTF-8 text.",
-         path.string(), offset);
-  }
-  check_utf8(text, path.string());
-
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  std::size_t kept = 0;
-  for (std::size_t i = text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0; i < text.size(); ++i) {
-    if (text[i] == '\r' && text[i + 1] == '\n') continue;
-    text[kept++] = text[i] == '\r' ? '\n' : text[i];
-  }
-  text.resize(kept);
-  if (text.empty()) fail("{}: the file is empty. Pass one with text in it.", path.string());
-  return text;
-}
-
-/// A row of `context` elements per index, each written by `fill(index, row)`.
-template <class T, class Fill>
-Array build_rows(Indices indices, std::int64_t context, const Fill& fill) {
-  return Array::build(dtype_of<T>(), {std::ssize(indices), context}, [&](std::span<std::byte> bytes) {
-    const auto length = static_cast<std::size_t>(context);
-    for (std::size_t i = 0; i < indices.size(); ++i) {
-      fill(indices[i], std::span<T>(reinterpret_cast<T*>(bytes.data()) + i * length, length));
-    }
-  });
-}
 
 void check_context(std::int64_t context) {
-  if (context < 1) fail("the context is {}. Give a window at least 1 character.", context);
+  if (context < 1) fail("the context is {}. Give a window at least 1 token.", context);
 }
 
 }  // namespace
-
-Vocabulary::Vocabulary(std::string_view text) {
-  check_utf8(text, "vocabulary");
-  std::vector<bool> seen(kCodePointLimit);
-  for_each_character(text, [&](char32_t code_point, std::size_t /*offset*/) {
-    if (seen[code_point]) return;
-    seen[code_point] = true;
-    code_points_.push_back(code_point);
-  });
-  std::ranges::sort(code_points_);
-}
-
-std::string Vocabulary::characters() const {
-  std::string text;
-  for (const char32_t code_point : code_points_) append_character(code_point, text);
-  return text;
-}
-
-std::vector<std::int32_t> Vocabulary::encode(std::string_view text, std::string_view name) const {
-  check_utf8(text, name);
-  return tokenize<std::int32_t>(text, code_points_, name);
-}
-
-std::string Vocabulary::decode(std::span<const std::int32_t> tokens) const {
-  std::string text;
-  for (const std::int32_t token : tokens) {
-    if (token < 0 || token >= size()) fail("decode: there is no token {}. Use 0 to {}.", token, size() - 1);
-    append_character(code_points_[static_cast<std::size_t>(token)], text);
-  }
-  return text;
-}
 
 struct Text::Content {
   /// Row i starts at `first + indices[i] * stride`, and is padded with 0 past the end of the text.
@@ -168,17 +51,16 @@ struct Text::Content {
 };
 
 Text::Text(const fs::path& file, std::optional<Vocabulary> vocabulary) {
-  const std::string text = read_text(file);
+  const std::string text = detail::read_text(file);
   Content content{file.string(), vocabulary ? std::move(*vocabulary) : Vocabulary(text)};
-  const std::vector<char32_t>& code_points = content.vocabulary.code_points_;
-  if (code_points.size() <= std::numeric_limits<std::uint8_t>::max() + 1) {
-    content.tokens = tokenize<std::uint8_t>(text, code_points, content.name);
+  std::vector<std::int32_t> all = content.vocabulary.encode(text, content.name);
+  if (content.vocabulary.size() <= std::numeric_limits<std::uint8_t>::max() + 1) {
+    content.tokens = std::vector<std::uint8_t>(all.begin(), all.end());
   } else {
-    content.tokens = tokenize<std::int32_t>(text, code_points, content.name);
+    content.tokens = std::move(all);
   }
   content.size = std::visit([](const auto& tokens) { return std::ssize(tokens); }, content.tokens);
-  if (content.size < 2)
-    fail("{}: one character leaves nothing to predict. Pass a longer text.", content.name);
+  if (content.size < 2) fail("{}: one token leaves nothing to predict. Pass a longer text.", content.name);
   detail::Checksum checksum;
   checksum.add_text(content.vocabulary.characters());
   checksum.add_text(text);
@@ -195,7 +77,7 @@ Source<Examples> Text::training(std::int64_t context) const {
   const std::int64_t count = content_->training_size() - context;
   if (count < 1) {
     fail(
-        "{}: {} of its {} characters train, too few for a context of {}. Pass a longer text, or a smaller "
+        "{}: {} of its {} tokens train, too few for a context of {}. Pass a longer text, or a smaller "
         "--context.",
         content_->name, content_->training_size(), size(), context);
   }

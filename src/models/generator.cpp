@@ -60,40 +60,72 @@ std::int32_t read_token(const Array& sampled) {
   return token;
 }
 
-struct GptStep {
-  Array operator()(const Gpt& gpt, const Array& window, const Array& last, const Array& position) const {
-    nn::Pass pass = nn::Pass::evaluation();
-    return sample(gpt.tokens.attend(take(gpt.features(window, pass)[0], last)), position, options);
+/// The token that follows `features`, [1, time, width].
+Array sample_after(const Gpt& gpt, const Array& features, const Array& position,
+                   const SamplingOptions& options) {
+  return sample(gpt.tokens.attend(features[0][-1]), position, options);
+}
+
+struct CachedStep {
+  std::pair<Gpt::Cache, Array> operator()(const Gpt& gpt, Gpt::Cache cache, const Array& ids,
+                                          const Array& start, const Array& position) const {
+    const Array features = gpt.extend(ids, astype(start, DType::i32), cache);
+    return {std::move(cache), sample_after(gpt, features, position, options)};
   }
   SamplingOptions options;
 };
 
-/// Runs over a full window each time. Attention is causal, so the padding after the text changes nothing.
+struct WindowStep {
+  Array operator()(const Gpt& gpt, const Array& window, const Array& position) const {
+    nn::Pass pass = nn::Pass::evaluation();
+    return sample_after(gpt, gpt.features(window, pass), position, options);
+  }
+  SamplingOptions options;
+};
+
 class GptDecoder final : public Generator::Decoder {
  public:
   GptDecoder(const Gpt& gpt, const Tokens& prompt, const SamplingOptions& options)
-      : gpt_(gpt), context_(gpt.positions.table.shape(0)), step_(jit(GptStep{options})) {
-    window_.assign(prompt.end() - std::min<std::int64_t>(context_, std::ssize(prompt)), prompt.end());
-  }
+      : gpt_(gpt),
+        context_(static_cast<std::size_t>(gpt.positions.table.shape(0))),
+        cached_step_(jit(CachedStep{options}, {.donate_argnums = {1}})),
+        window_step_(jit(WindowStep{options})),
+        cache_(gpt.empty_cache(1)),
+        text_(prompt) {}
 
   std::int32_t next() override {
-    Tokens padded = window_;
-    padded.resize(static_cast<std::size_t>(context_));
-    const std::int32_t token =
-        read_token(step_(gpt_, Array(padded, {1, context_}), scalar(window_.size() - 1), scalar(drawn_++)));
-    if (std::ssize(window_) == context_) window_.erase(window_.begin());
-    window_.push_back(token);
-    return token;
+    Array sampled;
+    if (text_.size() <= context_) {
+      std::tie(cache_, sampled) =
+          cached_step_(gpt_, cache_, tail(text_.size() - cached_), scalar(cached_), scalar(drawn_));
+      cached_ = text_.size();
+    } else {
+      // Every token has moved to another position, so nothing in the cache holds any more.
+      cache_.clear();
+      text_.erase(text_.begin(), text_.end() - static_cast<std::ptrdiff_t>(context_));
+      sampled = window_step_(gpt_, tail(context_), scalar(drawn_));
+    }
+    ++drawn_;
+    return text_.emplace_back(read_token(sampled));
   }
 
-  [[nodiscard]] std::size_t compile_count() const override { return step_.compile_count(); }
+  [[nodiscard]] std::size_t compile_count() const override {
+    return cached_step_.compile_count() + window_step_.compile_count();
+  }
 
  private:
+  [[nodiscard]] Array tail(std::size_t count) const {
+    const auto length = static_cast<std::int64_t>(count);
+    return {Tokens(text_.end() - length, text_.end()), {1, length}};
+  }
+
   Gpt gpt_;
-  std::int64_t context_;
-  decltype(jit(GptStep{})) step_;
-  Tokens window_;
-  std::size_t drawn_ = 0;
+  std::size_t context_;
+  decltype(jit(CachedStep{})) cached_step_;
+  decltype(jit(WindowStep{})) window_step_;
+  Gpt::Cache cache_;
+  Tokens text_;
+  std::size_t cached_ = 0, drawn_ = 0;
 };
 
 struct LstmStep {

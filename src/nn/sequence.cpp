@@ -11,6 +11,21 @@
 #include "shoal/random.h"
 
 namespace shoal::nn {
+namespace {
+
+/// Each is [batch, time, heads, depth].
+Arrays queries_keys_values(const MultiHeadAttention& layer, const Array& x) {
+  check_sequences("MultiHeadAttention", x);
+  const std::int64_t depth = layer.output.weight.shape(0) / layer.heads;
+  // Reshaping before the split leaves all three as views of one buffer.
+  return split(reshape(layer.qkv(x), {x.shape(0), x.shape(1), 3 * layer.heads, depth}), 3, 2);
+}
+
+Array merge_heads(const MultiHeadAttention& layer, const Array& x) {
+  return layer.output(reshape(x, {x.shape(0), x.shape(1), layer.output.weight.shape(0)}));
+}
+
+}  // namespace
 
 MultiHeadAttention MultiHeadAttention::init(const Array& key, std::int64_t width, std::int64_t heads,
                                             const WeightOptions& weights) {
@@ -27,13 +42,23 @@ MultiHeadAttention MultiHeadAttention::init(const Array& key, std::int64_t width
 }
 
 Array MultiHeadAttention::operator()(const Array& x, const AttentionOptions& options) const {
-  check_sequences("MultiHeadAttention", x);
-  const std::int64_t batch = x.shape(0);
-  const std::int64_t time = x.shape(1);
-  const std::int64_t width = output.weight.shape(0);
-  // Reshaping before the split leaves all three as views of one buffer.
-  const Arrays parts = split(reshape(qkv(x), {batch, time, 3 * heads, width / heads}), 3, 2);
-  return output(reshape(attention(parts[0], parts[1], parts[2], options), {batch, time, width}));
+  const Arrays parts = queries_keys_values(*this, x);
+  return merge_heads(*this, attention(parts[0], parts[1], parts[2], options));
+}
+
+MultiHeadAttention::Cache MultiHeadAttention::empty_cache(std::int64_t batch, std::int64_t capacity) const {
+  const Shape shape{batch, capacity, heads, output.weight.shape(0) / heads};
+  return {zeros(shape, output.weight.dtype()), zeros(shape, output.weight.dtype())};
+}
+
+Array MultiHeadAttention::extend(const Array& x, const Array& start, Cache& cache) const {
+  const Arrays parts = queries_keys_values(*this, x);
+  const Array positions = start + arange(x.shape(1));
+  // Adding to zeros touches only the new rows of a donated cache.
+  cache = {scatter_add(cache.keys, positions, parts[1], 1),
+           scatter_add(cache.values, positions, parts[2], 1)};
+  const Array visible = arange(cache.keys.shape(1)) <= expand_dims(positions, 1);
+  return merge_heads(*this, attention(parts[0], cache.keys, cache.values, {.mask = visible}));
 }
 
 Lstm Lstm::init(const Array& key, std::int64_t inputs, std::int64_t width) {

@@ -85,8 +85,7 @@ void Array::read(DType dtype, std::span<std::byte> destination) const {
   // A tracer has to be refused while its trace can still be seen, or it would pass for a leaked one.
   if (detail::held_as<detail::Traced>(*this) != nullptr) detail::contents(*this);
   const detail::PauseTracing paused;
-  const detail::Stored stored = detail::contents(dtype == this->dtype() ? *this : astype(*this, dtype));
-  std::copy_n(stored.data.get(), destination.size(), destination.begin());
+  detail::read_elements(dtype == this->dtype() ? *this : astype(*this, dtype), {{{0, size()}}}, destination);
 }
 
 }  // namespace shoal

@@ -1,15 +1,45 @@
 #include "ops/storage.h"
 
+#include <algorithm>
 #include <cstring>
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "base/fail.h"
 #include "base/numeric.h"
 #include "ops/trace.h"
 
+namespace shoal {
+
+Array deferred_array(DType dtype, Shape shape, ElementReader reader) {
+  return detail::make_deferred({dtype, std::move(shape)}, std::move(reader));
+}
+
+}  // namespace shoal
+
 namespace shoal::detail {
+
+struct Deferred::Values {
+  ElementReader reader;
+  std::mutex mutex{};
+  /// Once something has needed all of it.
+  Stored whole{};
+};
+
+const ElementReader& Deferred::reader() const { return values->reader; }
+
 namespace {
+
+Stored made_whole(Deferred::Values& values, const Type& type) {
+  const std::lock_guard lock(values.mutex);
+  if (!values.whole.data) {
+    Stored whole{default_device().allocate(type.bytes()), &default_device()};
+    values.reader({{{0, type.size()}}}, {whole.data.get(), type.bytes()});
+    values.whole = std::move(whole);
+  }
+  return values.whole;
+}
 
 template <class T>
 T literal_as(const Literal& literal) {
@@ -54,6 +84,12 @@ Array make_array(Type type, ArrayImpl::Storage storage) {
   return Array(std::make_shared<ArrayImpl>(ArrayImpl{std::move(type), std::move(storage)}));
 }
 
+Array make_deferred(Type type, ElementReader reader) {
+  const auto values = std::make_shared<Deferred::Values>();
+  values->reader = std::move(reader);
+  return make_array(std::move(type), Deferred{values});
+}
+
 Array make_literal(Literal value, DType dtype, bool weak) {
   const bool keeps_digits = weak && is_floating(dtype);
   return make_array({dtype, {}, weak}, keeps_digits ? literal_as<double>(value) : converted(value, dtype));
@@ -70,6 +106,7 @@ Stored contents(const Array& x) {
   if (const auto* stored = held_as<Stored>(x)) return *stored;
   if (const auto* literal = held_as<Literal>(x)) return encode(*literal, x.dtype());
   if (const auto* sharded = held_as<Sharded>(x)) return gather(*sharded, type_of(x));
+  if (const auto* deferred = held_as<Deferred>(x)) return made_whole(*deferred->values, type_of(x));
   if (held_as<Traced>(x) != nullptr) {
     check_not_leaked(x);
     fail(
@@ -81,6 +118,18 @@ Stored contents(const Array& x) {
       "the array {} was donated to a compiled function, which took its memory. Use that function's result, "
       "or leave the argument out of donate_argnums.",
       to_string(type_of(x)));
+}
+
+void read_elements(const Array& x, std::span<const ElementRun> runs, std::span<std::byte> destination) {
+  if (const auto* deferred = held_as<Deferred>(x)) return deferred->reader()(runs, destination);
+  copy_runs(contents(x).data.get(), size_of(x.dtype()), runs, destination);
+}
+
+void copy_runs(const std::byte* elements, std::size_t width, std::span<const ElementRun> runs,
+               std::span<std::byte> destination) {
+  auto next = destination.begin();
+  for (const ElementRun& run : runs)
+    next = std::copy_n(elements + run.first * width, run.count * width, next);
 }
 
 Stored advanced(const Stored& stored, std::size_t offset) {

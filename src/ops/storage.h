@@ -9,6 +9,7 @@
 #include "graph/graph.h"
 #include "runtime/backend.h"
 #include "shoal/array.h"
+#include "shoal/deferred.h"
 
 namespace shoal::detail {
 
@@ -33,17 +34,27 @@ struct Traced {
   ValueId value = 0;
 };
 
+/// Elements that a function gives when they are asked for.
+struct Deferred {
+  struct Values;
+  std::shared_ptr<Values> values;
+
+  [[nodiscard]] const ElementReader& reader() const;
+};
+
 struct Donated {};
 
 class ArrayImpl {
  public:
-  using Storage = std::variant<Literal, Stored, Sharded, Traced, Donated>;
+  using Storage = std::variant<Literal, Stored, Sharded, Deferred, Traced, Donated>;
 
   Type type;
   Storage storage;
 };
 
 Array make_array(Type type, ArrayImpl::Storage storage);
+
+Array make_deferred(Type type, ElementReader reader);
 
 /// `value` converted to `dtype`, by the rules of `astype`.
 Array make_literal(Literal value, DType dtype, bool weak);
@@ -57,8 +68,15 @@ const Kind* held_as(const Array& x) {
   return std::get_if<Kind>(&x.impl().storage);
 }
 
-/// The elements of `x` in one piece, gathered if it is sharded. Throws for a tracer or a donated array.
+/// The elements of `x` in one piece, gathered or made if need be. Throws for a tracer or a donated array.
 Stored contents(const Array& x);
+
+/// Copies some elements of `x`, and makes no more than those if it is deferred.
+void read_elements(const Array& x, std::span<const ElementRun> runs, std::span<std::byte> destination);
+
+/// The same from dense elements of `width` bytes.
+void copy_runs(const std::byte* elements, std::size_t width, std::span<const ElementRun> runs,
+               std::span<std::byte> destination);
 
 /// The same memory from `offset` bytes on.
 Stored advanced(const Stored& stored, std::size_t offset);

@@ -48,6 +48,8 @@ class DeviceImpl {
   [[nodiscard]] virtual const Backend& backend() const = 0;
   /// Aligned, with any content, and never null. Throws OutOfMemory.
   virtual Buffer allocate(std::size_t bytes) = 0;
+  [[nodiscard]] virtual DeviceMemory memory() const = 0;
+  virtual void limit_memory(std::size_t bytes) = 0;
   /// The first runs this device's programs, unless the caller stands in for it. The others help.
   [[nodiscard]] virtual const std::vector<Worker*>& workers() const = 0;
 };

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 
@@ -35,6 +36,15 @@ struct Collective {
   std::string fingerprint{};
 };
 
+/// One end of a message between two ranks that differ only along one axis of a mesh.
+struct Route {
+  int mesh_axis = 0;
+  /// The other rank's coordinate.
+  int peer = 0;
+  /// Messages under one tag arrive in order.
+  int tag = 0;
+};
+
 /// One rank's link to the others. Sums are taken in the pairwise order, so every member gets the same bits.
 class Communicator {
  public:
@@ -49,6 +59,12 @@ class Communicator {
   /// Blocks until the outputs are written. Throws if a member has left or is in another collective.
   virtual void run(const Collective& collective, std::span<const std::byte* const> inputs,
                    std::span<std::byte* const> outputs, const WaitLimit& limit) = 0;
+
+  /// Returns at once, and keeps `payload` until it has arrived.
+  virtual void send(const Route& to, std::shared_ptr<std::byte> payload, std::size_t bytes) = 0;
+  virtual void receive(const Route& from, std::span<std::byte> payload, const WaitLimit& limit) = 0;
+  /// Waits until what was sent to other processes is out.
+  virtual void flush(const WaitLimit& limit) = 0;
 
   /// Says that this rank will join no more collectives, which releases those who wait for it.
   virtual void leave() = 0;

@@ -79,6 +79,13 @@ const std::string& Device::name() const { return impl_->name(); }
 std::string Device::description() const { return impl_->description(); }
 int Device::threads() const { return static_cast<int>(impl_->workers().size()); }
 
+DeviceMemory Device::memory() const { return impl_->memory(); }
+
+void Device::limit_memory(std::int64_t bytes) const {
+  if (bytes < 0) detail::fail("limit_memory: the limit is {} bytes. Use 0 for none, or more.", bytes);
+  impl_->limit_memory(static_cast<std::size_t>(bytes));
+}
+
 void configure_cpu(const CpuOptions& options) {
   if (options.devices < 0 || options.threads < 0) {
     detail::fail(

@@ -14,6 +14,7 @@
 namespace shoal::detail {
 
 class Communicator;
+class DeviceImpl;
 
 /// Buffers and scratch memory start on a multiple of this. Views into them may not.
 inline constexpr std::size_t kAlignment = 64;
@@ -36,6 +37,8 @@ struct RunContext {
   Communicator* communicator = nullptr;
   /// Where a profile shows the run: the name of its device, as a rule.
   std::string_view track{};
+  /// Set with `communicator`. It holds the messages that are on their way.
+  DeviceImpl* device = nullptr;
 };
 
 struct KernelCall {

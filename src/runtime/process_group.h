@@ -72,8 +72,8 @@ class ProcessGroup {
   virtual std::vector<Buffer> reduce(const SpreadReduction& reduction, OperandsReady ready,
                                      const WaitLimit& limit) = 0;
 
-  /// Communicators for this process's part of a mesh whose first axis goes on in the other processes.
-  virtual std::unique_ptr<CommunicatorGroup> connect(const Shape& mesh) = 0;
+  /// Communicators for this process's `block` of a mesh. The blocks lie in the row-major grid `processes`.
+  virtual std::unique_ptr<CommunicatorGroup> connect(const Shape& block, const Shape& processes) = 0;
 };
 
 /// Null in a process that is not part of a job.

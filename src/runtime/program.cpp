@@ -38,20 +38,13 @@ std::string step_name(const KernelSpec& spec) {
 Work work_of(const Step& step) {
   const KernelSpec& spec = step.spec;
   const bool fused = spec.op == kFusedOp;
-  Work work{step_name(spec), {}, step.scope,
-            step.flops,      0,  !fused && !nested_graphs(spec.attributes).empty()};
+  Work work{step_name(spec),     {},
+            step.scope,          step.flops,
+            bytes_touched(spec), !fused && !nested_graphs(spec.attributes).empty()};
   const auto operand = [](const Layout& layout) {
     return to_string(Type{layout.dtype, layout.shape}) + (layout.is_dense() ? "" : "'");
   };
   work.operands = fused ? std::to_string(spec.outputs.front().size()) : join(spec.inputs, operand);
-  for (const Type& output : spec.outputs) work.bytes += static_cast<double>(output.bytes());
-  for (const Layout& input : spec.inputs) {
-    // What is broadcast is read once.
-    auto bytes = static_cast<double>(size_of(input.dtype));
-    for (int axis = 0; axis < input.rank(); ++axis)
-      bytes *= input.strides[axis] == 0 ? 1 : static_cast<double>(input.shape[axis]);
-    work.bytes += bytes;
-  }
   return work;
 }
 
@@ -75,6 +68,18 @@ std::string step_text(const Step& step) {
 }
 
 }  // namespace
+
+double bytes_touched(const KernelSpec& spec) {
+  double total = 0;
+  for (const Type& output : spec.outputs) total += static_cast<double>(output.bytes());
+  for (const Layout& input : spec.inputs) {
+    auto bytes = static_cast<double>(size_of(input.dtype));
+    for (int axis = 0; axis < input.rank(); ++axis)
+      bytes *= input.strides[axis] == 0 ? 1 : static_cast<double>(input.shape[axis]);
+    total += bytes;
+  }
+  return total;
+}
 
 std::size_t pointer_table_bytes(const std::vector<Step>& steps) {
   std::size_t most = 0;

@@ -33,6 +33,9 @@ struct Step {
   bool communicates = false;
 };
 
+/// What a kernel reads and writes. What is broadcast counts once.
+double bytes_touched(const KernelSpec& spec);
+
 /// Told after each step how many are done. It may throw to end the run.
 using StepObserver = std::optional<FunctionRef<void(std::size_t done)>>;
 

@@ -1,5 +1,7 @@
 #include "train/agreement.h"
 
+#include <algorithm>
+#include <optional>
 #include <sstream>
 
 #include "base/fail.h"
@@ -10,6 +12,7 @@
 #include "shoal/jit.h"
 #include "shoal/processes.h"
 #include "train/options.h"
+#include "train/planner.h"
 
 namespace shoal::detail {
 namespace {
@@ -44,11 +47,14 @@ Metadata terms_of(const TrainerOptions& options, const FlatModel& model, const d
   }
   terms["the digest of the model's shapes"] = digest_of(to_string(types_of(model.leaves)));
   terms["the digest of the optimizer"] = digest_of(optimizer, model);
+  if (options.mesh.splits_state()) terms["the number of devices"] = std::to_string(options.devices.size());
+  // The Trainer may choose these.
   terms.erase("shards");
+  terms.erase("remat");
   return terms;
 }
 
-int agree_on_shards(int wanted, bool binding, const TrainerOptions& options, std::int64_t examples) {
+AgreedShards agree_on_shards(int wanted, bool binding, const TrainerOptions& options) {
   int shards = 0;
   int devices = 0;
   bool bound = false;
@@ -67,7 +73,41 @@ int agree_on_shards(int wanted, bool binding, const TrainerOptions& options, std
     fail("the workers differ: shards is {} here, but {} {}. Pass the same --shards to all.", wanted, shards,
          bound ? "in the running job" : "on another worker");
   }
-  return shards != 0 ? shards : default_shards(options, devices, examples);
+  return {shards, devices};
+}
+
+void choose_layout(const FlatModel& model, const Objective& objective, const optim::Optimizer& optimizer,
+                   const AgreedShards& agreed, bool founding, TrainerOptions& options) {
+  Planner planner(model, objective, optimizer, options);
+  const parallel::Machines machines{process_count(), static_cast<int>(options.devices.size())};
+  Mesh mesh = options.mesh;
+  if (mesh.splits_state() || (founding && mesh.data > 0 && mesh.data != agreed.devices))
+    planner.check(mesh, machines);
+  if (!mesh.splits_state()) mesh.data = agreed.devices;
+
+  std::optional<std::int64_t> room;
+  for (const Device& device : options.devices) {
+    if (const DeviceMemory memory = device.memory(); memory.limit > 0)
+      room = std::clamp<std::int64_t>(memory.limit - memory.in_use, 1, room.value_or(memory.limit));
+  }
+  LayoutPlan layout{mesh, agreed.shards > 0 ? agreed.shards : planner.default_shards(mesh), options.remat};
+  if (room) {
+    layout = planner.fit(mesh, agreed.shards, machines, *room);
+    if (!layout.fits) planner.refuse(layout, machines, *room);
+    // A worker that took on more shards would need more memory.
+    options.balance = false;
+  }
+  options.shards = layout.shards;
+  options.remat = layout.remat;
+}
+
+void agree_on_layout(TrainerOptions& options) {
+  const Note own{static_cast<double>(options.shards), options.remat ? 1.0 : 0.0};
+  for (const Note& theirs :
+       with_processes("fitting the memory", own, options.wait, [](const Channel& /*channel*/) {})) {
+    options.shards = std::max(options.shards, static_cast<int>(theirs[0]));
+    options.remat = options.remat || theirs[1] > 0;
+  }
 }
 
 }  // namespace shoal::detail

@@ -42,7 +42,7 @@ std::optional<std::int64_t> step_of(std::string_view name) {
 }
 
 Checkpoint read_checkpoint(const fs::path& file, std::int64_t step) {
-  Weights content = load_weights(file);
+  Weights content = open_weights(file);
   Metadata& metadata = content.metadata;
   if (metadata.contains(kVersionKey) && metadata[kVersionKey] != kVersion) {
     fail("{}: the checkpoint has version {}, and this Shoal reads version {}. Use a newer Shoal.",

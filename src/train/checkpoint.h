@@ -53,6 +53,7 @@ class CheckpointStore {
   void save(const Checkpoint& checkpoint) const;
 
   /// The newest one that is intact, with a warning for each that is not. Throws DataLoss if all are damaged.
+  /// Its arrays are deferred.
   [[nodiscard]] std::optional<Checkpoint> load(const Log& log) const;
 
   /// Renames the files past `step`, which are of no use, so that they never count as the newest.

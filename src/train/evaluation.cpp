@@ -19,25 +19,21 @@ int count_passes(std::int64_t examples, const EvaluationOptions& options) {
       std::min<std::int64_t>((examples - 1) / options.batch + 1, std::numeric_limits<int>::max()));
 }
 
+}  // namespace
+
 Arrays read_rows(const data::Source<Arrays>& source, RowRange rows) {
   std::vector<std::int64_t> indices(static_cast<std::size_t>(rows.end - rows.begin));
   std::iota(indices.begin(), indices.end(), rows.begin);
   return read_examples(source, indices);
 }
 
-}  // namespace
+nn::Loss score(const Objective& objective, Arrays model, const Arrays& batch) {
+  // An f32 count stops growing at 16 million tokens.
+  return tree_map([](const Array& sum) { return astype(sum, DType::f64); },
+                  compute_loss(objective, model, batch, nn::Pass::evaluation()));
+}
 
-Evaluation evaluate(const Arrays& model, const Objective& objective, const EvaluationOptions& options) {
-  const auto score = [&](Arrays leaves, const Arrays& batch) {
-    // An f32 count stops growing at 16 million tokens.
-    return tree_map([](const Array& sum) { return astype(sum, DType::f64); },
-                    compute_loss(objective, leaves, batch, nn::Pass::evaluation()));
-  };
-  const nn::Loss total = shard_sum(score, {count_passes(objective.source.size, options), options.devices,
-                                           options.wait, !options.all_processes})
-                             .over_rows(model, objective.source.size,
-                                        [&](RowRange rows) { return read_rows(objective.source, rows); });
-
+Evaluation evaluation_of(const nn::Loss& total) {
   Evaluation result{.count = total.count.item<double>()};
   const auto mean_of = [&](const Array& sum) {
     return result.count > 0 ? sum.item<double>() / result.count : 0;
@@ -45,6 +41,16 @@ Evaluation evaluate(const Arrays& model, const Objective& objective, const Evalu
   result.loss = mean_of(total.sum);
   for (const auto& [name, sum] : total.metrics) result.metrics[name] = mean_of(sum);
   return result;
+}
+
+Evaluation evaluate(const Arrays& model, const Objective& objective, const EvaluationOptions& options) {
+  const auto score_pass = [&](const Arrays& leaves, const Arrays& batch) {
+    return score(objective, leaves, batch);
+  };
+  return evaluation_of(shard_sum(score_pass, {count_passes(objective.source.size, options), options.devices,
+                                              options.wait, !options.all_processes})
+                           .over_rows(model, objective.source.size,
+                                      [&](RowRange rows) { return read_rows(objective.source, rows); }));
 }
 
 FlatResult predict(const Arrays& model, const TreeFunction& function, const data::Source<Arrays>& source,

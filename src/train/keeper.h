@@ -26,6 +26,11 @@ class Keeper {
   /// roll back a run that this job did not write.
   void begin(const RunState& state);
 
+  /// Of the folder that this worker holds.
+  [[nodiscard]] std::optional<Checkpoint> newest() const {
+    return folder_ ? folder_->load_checkpoint(options_.log) : std::nullopt;
+  }
+  [[nodiscard]] bool has_folder() const { return folder_.has_value(); }
   /// Whether any worker writes a folder.
   [[nodiscard]] bool job_has_folder() const { return job_has_folder_; }
   /// By the clock.

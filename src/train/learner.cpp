@@ -40,6 +40,14 @@ NamedArrays by_name(const std::vector<std::string>& names, const Arrays& leaves)
   return named;
 }
 
+/// Reads deferred arrays into memory that nothing else shares, so that a step can take it over.
+void take_memory(Arrays& arrays) {
+  for (Array& x : arrays) {
+    if (held_as<Deferred>(x) != nullptr)
+      x = Array::build(x.dtype(), x.shape(), [&](std::span<std::byte> bytes) { x.read(x.dtype(), bytes); });
+  }
+}
+
 /// With top-k, PowerSGD or local steps, what travels is not a shard's gradient.
 Compression::Kind rounding_of(const TrainerOptions& options) {
   const Compression compression = Compression::parse(options.compress);
@@ -68,22 +76,30 @@ void check_assignment(const std::string& path, const Array& before, const Array&
 
 }  // namespace
 
-Array widen(const Array& x) {
-  return astype(x, is_floating(x.dtype()) ? promote_types(x.dtype(), DType::f32) : DType::f64);
-}
+DType wide_dtype(DType dtype) { return is_floating(dtype) ? promote_types(dtype, DType::f32) : DType::f64; }
+
+Array widen(const Array& x) { return astype(x, wide_dtype(x.dtype())); }
 
 Array narrow(const Array& x, DType dtype) { return astype(is_floating(dtype) ? x : round(x), dtype); }
 
 Arrays copy_of(const Arrays& arrays) {
   // A new array over the same memory will do: an update never writes over memory that another array shares.
-  return tree_map([](const Array& x) { return device_get(astype(x, x.dtype())); }, arrays);
+  const auto copy = [](const Array& x) {
+    const auto* deferred = held_as<Deferred>(x);
+    return deferred != nullptr && !x.weakly_typed() ? make_array(type_of(x), *deferred)
+                                                    : device_get(astype(x, x.dtype()));
+  };
+  return tree_map(copy, arrays);
 }
 
 Learner::Learner(const FlatModel& model, Objective objective, optim::Optimizer optimizer,
-                 const TrainerOptions& options)
+                 const TrainerOptions& options, Arrival arrival)
     : objective_(std::move(objective)),
       optimizer_(std::move(optimizer)),
       batches_{objective_.source.size, options.batch, options.seed, objective_.source.block},
+      arrival_(arrival),
+      remat_(options.remat),
+      stages_(options.mesh.pipe),
       paths_(model.paths),
       variables_{copy_of(model.leaves), {}},
       sharding_{options.shards, options.devices, options.wait, false, options.bucket_bytes, options.balance},
@@ -93,7 +109,9 @@ Learner::Learner(const FlatModel& model, Objective objective, optim::Optimizer o
               Jit({.donate_argnums = {0}, .devices = options.devices, .wait = {options.wait.timeout}})),
       embedding_rows_(std::bind_front(&Learner::embedding_rows, this), Jit({.devices = options.devices})) {
   assign_roles(options.frozen);
-  const optim::State state = optimizer_.init(name_parameters(pick(variables_.model, parameters_)));
+  if (arrival == Arrival::at_once) take_memory(variables_.model);
+  const auto start = [&] { return optimizer_.init(name_parameters(pick(variables_.model, parameters_))); };
+  const optim::State state = arrival == Arrival::at_once ? start() : shoal::defer(start);
   optimizer_paths_ = tree_paths(state);
   // A state may hold one array twice, or a parameter itself.
   variables_.optimizer = copy_of(tree_leaves(state));
@@ -114,10 +132,13 @@ void Learner::assign_roles(const std::vector<std::string>& frozen) {
         parameters_.push_back(i);
       }
     }
+    scalar_types_ = {{wide_dtype(loss.sum.dtype())}, {wide_dtype(loss.count.dtype())}, {DType::f32}};
     return loss.sum;
   };
   // Tracing shows what the loss assigns without computing anything.
-  shoal::graph_text(observe, variables_.model, load(0, {0, batches_.length(0)}));
+  const Shard first = load(0, {0, batches_.length(0)});
+  shard_types_ = types_of(tree_leaves(first));
+  shoal::graph_text(observe, variables_.model, first);
   if (parameters_.empty()) {
     fail(
         "the model has nothing to train. Leave a floating-point array that is not frozen, and that the loss "
@@ -140,27 +161,37 @@ nn::Pass Learner::pass_for(const Shard& shard) const {
   const Array key =
       random::fold_in(random::fold_in(random::key(batches_.seed), kTrainingStream), shard.origin[0]);
   const Array positions = shard.origin[1] + arange(row_count(shard.examples), DType::u32);
-  return nn::Pass::training(nn::example_keys(key, positions));
+  nn::Pass pass = nn::Pass::training(nn::example_keys(key, positions));
+  pass.remat = remat_;
+  pass.stages = stages_;
+  return pass;
+}
+
+Learner::Sums Learner::forward(Arrays model, const Shard& shard) const {
+  const nn::Loss loss = compute_loss(objective_, model, shard.examples, pass_for(shard));
+  const Array examples = full({}, row_count(shard.examples));
+  return {widen(loss.sum),
+          widen(loss.count),
+          examples,
+          {},
+          tree_map([&](const Array& leaf) { return widen(leaf) * examples; }, pick(model, state_))};
 }
 
 Learner::Sums Learner::differentiate(const Arrays& model, const Shard& shard) const {
-  const nn::Pass pass = pass_for(shard);
   const auto of_parameters = [&](const Arrays& parameters) {
     Arrays leaves = model;
     for (std::size_t i = 0; i < parameters.size(); ++i) leaves[parameters_[i]] = parameters[i];
-    const nn::Loss loss = compute_loss(objective_, leaves, shard.examples, pass);
-    return std::pair{loss.sum, std::pair{loss.count, pick(leaves, state_)}};
+    const Sums sums = forward(leaves, shard);
+    return std::pair{sums.loss, sums};
   };
-  const auto [value, gradients] = shoal::value_and_grad(of_parameters)(pick(model, parameters_));
-  const auto& [count, state] = value.second;
-  const Array examples = full({}, row_count(shard.examples));
+  auto [gradients, sums] = shoal::grad(of_parameters)(pick(model, parameters_));
   const auto to_sum = [&](const Array& gradient) {
     return rounding_ == Compression::Kind::none
                ? widen(gradient)
                : to_16_bits(widen(gradient) * (1 / rounding_unit()), rounding_, sharding_.shards);
   };
-  return {widen(value.first), widen(count), examples, tree_map(to_sum, gradients),
-          tree_map([&](const Array& leaf) { return widen(leaf) * examples; }, state)};
+  sums.gradients = tree_map(to_sum, gradients);
+  return sums;
 }
 
 double Learner::rounding_unit() const {
@@ -195,14 +226,18 @@ double Learner::Sums::mean_loss() const {
 
 Learner::Sums Learner::sum_rows(const Differentiate& sum, const Arrays& leaves, std::int64_t step,
                                 RowRange rows) {
-  const std::thread::id caller = std::this_thread::get_id();
+  trainer_thread_ = std::this_thread::get_id();
   return sum.over_rows(leaves, rows.end - rows.begin, [&](RowRange part) {
-    const auto start = std::chrono::steady_clock::now();
-    Shard shard = load(step, {rows.begin + part.begin, rows.begin + part.end});
-    if (std::this_thread::get_id() == caller)
-      input_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    return shard;
+    return timed_load(step, {rows.begin + part.begin, rows.begin + part.end});
   });
+}
+
+Learner::Shard Learner::timed_load(std::int64_t step, RowRange rows) {
+  const auto start = std::chrono::steady_clock::now();
+  Shard shard = load(step, rows);
+  if (std::this_thread::get_id() == trainer_thread_)
+    input_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return shard;
 }
 
 Learner::Sums Learner::sums(std::int64_t step) {
@@ -272,6 +307,9 @@ NamedArrays Learner::optimizer_state() const { return by_name(optimizer_paths_, 
 void Learner::restore(const NamedArrays& weights, const NamedArrays& optimizer_state) {
   variables_ = {select_leaves(weights),
                 select_named(optimizer_paths_, variables_.optimizer, optimizer_state)};
+  if (arrival_ == Arrival::deferred) return;
+  take_memory(variables_.model);
+  take_memory(variables_.optimizer);
 }
 
 std::vector<std::string> Learner::compile_reasons() const {

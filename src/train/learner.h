@@ -6,8 +6,11 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <thread>
 #include <vector>
 
+#include "base/function_ref.h"
+#include "parallel/problem.h"
 #include "shoal/jit.h"
 #include "shoal/shard_sum.h"
 #include "shoal/trainer.h"
@@ -21,11 +24,11 @@ class Learner {
  public:
   /// What a shard adds to its step.
   struct Sums {
-    Array loss, count, examples;
+    Array loss, count, examples{};
     /// In the order of `parameter_positions`.
-    Arrays gradients;
+    Arrays gradients{};
     /// In the order of `state_positions`, times `examples`.
-    Arrays state;
+    Arrays state{};
     SHOAL_FIELDS(loss, count, examples, gradients, state)
 
     [[nodiscard]] double mean_loss() const;
@@ -35,9 +38,12 @@ class Learner {
   /// Sorted and distinct.
   using RowsByLeaf = std::map<std::size_t, std::vector<std::int32_t>>;
 
+  /// Whether the variables take memory from the start. If not, they are for a mesh to place, or for a plan.
+  enum class Arrival : std::uint8_t { at_once, deferred };
+
   /// `options.shards` is positive. The model's arrays are copied, never donated.
   Learner(const FlatModel& model, Objective objective, optim::Optimizer optimizer,
-          const TrainerOptions& options);
+          const TrainerOptions& options, Arrival arrival);
   // The compiled functions point at this object.
   Learner(const Learner&) = delete;
   Learner& operator=(const Learner&) = delete;
@@ -76,6 +82,20 @@ class Learner {
   }
   void set_variables(Arrays variables) { variables_ = tree_unflatten(variables_, std::move(variables)); }
 
+  // The step as graphs, for meshes and plans. A shard is flat here.
+  [[nodiscard]] Arrays read_shard(std::int64_t step, RowRange rows);
+  /// Of that many examples like the first.
+  [[nodiscard]] Types shard_types(std::int64_t rows) const;
+  /// Its inputs are the model's leaves, then the shard.
+  [[nodiscard]] GraphPtr trace_shard(
+      const Types& shard, FunctionRef<Arrays(const Arrays& model, const Arrays& shard)> function) const;
+  /// Gives the leaves of Sums.
+  [[nodiscard]] GraphPtr gradient_graph(const Types& shard) const;
+  /// See `parallel::Problem::update`.
+  [[nodiscard]] GraphPtr update_graph() const;
+  /// It refers to this object.
+  [[nodiscard]] parallel::Problem problem() const;
+
   void set_leaves(Arrays leaves) { variables_.model = std::move(leaves); }
   /// Takes the arrays over. Throws, naming the difference, unless they are built like the present ones.
   void restore(const NamedArrays& weights, const NamedArrays& optimizer_state);
@@ -96,6 +116,8 @@ class Learner {
     /// u32 [2]: the step, and the place of the first example in its batch.
     Array origin;
     SHOAL_FIELDS(examples, origin)
+
+    static Shard of(const Arrays& leaves) { return {{leaves.begin(), leaves.end() - 1}, leaves.back()}; }
   };
 
   using Differentiate = ShardSum<std::function<Sums(const Arrays&, const Shard&)>>;
@@ -104,6 +126,9 @@ class Learner {
   [[nodiscard]] NamedArrays name_parameters(const Arrays& parameters) const;
   [[nodiscard]] Shard load(std::int64_t step, RowRange rows) const;
   [[nodiscard]] nn::Pass pass_for(const Shard& shard) const;
+  /// Without gradients.
+  [[nodiscard]] Sums forward(Arrays model, const Shard& shard) const;
+  [[nodiscard]] Shard timed_load(std::int64_t step, RowRange rows);
   [[nodiscard]] Sums differentiate(const Arrays& model, const Shard& shard) const;
   [[nodiscard]] Sums sum_rows(const Differentiate& sum, const Arrays& leaves, std::int64_t step,
                               RowRange rows);
@@ -116,6 +141,11 @@ class Learner {
   Objective objective_;
   optim::Optimizer optimizer_;
   Batches batches_;
+  Arrival arrival_;
+  bool remat_;
+  int stages_;
+  /// Of the first batch, and of its loss, count and examples.
+  Types shard_types_, scalar_types_;
   std::vector<std::string> paths_, optimizer_paths_;
   Positions parameters_, state_;
   Variables variables_;
@@ -126,16 +156,18 @@ class Learner {
   /// By the number of workers.
   std::map<int, Differentiate> own_sums_;
   double input_seconds_ = 0;
+  std::thread::id trainer_thread_ = std::this_thread::get_id();
   Transformed<std::function<Variables(const Variables&, const Sums&)>, Jit> update_;
   Transformed<std::function<NamedArrays(const Shard&)>, Jit> embedding_rows_;
   /// Unset until it is known.
   mutable std::optional<bool> has_embeddings_;
 };
 
-/// Arrays with the same values, which donating the originals leaves alone.
+/// Arrays with the same values, which donating the originals leaves alone. Deferred ones stay so.
 Arrays copy_of(const Arrays& arrays);
 
 /// In a dtype that can be summed and averaged, and back.
+DType wide_dtype(DType dtype);
 Array widen(const Array& x);
 Array narrow(const Array& x, DType dtype);
 

@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "base/log.h"
 #include "runtime/backend.h"
+#include "shoal/processes.h"
 #include "train/batches.h"
 #include "train/server_strategy.h"
 
@@ -32,6 +33,16 @@ Settings strategy_settings(const TrainerOptions& options) {
   settings["outer-lr"] = options.local.outer_lr;
   settings["outer-momentum"] = options.local.outer_momentum;
   return settings;
+}
+
+/// Empty for one whose result does not depend on it.
+std::string mesh_identity(const Mesh& mesh) {
+  return mesh.splits_state() ? fmt::format("{} zero={}", mesh.sizes(), mesh.zero) : "";
+}
+
+bool is_on_same_mesh(const Checkpoint& checkpoint, const TrainerOptions& options) {
+  const auto saved = checkpoint.identity.find("mesh");
+  return (saved == checkpoint.identity.end() ? "" : saved->second) == mesh_identity(options.mesh);
 }
 
 void check_same(const Metadata& saved, const Metadata& now, std::string_view owner,
@@ -69,6 +80,9 @@ TrainerOptions complete(TrainerOptions options, std::int64_t examples) {
       fail("the metadata key \"{}\" is reserved. Start it with something else.", key);
   }
   options.devices = distinct_devices("Trainer", options.devices);
+  if (Mesh& mesh = options.mesh; mesh.data == 0 && mesh.splits_state())
+    mesh.data =
+        std::max(1, process_count() * static_cast<int>(options.devices.size()) / mesh.tensor / mesh.pipe);
   options.log = log_or_default(std::move(options.log));
   std::ranges::sort(options.frozen);
   if (options.patience > 0 && options.eval_every == 0)
@@ -83,7 +97,9 @@ int default_shards(const TrainerOptions& options, int devices, std::int64_t exam
   return shards;
 }
 
-int saved_shards(const Checkpoint& checkpoint) { return std::stoi(checkpoint.identity.at("shards")); }
+int saved_shards(const Checkpoint& checkpoint, const TrainerOptions& options) {
+  return is_on_same_mesh(checkpoint, options) ? std::stoi(checkpoint.identity.at("shards")) : 0;
+}
 
 Settings settings_of(const TrainerOptions& options) {
   Settings settings = options.settings;
@@ -109,6 +125,12 @@ Settings settings_of(const TrainerOptions& options) {
     settings["snapshot-every"] = options.servers.snapshot_every;
   }
   if (!options.balance) settings["balance"] = false;
+  if (options.remat) settings["remat"] = true;
+  if (const Mesh& mesh = options.mesh; mesh.splits_state()) {
+    settings["mesh"] = mesh.sizes();
+    settings["zero"] = mesh.zero;
+    settings["schedule"] = mesh.schedule;
+  }
   return settings;
 }
 
@@ -120,6 +142,7 @@ Metadata identity_of(const TrainerOptions& options, const FlatModel& model,
       {"frozen", to_string(Setting(options.frozen))},
       {"seed", std::to_string(options.seed)},
       {"shards", std::to_string(options.shards)}};
+  if (options.mesh.splits_state()) identity["mesh"] = mesh_identity(options.mesh);
   if (source.block > 0) identity["block"] = std::to_string(source.block);
   for (const auto& [key, value] : strategy_settings(options)) identity[key] = to_string(value);
   for (const auto& [path, value] : model.statics) identity["static." + path] = to_string(value);
@@ -133,7 +156,13 @@ void check_resumable(const Checkpoint& checkpoint, const TrainerOptions& options
   };
   check_same(data_of(checkpoint.identity), data_of(identity), "", options);
   check_same(checkpoint.model.metadata, options.metadata, "model's ", options);
-  check_same(checkpoint.identity, identity, "", options);
+  Metadata saved = checkpoint.identity;
+  Metadata now = identity;
+  // Another mesh changes the rounding anyway, and may need other shards.
+  for (const char* key : {"mesh", "shards"}) {
+    if (!is_on_same_mesh(checkpoint, options)) saved[key] = now[key];
+  }
+  check_same(saved, now, "", options);
 }
 
 }  // namespace detail

@@ -14,7 +14,8 @@ TrainerOptions complete(TrainerOptions options, std::int64_t examples);
 
 /// The shards of a run that does not say how many it wants.
 int default_shards(const TrainerOptions& options, int devices, std::int64_t examples);
-int saved_shards(const Checkpoint& checkpoint);
+/// 0 if they were for another mesh.
+int saved_shards(const Checkpoint& checkpoint, const TrainerOptions& options);
 
 /// The content of config.toml.
 Settings settings_of(const TrainerOptions& options);

@@ -191,7 +191,7 @@ Weights load_run(const std::filesystem::path& folder, const Log& log) {
     detail::fail("{} holds neither {} nor a checkpoint. Pass the folder that training wrote.",
                  folder.string(), detail::kModel);
   }
-  return load_weights(folder / detail::kModel);
+  return open_weights(folder / detail::kModel);
 }
 
 }  // namespace shoal

@@ -1,9 +1,16 @@
 #include "train/run_state.h"
 
+#include <algorithm>
 #include <cmath>
 
+#include "base/fail.h"
+#include "cluster/collectives.h"
+#include "cluster/job.h"
+#include "data/file.h"
 #include "shoal/distributed.h"
 #include "shoal/math.h"
+#include "train/mesh_strategy.h"
+#include "train/mesh_transfer.h"
 #include "train/options.h"
 #include "train/prefixes.h"
 
@@ -32,6 +39,19 @@ std::optional<Evaluation> validation_in(NamedArrays numbers) {
   return validation;
 }
 
+/// Tells apart the first weights of workers that were given other seeds.
+double sample_of(const Arrays& leaves) {
+  constexpr std::int64_t kElements = 64;
+  Checksum checksum;
+  for (const Array& leaf : leaves) {
+    const ElementRun start{0, std::min(kElements, leaf.size())};
+    std::vector<std::byte> bytes(start.count * size_of(leaf.dtype()));
+    read_elements(leaf, {&start, 1}, bytes);
+    checksum.add(bytes);
+  }
+  return static_cast<double>(std::stoul(checksum.hex(), nullptr, 16));
+}
+
 StepReport report_of(const Batches& batches, std::int64_t steps_done, double loss) {
   return {steps_done, batches.examples_before(steps_done), batches.epoch(steps_done - 1), loss};
 }
@@ -42,10 +62,15 @@ RunState::RunState(const FlatModel& model, Objective objective, optim::Optimizer
                    const TrainerOptions& options, std::int64_t total_steps)
     : options_(options),
       identity_(identity_of(options, model, objective.source)),
-      learner_(model, std::move(objective), std::move(optimizer), options),
-      strategy_(Strategy::make(learner_, options, total_steps)) {}
+      learner_(model, std::move(objective), std::move(optimizer), options,
+               options.mesh.splits_state() ? Learner::Arrival::deferred : Learner::Arrival::at_once),
+      strategy_(Strategy::make(learner_, options, total_steps)),
+      mesh_(dynamic_cast<const OnMesh*>(strategy_.get())) {}
 
 double RunState::train(bool validates) {
+  // A step that fails may leave parts too.
+  in_parts_ = mesh_ != nullptr && process_count() > 1;
+  gathered_ = false;
   const double loss = strategy_->train(step_);
   if (!std::isfinite(loss)) return loss;
   report_ = report_of(learner_.batches(), ++step_, loss);
@@ -92,13 +117,25 @@ NamedArrays RunState::own_part() const {
   return own;
 }
 
-bool RunState::needs_gathering() const { return !needs_merge_ && !workers_ && process_count() > 1; }
+bool RunState::needs_gathering() const {
+  return in_parts_ ? !gathered_ : !needs_merge_ && !workers_ && process_count() > 1;
+}
 
 bool RunState::can_checkpoint() const {
   return !needs_merge_ && !needs_gathering() && strategy_->steps_held(step_) == step_;
 }
 
-void RunState::gather_workers() {
+void RunState::gather_workers(bool keeps) {
+  if (mesh_ != nullptr) {
+    const auto gathered = [&](const Arrays& arrays) {
+      return gather_variables(mesh_->runner(), arrays, keeps, options_.wait);
+    };
+    learner_.set_variables(gathered(learner_.variables()));
+    if (!best_.arrays.empty())
+      best_.arrays = learner_.name_leaves(gathered(learner_.select_leaves(best_.arrays)));
+    in_parts_ = gathered_ = true;
+    return;
+  }
   const NamedArrays all = distributed::all_gather(own_part(), options_.wait);
   std::vector<NamedArrays> parts;
   for (int index = 0; index < process_count(); ++index)
@@ -126,6 +163,7 @@ void RunState::restore(const Checkpoint& checkpoint) {
   step_ = checkpoint.step;
   if (options_.patience > 0) best_ = checkpoint.best;
   workers_ = checkpoint.workers;
+  in_parts_ = false;
   report_.reset();
 }
 
@@ -172,8 +210,53 @@ void RunState::load(Weights saved) {
   report_->validation = validation_in(std::move(progress));
 }
 
+void RunState::deal_out() {
+  needs_validation_ = stopped_ = false;
+  if (process_count() == 1) return;
+  const auto compare = [&](const Note& own) {
+    return with_processes("comparing states", own, options_.wait, [](const Channel& /*channel*/) {});
+  };
+  const std::vector<Note> states =
+      compare(in_parts_ ? Note{-1} : Note{static_cast<double>(step_), sample_of(learner_.leaves())});
+  const auto leader = static_cast<int>(
+      std::ranges::max_element(states, {}, [](const Note& note) { return note[0]; }) - states.begin());
+  if (states[leader][0] < 0) fail<JobEnded>("the workers of the mesh lost touch, and none has a checkpoint.");
+  if (std::ranges::count(states, states[leader]) == std::ssize(states)) return;
+
+  const Note best =
+      compare({best_.loss, static_cast<double>(best_.step), static_cast<double>(best_.validated)})[leader];
+  const auto dealt = [&](const Arrays& arrays) {
+    return deal_variables(mesh_->runner(), arrays, leader, options_.wait);
+  };
+  if (leader != process_index()) {
+    // The old parts make room first.
+    learner_.set_variables(mesh_->lost());
+    best_ = {learner_.weights()};
+    in_parts_ = true;
+  }
+  const Arrays variables = dealt(learner_.variables());
+  best_ = best[1] == 0 ? BestWeights()
+                       : BestWeights{learner_.name_leaves(dealt(learner_.select_leaves(best_.arrays))),
+                                     best[0], std::llround(best[1]), std::llround(best[2])};
+  learner_.set_variables(variables);
+  step_ = std::llround(states[leader][0]);
+  in_parts_ = true;
+  gathered_ = false;
+  report_.reset();
+}
+
+std::vector<std::string> RunState::compile_reasons() const {
+  return mesh_ != nullptr ? mesh_->compile_reasons() : learner_.compile_reasons();
+}
+
 std::optional<std::string> RunState::find_non_finite() const {
   const auto is_bad = [](const Array& x, bool may_be_infinite) {
+    if (held_as<Deferred>(x) != nullptr && x.dtype() == DType::f32) {
+      // No device need have room for all of it.
+      return std::ranges::any_of(x.to_vector<float>(), [&](float value) {
+        return may_be_infinite ? std::isnan(value) : !std::isfinite(value);
+      });
+    }
     return is_floating(x.dtype()) && any(may_be_infinite ? isnan(x) : ~isfinite(x)).item<bool>();
   };
   // What is not trained may be infinite on purpose, as a mask or a running maximum is.

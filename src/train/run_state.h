@@ -10,8 +10,10 @@
 
 namespace shoal::detail {
 
+class OnMesh;
+
 /// All that a run has learnt, and where it stands. Every worker has a copy, and each function that changes it
-/// does so only after its last exchange.
+/// does so only after its last exchange. On a mesh that splits the state, each has only its parts.
 class RunState {
  public:
   /// `options` have their shards, and outlive it.
@@ -47,9 +49,9 @@ class RunState {
 
   /// Whether `checkpoint` would be whole. It is the same on all workers.
   [[nodiscard]] bool can_checkpoint() const;
-  /// Whether that takes `gather_workers` first.
+  /// Whether that takes `gather_workers` first. A mesh is gathered only for the workers that pass `keeps`.
   [[nodiscard]] bool needs_gathering() const;
-  void gather_workers();
+  void gather_workers(bool keeps);
   /// For a run that has to end: gives up the steps that only parameter servers hold.
   void retreat_to_held();
   [[nodiscard]] Checkpoint checkpoint() const;
@@ -63,6 +65,12 @@ class RunState {
   [[nodiscard]] Weights save() const;
   void load(Weights saved);
 
+  /// For a mesh, in a new group: gives all workers their parts of the furthest state that one has whole. A
+  /// worker has it from the start, or from `restore`.
+  void deal_out();
+
+  [[nodiscard]] std::vector<std::string> compile_reasons() const;
+
   /// The name of an array that is not finite, if there is one.
   [[nodiscard]] std::optional<std::string> find_non_finite() const;
 
@@ -73,6 +81,10 @@ class RunState {
   Metadata identity_;
   Learner learner_;
   std::unique_ptr<Strategy> strategy_;
+  /// The same, or null.
+  const OnMesh* mesh_;
+  /// Whether the workers of a mesh hold parts, and whether those that keep them have fetched all the others.
+  bool in_parts_ = false, gathered_ = false;
   std::int64_t step_ = 0;
   std::optional<StepReport> report_;
   BestWeights best_;

@@ -8,6 +8,7 @@
 #include "runtime/process_group.h"
 #include "shoal/distributed.h"
 #include "shoal/math.h"
+#include "train/mesh_strategy.h"
 #include "train/server_strategy.h"
 
 namespace shoal::detail {
@@ -132,6 +133,7 @@ std::unique_ptr<Strategy> Strategy::make(Learner& learner, const TrainerOptions&
     options.log(
         fmt::format("warning: the strategy {} leaves the parameter servers idle. Choose ps-async or ps-sync.",
                     options.strategy));
+  if (options.mesh.splits_state()) return std::make_unique<OnMesh>(learner, options);
   if (options.strategy == "local") return std::make_unique<Local>(learner, options, total_steps);
   return std::make_unique<Synchronous>(learner, options);
 }
@@ -142,6 +144,18 @@ void check_strategy(const TrainerOptions& options) {
   if (Compression::parse(options.compress).kind == Compression::Kind::powersgd && uses_servers(options))
     fail("PowerSGD needs all workers in each step, which {} does not have. Use fp16, bf16 or topk.",
          options.strategy);
+  const Mesh& mesh = options.mesh;
+  if (mesh.data < 0 || mesh.tensor < 1 || mesh.pipe < 1)
+    fail("the mesh has data={}, tensor={} and pipe={}. Use 1 or more for each.", mesh.data, mesh.tensor,
+         mesh.pipe);
+  if (mesh.zero != "none" && mesh.zero != "optimizer" && mesh.zero != "parameters")
+    fail("zero is \"{}\". Choose none, optimizer or parameters.", mesh.zero);
+  if (mesh.schedule != "1f1b" && mesh.schedule != "gpipe")
+    fail("schedule is \"{}\". Choose 1f1b or gpipe.", mesh.schedule);
+  if (mesh.splits_state() && (options.strategy != "sync" || options.compress != "none"))
+    fail(
+        "a mesh that splits the model trains only with the strategy sync, and without compression. Leave out "
+        "one or the other.");
   const ParameterServerOptions& servers = options.servers;
   if (servers.backups < 0) fail("the number of backup workers is {}. Use 0 or more.", servers.backups);
   if (servers.replicas != 1 && servers.replicas != 2)

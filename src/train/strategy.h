@@ -35,6 +35,10 @@ class Strategy {
   /// The weights at the last meeting.
   [[nodiscard]] virtual Arrays common_leaves() const = 0;
 
+  [[nodiscard]] virtual Evaluation evaluate(const Arrays& leaves, const Objective& objective,
+                                            const EvaluationOptions& options) const {
+    return detail::evaluate(leaves, objective, options);
+  }
   virtual void summarize(TrainingSummary& /*summary*/) const {}
 
   StrategyState state;

@@ -24,7 +24,7 @@ using Clock = std::chrono::steady_clock;
 constexpr unsigned kWishToStop = 1;
 constexpr unsigned kWishToSave = 2;
 /// For a cancelled worker to reach a checkpoint that needs the others.
-constexpr std::chrono::seconds kGrace{5};
+constexpr std::chrono::seconds kGrace{5}, kMeshGrace{120};
 
 }  // namespace
 
@@ -35,8 +35,8 @@ class FlatTrainer::State final : private Replica {
         request_(options_.wait.cancellation),
         total_steps_(shoal::total_steps(options_, objective.source.size)),
         ingredients_({model, std::move(objective), std::move(optimizer)}) {
-    if (Job::current() != nullptr && has_worker_state(options_))
-      options_.wait.cancellation = grace_.emplace(request_, kGrace).token();
+    if (Job::current() != nullptr && (has_worker_state(options_) || is_split()))
+      options_.wait.cancellation = grace_.emplace(request_, is_split() ? kMeshGrace : kGrace).token();
     lockstep_.emplace(static_cast<Replica&>(*this),
                       terms_of(options_, model, ingredients_->objective.source, ingredients_->optimizer),
                       options_.log, options_.wait);
@@ -46,7 +46,8 @@ class FlatTrainer::State final : private Replica {
   }
 
   StepReport step() {
-    for (const std::int64_t before = reported_; reported_ == before;) advance(nullptr, /*may_stop=*/false);
+    for (const std::int64_t before = reports_; reports_ == before || !run_->report();)
+      advance(nullptr, /*may_stop=*/false);
     return *run_->report();
   }
 
@@ -73,8 +74,12 @@ class FlatTrainer::State final : private Replica {
   }
 
   void save_checkpoint() {
-    while (keeper_.job_has_folder() && run_->needs_gathering()) attempt([&] { run_->gather_workers(); });
+    while (needs_gathering()) attempt([&] { gather(); });
     keeper_.save_checkpoint(*run_);
+  }
+
+  [[nodiscard]] Evaluation evaluate(const Objective& objective, const EvaluationOptions& how) const {
+    return run_->strategy().evaluate(leaves(), objective, how);
   }
 
   [[nodiscard]] EvaluationOptions evaluation_options() const {
@@ -90,7 +95,7 @@ class FlatTrainer::State final : private Replica {
     return final_leaves_.empty() ? run_->strategy().common_leaves() : final_leaves_;
   }
   [[nodiscard]] std::int64_t total_steps() const { return total_steps_; }
-  [[nodiscard]] int shards() const { return options_.shards; }
+  [[nodiscard]] const TrainerOptions& options() const { return options_; }
 
  private:
   /// For the RunState, which has to wait until the workers have agreed on the shards.
@@ -101,10 +106,20 @@ class FlatTrainer::State final : private Replica {
   };
 
   void prepare(bool founding) override {
+    if (is_split() && Job::current() != nullptr) {
+      if (run_ && process_count() != workers_)
+        fail<JobEnded>("the mesh needs {} workers, and has {}.", workers_, process_count());
+      workers_ = process_count();
+      Job::current()->insist_on_size();
+    }
     const std::optional<Checkpoint> checkpoint = keeper_.elect(founding);
-    const int wanted = options_.shards == 0 && checkpoint ? saved_shards(*checkpoint) : options_.shards;
-    options_.shards = agree_on_shards(wanted, !ingredients_, options_,
-                                      ingredients_ ? ingredients_->objective.source.size : 0);
+    const int wanted =
+        options_.shards == 0 && checkpoint ? saved_shards(*checkpoint, options_) : options_.shards;
+    const AgreedShards agreed = agree_on_shards(wanted, !ingredients_, options_);
+    if (!run_)
+      choose_layout(ingredients_->model, ingredients_->objective, ingredients_->optimizer, agreed, founding,
+                    options_);
+    if (founding) agree_on_layout(options_);
     if (checkpoint) {
       check_resumable(*checkpoint, options_,
                       run_ ? run_->identity()
@@ -114,7 +129,12 @@ class FlatTrainer::State final : private Replica {
       run_.emplace(ingredients_->model, ingredients_->objective, ingredients_->optimizer, options_,
                    total_steps_);
     if (checkpoint && founding) resume(*checkpoint);
+    if (!is_split() || founding) return;
+    if (const std::optional<Checkpoint> newest = keeper_.newest()) run_->restore(*newest);
   }
+
+  [[nodiscard]] bool is_split() const override { return options_.mesh.splits_state(); }
+  void deal_out() override { run_->deal_out(); }
 
   [[nodiscard]] std::int64_t version() const override { return run_->version(); }
   [[nodiscard]] Weights save() const override { return run_->save(); }
@@ -204,23 +224,37 @@ class FlatTrainer::State final : private Replica {
     const std::vector<Lockstep::Vote> votes =
         lockstep_->poll(fmt::format("the vote after step {}", run_->step()),
                         (may_stop && stop_wanted_ ? kWishToStop : 0) |
-                            (leaving || keeper_.wants_checkpoint() ? kWishToSave : 0));
+                            (leaving || keeper_.wants_checkpoint() ? kWishToSave : 0),
+                        /*admits=*/!is_split());
     if (votes.empty()) return false;
-    if (const auto advice = advisor_.consider(votes); advice && process_index() == 0) options_.log(*advice);
+    if (const auto advice = advisor_.consider(votes); advice && process_index() == 0 && !is_split())
+      options_.log(*advice);
     if ((all_wishes(votes) & kWishToSave) != 0) save_together();
     run_->set_stopped((all_wishes(votes) & kWishToStop) != 0);
     if (leaving && !run_->stopped()) throw Cancelled("cancelled");
     return !run_->stopped();
   }
 
+  /// A mesh is gathered without a folder too, for `leaves`.
+  [[nodiscard]] bool needs_gathering() const {
+    return (keeper_.job_has_folder() || is_split()) && run_->needs_gathering();
+  }
+  [[nodiscard]] bool reads_whole() const {
+    return !is_split() || keeper_.has_folder() || process_index() == 0;
+  }
+  void gather() { run_->gather_workers(reads_whole()); }
+
   void save_together() {
-    if (keeper_.job_has_folder() && run_->needs_gathering()) run_->gather_workers();
+    if (needs_gathering()) gather();
     keeper_.save_checkpoint(*run_);
   }
 
   /// Deals with a step that is done, here or by another worker.
   void report() {
     if (!run_->is_between_steps() || std::exchange(reported_, run_->step()) == run_->step()) return;
+    // A mesh has gone back to a checkpoint.
+    if (!run_->report()) return;
+    ++reports_;
     keeper_.record(*run_, run_->step() == total_steps_);
     // Saving may form a new group, and with it bring the next step.
     const StepReport done = *run_->report();
@@ -232,7 +266,7 @@ class FlatTrainer::State final : private Replica {
     EvaluationOptions how = evaluation_options();
     how.wait = options_.wait;
     how.all_processes = true;
-    return evaluate(leaves(), validation, how);
+    return evaluate(validation, how);
   }
 
   /// Nothing if it is cancelled, so that the step is still reported. Whatever comes next stops the run.
@@ -247,7 +281,8 @@ class FlatTrainer::State final : private Replica {
   /// The last round, which can be repeated. Sets `written` once the results are in the folders.
   void conclude(const Objective* validation, std::optional<TrainingSummary>& written) {
     final_leaves_.clear();
-    keeper_.job_has_folder() ? save_together() : keeper_.check_finite(*run_);
+    save_together();
+    if (!keeper_.job_has_folder() && reads_whole()) keeper_.check_finite(*run_);
     const Learner& learner = run_->learner();
     TrainingSummary summary{run_->step(), learner.batches().examples_before(run_->step())};
     if (run_->report() && validation != nullptr) summary.validation = run_->report()->validation;
@@ -266,9 +301,9 @@ class FlatTrainer::State final : private Replica {
       if (best.step != run_->step()) summary.validation = validate(*validation);
     }
     const NamedArrays weights = learner.name_leaves(leaves());
-    lockstep_->poll(
-        fmt::format("the end of training with weights {}", process_count() > 1 ? checksum_of(weights) : ""),
-        0, /*admits=*/false);
+    lockstep_->poll(fmt::format("the end of training with weights {}",
+                                process_count() > 1 && !is_split() ? checksum_of(weights) : ""),
+                    0, /*admits=*/false);
     summary.workers = process_count();
     summary.recoveries = lockstep_->recoveries();
     summary.bytes_sent = lockstep_->bytes_sent();
@@ -295,7 +330,10 @@ class FlatTrainer::State final : private Replica {
   std::vector<std::function<void(const StepReport&)>> callbacks_;
   /// Where early stopping ended `fit`, until the next step.
   Arrays final_leaves_;
-  std::int64_t reported_ = 0;
+  /// The last step that was reported, and how many have been.
+  std::int64_t reported_ = 0, reports_ = 0;
+  /// Those of a mesh.
+  int workers_ = 0;
   bool stop_wanted_ = false;
   double step_seconds_ = 0, waiting_seconds_ = 0;
 };
@@ -316,12 +354,14 @@ void FlatTrainer::on_step(std::function<void(const StepReport&)> callback) {
 void FlatTrainer::stop() { state_->stop(); }
 void FlatTrainer::save_checkpoint() { state_->save_checkpoint(); }
 Arrays FlatTrainer::leaves() const { return copy_of(state_->leaves()); }
+Evaluation FlatTrainer::evaluate(const Objective& objective) const {
+  return state_->evaluate(objective, evaluation_options());
+}
 EvaluationOptions FlatTrainer::evaluation_options() const { return state_->evaluation_options(); }
 std::int64_t FlatTrainer::steps_done() const { return state_->run().step(); }
 std::int64_t FlatTrainer::total_steps() const { return state_->total_steps(); }
-int FlatTrainer::shards() const { return state_->shards(); }
-std::vector<std::string> FlatTrainer::compile_reasons() const {
-  return state_->run().learner().compile_reasons();
-}
+int FlatTrainer::shards() const { return state_->options().shards; }
+bool FlatTrainer::remat() const { return state_->options().remat; }
+std::vector<std::string> FlatTrainer::compile_reasons() const { return state_->run().compile_reasons(); }
 
 }  // namespace shoal::detail

@@ -16,23 +16,6 @@ namespace {
 
 bool any_set(const Mask& mask) { return std::ranges::count(mask, true) > 0; }
 
-/// The values on a differentiable path from a wanted input to a seeded output.
-Mask active_values(const Graph& graph, const Activity& activity) {
-  const auto pass = [&](Mask& reached, const Node& node, const ValueIds& from, const ValueIds& to) {
-    if (find_op(node.op).blocks_gradient || !any_set(flags_of(reached, from))) return;
-    for (const ValueId value : to) reached[value] = is_floating(graph.type(value).dtype);
-  };
-  Mask varied(graph.value_count());
-  for (const ValueId value : selected(graph.inputs(), activity.wanted)) varied[value] = true;
-  for (const Node& node : graph.nodes()) pass(varied, node, node.inputs, node.outputs);
-
-  Mask active(graph.value_count());
-  for (const ValueId value : selected(graph.outputs(), activity.seeded)) active[value] = true;
-  for (const Node& node : graph.nodes() | std::views::reverse) pass(active, node, node.outputs, node.inputs);
-  for (ValueId value = 0; value < active.size(); ++value) active[value] = active[value] && varied[value];
-  return active;
-}
-
 Linearization linearize_op(const Op& op, const Attributes& attributes, const Arrays& inputs,
                            const Activity& activity) {
   if (op.linearize) return op.linearize(attributes, inputs, activity);
@@ -101,6 +84,22 @@ struct Tape {
 };
 
 }  // namespace
+
+Mask active_values(const Graph& graph, const Activity& activity) {
+  const auto pass = [&](Mask& reached, const Node& node, const ValueIds& from, const ValueIds& to) {
+    if (find_op(node.op).blocks_gradient || !any_set(flags_of(reached, from))) return;
+    for (const ValueId value : to) reached[value] = is_floating(graph.type(value).dtype);
+  };
+  Mask varied(graph.value_count());
+  for (const ValueId value : selected(graph.inputs(), activity.wanted)) varied[value] = true;
+  for (const Node& node : graph.nodes()) pass(varied, node, node.inputs, node.outputs);
+
+  Mask active(graph.value_count());
+  for (const ValueId value : selected(graph.outputs(), activity.seeded)) active[value] = true;
+  for (const Node& node : graph.nodes() | std::views::reverse) pass(active, node, node.outputs, node.inputs);
+  for (ValueId value = 0; value < active.size(); ++value) active[value] = active[value] && varied[value];
+  return active;
+}
 
 Linearization linearize(const Graph& graph, const Arrays& inputs, const Activity& activity) {
   const auto tape =

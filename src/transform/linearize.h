@@ -9,6 +9,9 @@
 
 namespace shoal::detail {
 
+/// By value: whether it is on a differentiable path from a wanted input to a seeded output.
+Mask active_values(const Graph& graph, const Activity& activity);
+
 /// Replays `graph` and keeps what its pullback needs.
 Linearization linearize(const Graph& graph, const Arrays& inputs, const Activity& activity);
 

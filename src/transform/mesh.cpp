@@ -74,28 +74,38 @@ MeshProgram::MeshProgram(const Graph& body, const MapAxis& axis, const std::vect
         "SHOAL_CPU_DEVICES={}.",
         to_string(mesh_), needed, available.size(), needed);
   }
-  devices_ = part(available, 0, needed);
+  crew_ = Crew(part(available, 0, needed));
   program_ = compile(*bound, device(0).backend(), donated);
+}
+
+void MeshProgram::launch(const WaitLimit& wait, FunctionRef<void(int, const RunContext&)> run,
+                         ProcessGroup* processes) const {
+  if (processes == nullptr) return crew_.launch(mesh_, wait, run);
+  crew_.launch(mesh_, wait, run, processes, joined({processes->size()}, Shape(mesh_.size() - 1, 1)));
+}
+
+Crew::Crew(std::vector<Device> devices) : devices_(std::move(devices)) {
   for (const Device& member : devices_) {
     if (!teams_.empty()) workers_.push_back(member.impl().workers().front());
     teams_.push_back(team_of({member}));
   }
 }
 
-void MeshProgram::launch(const WaitLimit& wait, FunctionRef<void(int, const RunContext&)> run,
-                         ProcessGroup* processes) const {
-  const std::unique_ptr<CommunicatorGroup> group =
-      processes != nullptr ? processes->connect(mesh_) : device(0).backend().connect(mesh_);
+void Crew::launch(const Shape& block, const WaitLimit& wait, FunctionRef<void(int, const RunContext&)> run,
+                  ProcessGroup* group, const Shape& processes) const {
+  const std::unique_ptr<CommunicatorGroup> communicators =
+      group != nullptr ? group->connect(block, processes) : device(0).backend().connect(block);
   std::atomic<bool> failed = false;
   std::exception_ptr cause;
   run_together(workers_, wait, [&](int rank) {
-    Communicator& communicator = group->member(rank);
+    Communicator& communicator = communicators->member(rank);
     try {
-      run(rank, {teams_[rank], wait, &communicator, device(rank).name()});
+      run(rank, {teams_[rank], wait, &communicator, device(rank).name(), &device(rank)});
+      communicator.flush(wait);
     } catch (...) {
       // Recorded before leaving, which makes the ranks that wait for this one throw as well.
       if (!failed.exchange(true)) cause = std::current_exception();
-      if (processes != nullptr) abandon_for_current_exception(*processes);
+      if (group != nullptr) abandon_for_current_exception(*group);
     }
     communicator.leave();
   });

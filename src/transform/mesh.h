@@ -12,6 +12,27 @@
 
 namespace shoal::detail {
 
+/// The devices of this process's ranks, in order.
+class Crew {
+ public:
+  Crew() = default;
+  explicit Crew(std::vector<Device> devices);
+
+  [[nodiscard]] int ranks() const { return static_cast<int>(devices_.size()); }
+  [[nodiscard]] DeviceImpl& device(int rank) const { return devices_[rank].impl(); }
+
+  /// Calls `run` for every rank at the same time, and rethrows the exception that came first. The ranks form
+  /// `block`. With a `group`, that is one of the blocks in the grid `processes`.
+  void launch(const Shape& block, const WaitLimit& wait, FunctionRef<void(int rank, const RunContext&)> run,
+              ProcessGroup* group = nullptr, const Shape& processes = {}) const;
+
+ private:
+  std::vector<Device> devices_;
+  std::vector<Team> teams_;
+  /// The threads of every rank but the first, which is the caller.
+  std::vector<Worker*> workers_;
+};
+
 class MeshProgram {
  public:
   /// `body` is what one instance computes, and `axis` has the instances of this process. Takes as many of
@@ -20,23 +41,19 @@ class MeshProgram {
               const Mask& donated);
 
   [[nodiscard]] const Program& program() const { return program_; }
-  [[nodiscard]] int ranks() const { return static_cast<int>(devices_.size()); }
+  [[nodiscard]] int ranks() const { return crew_.ranks(); }
   /// How many consecutive ranks serve one instance. They get equal inputs and give equal outputs.
   [[nodiscard]] int ranks_per_instance() const { return ranks() / static_cast<int>(mesh_.front()); }
-  [[nodiscard]] DeviceImpl& device(int rank) const { return devices_[rank].impl(); }
+  [[nodiscard]] DeviceImpl& device(int rank) const { return crew_.device(rank); }
 
-  /// Calls `run` for every rank at the same time, and rethrows the exception that came first. With
-  /// `processes`, the first axis goes on in the others.
+  /// See `Crew::launch`. With `processes`, the first axis goes on in the others.
   void launch(const WaitLimit& wait, FunctionRef<void(int rank, const RunContext&)> run,
               ProcessGroup* processes = nullptr) const;
 
  private:
   Shape mesh_;
   Program program_;
-  std::vector<Device> devices_;
-  std::vector<Team> teams_;
-  /// The threads of every rank but the first, which is the caller.
-  std::vector<Worker*> workers_;
+  Crew crew_;
 };
 
 /// Says, while it lives, that this thread traces a function for one device, so a pmap in it spans no

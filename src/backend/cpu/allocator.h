@@ -20,6 +20,8 @@ class CachingAllocator {
   explicit CachingAllocator(std::string owner) : owner_(std::move(owner)) {}
 
   Buffer allocate(std::size_t bytes);
+  [[nodiscard]] DeviceMemory memory() const;
+  void limit(std::size_t bytes);
 
  private:
   struct Free {
@@ -33,11 +35,13 @@ class CachingAllocator {
   void drop_cache();
 
   std::string owner_;
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::unordered_map<std::size_t, std::vector<Block>> cached_;
   std::size_t cached_bytes_ = 0;
   std::size_t live_bytes_ = 0;
   std::size_t peak_bytes_ = 0;
+  /// What was asked for, which a memory plan can foresee. The rest of a block is never touched.
+  DeviceMemory asked_;
 };
 
 }  // namespace shoal::detail::cpu

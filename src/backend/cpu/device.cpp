@@ -62,6 +62,8 @@ class CpuDevice final : public DeviceImpl {
   }
   [[nodiscard]] const Backend& backend() const override { return backend_; }
   Buffer allocate(std::size_t bytes) override { return allocator_.allocate(bytes); }
+  [[nodiscard]] DeviceMemory memory() const override { return allocator_.memory(); }
+  void limit_memory(std::size_t bytes) override { allocator_.limit(bytes); }
   [[nodiscard]] const std::vector<Worker*>& workers() const override { return handles_; }
 
  private:

@@ -1,0 +1,78 @@
+#pragma once
+
+// How a Trainer spreads one model over many devices. The model's code stays as it is for one device.
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shoal/array.h"
+
+namespace shoal {
+
+/// Which of a model's arrays are cut along the tensor axis. What is computed from them follows, and whatever
+/// is not listed is whole on every device. Any choice gives the right result; a good one communicates little.
+///
+/// A path is as in a checkpoint, and `*` stands for one name or index: "blocks.*.expand".
+class TensorSplits {
+ public:
+  struct Rule {
+    std::string path;
+    /// A negative one counts from the end.
+    int axis = 0;
+    /// The axis is this many equal groups, each of which is cut by itself.
+    std::int64_t groups = 1;
+    /// If positive, a group is this many attention heads, which the devices have to share evenly.
+    std::int64_t heads = 0;
+    /// The model need not have such an array.
+    bool optional = false;
+  };
+
+  /// An nn::Dense or nn::Conv by its outputs. The result stays split, ready for a layer cut by `rows`.
+  TensorSplits& columns(const std::string& layer);
+  /// An nn::Dense by its inputs. The devices sum their results.
+  TensorSplits& rows(const std::string& layer);
+  /// An nn::MultiHeadAttention of `count` heads.
+  TensorSplits& heads(const std::string& layer, std::int64_t count);
+  /// An nn::Embedding by its entries. The logits of `attend`, and a cross-entropy on them, stay split too.
+  TensorSplits& vocabulary(const std::string& layer);
+  /// Any array. The last rule that matches a path counts.
+  TensorSplits& add(Rule rule);
+
+  [[nodiscard]] const std::vector<Rule>& rules() const { return rules_; }
+
+ private:
+  std::vector<Rule> rules_;
+};
+
+/// `x`, which on a mesh is cut along `axis` among the devices of the tensor axis. Convolutions and pooling of
+/// images that are cut by rows exchange only the rows at the edges. Anywhere else it does nothing.
+Array split_across_tensor_axis(const Array& x, int axis);
+
+/// A grid of all the devices of a job.
+struct Mesh {
+  /// Replicas, each of which takes some shards of a batch. 0 takes as many as the devices allow.
+  int data = 0;
+  /// Devices that share each layer, as `splits` says.
+  int tensor = 1;
+  /// Stages, each with some of the layers. A layer is what runs under one outermost NamedScope. The shards of
+  /// a replica go through the stages as micro-batches.
+  int pipe = 1;
+
+  /// What the replicas share out rather than each keep whole: "none", "optimizer" for the optimizer's state,
+  /// or "parameters" for that, the weights and their gradients.
+  std::string zero = "none";
+  /// "1f1b" holds at most `pipe` micro-batches in a stage. "gpipe" takes all forward passes first.
+  std::string schedule = "1f1b";
+  TensorSplits splits{};
+
+  /// Takes the sizes from text such as "data=2,tensor=2,pipe=2". An axis that is left out has size 1.
+  void parse_sizes(std::string_view text);
+  /// In that form, without the axes of size 1, unless all are.
+  [[nodiscard]] std::string sizes() const;
+  /// Whether no device holds all weights and all of the optimizer's state.
+  [[nodiscard]] bool splits_state() const { return tensor > 1 || pipe > 1 || zero != "none"; }
+};
+
+}  // namespace shoal

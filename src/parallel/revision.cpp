@@ -1,0 +1,42 @@
+#include "parallel/revision.h"
+
+#include <utility>
+
+#include "compile/compile.h"
+#include "ops/rules.h"
+#include "transform/invocation.h"
+
+namespace shoal::detail::parallel {
+
+Values run_on(const Program& program, Values inputs, const RunContext& context) {
+  const Invocation invocation(program, std::move(inputs), *context.device);
+  invocation.run(context);
+  Values outputs;
+  outputs.reserve(program.outputs.size());
+  while (outputs.size() < program.outputs.size()) outputs.push_back(invocation.output(outputs.size()));
+  return outputs;
+}
+
+Revision::Revision(const Graph& graph, const Backend& backend, bool in_place) {
+  for (std::size_t i = 0; i < graph.outputs().size(); ++i)
+    changed_.push_back(graph.outputs()[i] != graph.inputs()[i]);
+  Graph changes = graph;
+  changes.set_outputs(selected(graph.outputs(), changed_));
+  program_ =
+      compile(changes, backend,
+              in_place ? joined(changed_, Mask(graph.inputs().size() - changed_.size(), true)) : Mask());
+}
+
+Values Revision::run(Values inputs, const RunContext& context) const {
+  Values results(changed_.size());
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    if (!changed_[i]) results[i] = inputs[i];
+  }
+  Values outputs = run_on(program_, std::move(inputs), context);
+  for (std::size_t i = 0, next = 0; i < results.size(); ++i) {
+    if (changed_[i]) results[i] = std::move(outputs[next++]);
+  }
+  return results;
+}
+
+}  // namespace shoal::detail::parallel
