@@ -27,3 +27,4 @@ shoal_example(replication
   "in-graph, asynchronous: weight 2.00, bias -1.00\n"
   "between-graph, asynchronous: weight 2.00, bias -1.00\n"
   "between-graph, synchronous: weight 2.00, bias -1.00\n")
+shoal_example(model_parallel "data=8: accuracy (0[.]9.|1[.]00)" "data=2,tensor=2,pipe=2: accuracy (0[.]9.|1[.]00)")

@@ -23,6 +23,7 @@ class Programs {
   /// For other sums, without gradients. `typical` is a shard without its last scalar.
   Programs(const Sharding& sharding, const Backend& backend, TraceSums sums, const Types& typical);
 
+  [[nodiscard]] const Sharding& sharding() const { return sharding_; }
   [[nodiscard]] bool trains() const { return trains_; }
   /// They come last among the totals.
   [[nodiscard]] const Types& sum_types() const { return sum_types_; }

@@ -9,7 +9,6 @@
 #include "ops/named_axes.h"
 #include "ops/rules.h"
 #include "parallel/messages.h"
-#include "parallel/programs.h"
 #include "runtime/process_group.h"
 
 namespace shoal::detail {
@@ -137,8 +136,9 @@ struct StageForecast {
   double first_seconds = 0, later_seconds = 0, other_seconds = 0;
 };
 
-StageForecast forecast_stage(const Sharding& sharding, Programs& programs, const Meter& meter, int stage,
-                             const Types& shard, int micro_batches, bool sends_far) {
+StageForecast forecast_stage(Programs& programs, const Meter& meter, int stage, const Types& shard,
+                             int micro_batches, bool sends_far) {
+  const Sharding& sharding = programs.sharding();
   const Coordinates rank{0, stage, 0};
   const int lead = lead_of(sharding.mesh(), stage, micro_batches);
   StageForecast forecast;
@@ -235,15 +235,14 @@ void forecast_replicas(const Learner& learner, const Scenario& scenario, LayoutP
   set_saturation(scenario, computing, bytes, layout);
 }
 
-void forecast_mesh(const Learner& learner, const Sharding& sharding, const Scenario& scenario,
-                   LayoutPlan& layout) {
+void forecast_mesh(const Learner& learner, Programs& programs, const Scenario& scenario, LayoutPlan& layout) {
+  const Sharding& sharding = programs.sharding();
   const std::int64_t shards = std::min<std::int64_t>(layout.shards, scenario.batch);
   const auto micro_batches = static_cast<int>(ceil_div(shards, layout.mesh.data));
   const Types shard = joined(learner.shard_types(ceil_div(scenario.batch, shards)), {{DType::boolean}});
   const Shape block = sharding.grid().block(scenario.machines.devices_each).value();
   const Shape processes = sharding.grid().blocks(block);
   const Meter meter(scenario, block, processes);
-  Programs programs(sharding, scenario.backend);
 
   double through = 0;
   double slowest_first = 0;
@@ -252,7 +251,7 @@ void forecast_mesh(const Learner& learner, const Sharding& sharding, const Scena
   LayoutPlan fullest;
   for (int stage = 0; stage < layout.mesh.pipe; ++stage) {
     const StageForecast forecast =
-        forecast_stage(sharding, programs, meter, stage, shard, micro_batches, processes[kPipe] > 1);
+        forecast_stage(programs, meter, stage, shard, micro_batches, processes[kPipe] > 1);
     through += forecast.first_seconds;
     slowest_first = std::max(slowest_first, forecast.first_seconds);
     slowest_later = std::max(slowest_later, forecast.later_seconds);
@@ -270,8 +269,10 @@ void forecast_mesh(const Learner& learner, const Sharding& sharding, const Scena
   const double waves = sharding.layers().empty() ? 1 : sharding.layers().back().visits;
   layout.step_seconds =
       slowest_first + (through - slowest_first) / waves + (micro_batches - 1) * slowest_later + other;
+  const std::int64_t chunks = layout.mesh.zero == "parameters" ? layout.mesh.data : 1;
   set_saturation(scenario, layout.step_seconds - other,
-                 static_cast<double>(fullest.gradient_bytes * block[kPipe] * block[kTensor]), layout);
+                 static_cast<double>(fullest.gradient_bytes * chunks * block[kPipe] * block[kTensor]),
+                 layout);
 }
 
 }  // namespace shoal::detail

@@ -2,7 +2,7 @@
 
 // The memory and the time of one step under one layout, from its programs.
 
-#include "parallel/sharding.h"
+#include "parallel/programs.h"
 #include "shoal/plan.h"
 #include "train/learner.h"
 
@@ -17,7 +17,7 @@ struct Scenario {
 
 /// Fill in the memory, the bytes, the time and the saturation of a `layout` that has its mesh and shards.
 void forecast_replicas(const Learner& learner, const Scenario& scenario, LayoutPlan& layout);
-void forecast_mesh(const Learner& learner, const parallel::Sharding& sharding, const Scenario& scenario,
+void forecast_mesh(const Learner& learner, parallel::Programs& programs, const Scenario& scenario,
                    LayoutPlan& layout);
 
 }  // namespace shoal::detail

@@ -85,10 +85,11 @@ LayoutPlan Planner::fit(const Mesh& mesh, int shards, const Machines& machines, 
     if (options_.remat && !remat) continue;
     const auto& [learner, problem] = traced(remat, mesh.pipe);
     std::optional<parallel::Sharding> sharding;
-    if (mesh.splits_state()) sharding.emplace(problem, mesh);
+    std::optional<parallel::Programs> programs;
+    if (mesh.splits_state()) programs.emplace(sharding.emplace(problem, mesh), scenario.backend);
     for (std::int64_t count = step;;) {
       LayoutPlan layout{mesh, static_cast<int>(count), remat};
-      sharding ? forecast_mesh(*learner, *sharding, scenario, layout)
+      programs ? forecast_mesh(*learner, *programs, scenario, layout)
                : forecast_replicas(*learner, scenario, layout);
       // Early stopping keeps a copy of the best weights.
       if (options_.patience > 0) layout.parameter_bytes *= 2;

@@ -83,6 +83,7 @@ void fit(const Arguments& arguments, const Model& model, const Loss& objective,
                    .shards = arguments.number("shards", 6),
                    .steps = arguments.number("steps", 1'000'000),
                    .devices = {devices().front()},
+                   .mesh = {.zero = arguments.text("zero", "none")},
                    .out = arguments.text("out", "run"),
                    .resume = arguments.number("resume") != 0,
                    .checkpoint_every = arguments.number("save"),
@@ -96,9 +97,10 @@ void fit(const Arguments& arguments, const Model& model, const Loss& objective,
                    .servers = {arguments.number("staleness", -1), arguments.number("backups"),
                                arguments.number("replicas", 1), arguments.number("snapshot", 200)}});
   std::ofstream("in-step-" + std::to_string(::getpid())).put('\n');
+  const bool spared = arguments.number("once") != 0 && std::string_view(std::getenv("SHOAL_RESTARTS")) != "0";
   trainer.on_step([&](const StepReport& report) {
-    if (report.step == arguments.own("die")) std::raise(SIGKILL);
-    if (report.step == arguments.own("freeze")) std::raise(SIGSTOP);
+    if (report.step == arguments.own("die") && !spared) std::raise(SIGKILL);
+    if (report.step == arguments.own("freeze") && !spared) std::raise(SIGSTOP);
     if (report.step == arguments.own("pause")) std::this_thread::sleep_for(2500ms);
     if (process_index() == 0 && std::filesystem::exists("stop")) trainer.stop();
   });

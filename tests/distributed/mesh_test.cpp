@@ -1,0 +1,79 @@
+// Meshes that span processes.
+
+#include <csignal>
+
+#include "distributed/fixture.h"
+
+namespace shoal::test {
+namespace {
+
+class MeshJob : public Job {
+ protected:
+  const std::string gpt =
+      "shoal train gpt-tiny --data text.txt --width 16 --layers 2 --context 8 --dropout 0.1 --batch 8 "
+      "--shards 4 ";
+};
+
+TEST_F(MeshJob, ProcessesGiveTheBitsOfThreads) {
+  const std::string cnn = "shoal train cnn --data images --width 4 --hidden 8 --batch 48 --shards 4 ";
+  for (const auto& [train, workers] :
+       {std::pair<std::string, Words>{gpt + "--mesh data=2,tensor=2,pipe=2 --zero parameters",
+                                      {"2", "4", "8"}},
+        {gpt + "--mesh data=2,pipe=2 --zero optimizer --schedule gpipe", {"4"}},
+        {cnn + "--mesh data=2,tensor=2", {"4"}}}) {
+    complete(train + " --steps 6 --out threads");
+    for (const std::string& count : workers) {
+      complete("shoal launch -n " + count + " -- " + train + " --steps 6 --out run");
+      EXPECT_TRUE(same_file("model.safetensors", "run", "threads")) << count << train;
+      EXPECT_TRUE(same_file("metrics.jsonl", "run", "threads"));
+      EXPECT_GT(summary("bytes_sent"), 0);
+      std::filesystem::remove_all(folder / "run");
+    }
+    std::filesystem::remove_all(folder / "threads");
+  }
+}
+
+TEST_F(MeshJob, ACheckpointIsDealtOutToAnotherMesh) {
+  complete(gpt + "--steps 4 --mesh pipe=2 --out run");
+  std::filesystem::copy(folder / "run", folder / "threads", std::filesystem::copy_options::recursive);
+  complete("shoal launch -n 2 -- shoal train --resume --steps 9 --mesh tensor=2 --out run");
+  complete("shoal train --resume --steps 9 --mesh tensor=2 --out threads");
+  EXPECT_TRUE(same_file("model.safetensors", "run", "threads"));
+  // Other devices leave the saved mesh behind.
+  EXPECT_THAT(complete("shoal train --resume --steps 10 --devices 3 --out run").err,
+              HasSubstr("mesh changes from tensor=2"));
+}
+
+TEST_F(MeshJob, TheLauncherReplacesALostWorkerAndAllGoBackToTheCheckpoint) {
+  const std::string train = "worker train zero=parameters steps=40 save=7 patience=9 ";
+  complete("shoal launch -n 3 -- " + train + "out=calm");
+  for (const std::string fault : {"die0=16", "die2=16", "freeze1=16"}) {
+    const Outcome outcome = complete("shoal launch -n 3 --timeout 3 -- " + train + "once=1 " + fault);
+    EXPECT_THAT(outcome.err, HasSubstr("3 workers go on after step 14"));
+    EXPECT_EQ(summary("recoveries"), 1);
+    EXPECT_TRUE(same_file("model.safetensors", "run", "calm")) << fault;
+    EXPECT_TRUE(same_file("metrics.jsonl", "run", "calm"));
+    std::filesystem::remove_all(folder / "run");
+  }
+}
+
+TEST_F(MeshJob, AWorkerThatKeepsDyingEndsTheJob) {
+  const Outcome outcome =
+      complete("shoal launch -n 2 -- worker train zero=optimizer steps=40 save=7 die1=9", 128 + SIGKILL);
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("leaves 1 of at least 2 workers"),
+                                 HasSubstr("checkpoint of step 7"), HasSubstr("--resume")));
+}
+
+TEST_F(MeshJob, AStopSavesWhatAllWorkersHold) {
+  const auto launcher =
+      start("shoal launch -n 2 -- " + gpt + "--mesh pipe=2 --steps 1000000 --final-lr-fraction 1 --out run");
+  await_progress(*launcher);
+  launcher->send(SIGTERM);
+  EXPECT_EQ(launcher->finish().status, 128 + SIGTERM);
+  const std::int64_t steps = steps_of();
+  EXPECT_THAT(complete("shoal train --resume --out run --steps " + std::to_string(steps + 1)).err,
+              HasSubstr("after step " + std::to_string(steps) + "."));
+}
+
+}  // namespace
+}  // namespace shoal::test
