@@ -21,8 +21,8 @@ sources = $(shell find $(wildcard bench cli examples include python scripts src 
 CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
-.PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers clean help \
-  configure lint-tools tensorflow
+.PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers bench-mesh \
+  check-gpt2 clean help configure lint-tools peers tensorflow
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
 
@@ -56,8 +56,7 @@ sanitize: ## Run the tests labelled `sanitize` under ASan with UBSan, then under
 	scripts/sanitize.sh asan $(JOBS) $(CTEST)
 	scripts/sanitize.sh tsan $(JOBS) $(CTEST)
 
-bench: all ## Time Shoal against JAX and PyTorch, and against the machine's FMA peak
-	@test "$(origin BENCH_PYTHON)" != file || { scripts/setup.sh bench && scripts/venv.sh bench bench/requirements.txt; }
+bench: all peers ## Time Shoal against JAX and PyTorch, and against the machine's FMA peak
 	$(COMPILE) --target fma_peak user_models
 	$(BENCH_PYTHON) bench/compare.py --bin $(BUILD)/bin $(BENCH_ARGS)
 	@$(MAKE) --no-print-directory bench-input bench-session
@@ -85,6 +84,15 @@ bench-servers: all ## Measure accuracy, backup workers and failover on parameter
 	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
 	python3 bench/servers.py --shoal $(SHOAL) --data "$(DEMO_DATA)" $(BENCH_ARGS)
 
+bench-mesh: all ## Measure the speed and memory of meshes, and the planner's errors; needs root
+	@scripts/setup.sh test
+	$(COMPILE) --target fma_peak
+	python3 bench/mesh.py --shoal $(SHOAL) $(BENCH_ARGS)
+
+check-gpt2: all peers ## Download GPT-2, and compare with transformers. TEXT=FILE is a book to fine-tune on
+	$(COMPILE) --target gpt2_probe
+	$(BENCH_PYTHON) bench/gpt2_check.py --bin $(BUILD)/bin $(if $(TEXT),--text "$(TEXT)") $(BENCH_ARGS)
+
 clean: ## Remove the builds. Runs and the Python environments in .cache/ stay
 	rm -rf build
 
@@ -98,6 +106,9 @@ configure:
 lint-tools:
 	@scripts/setup.sh lint
 	@scripts/venv.sh lint scripts/lint-requirements.txt
+
+peers:
+	@test "$(origin BENCH_PYTHON)" != file || { scripts/setup.sh bench && scripts/venv.sh bench bench/requirements.txt; }
 
 tensorflow:
 	@test "$(origin INPUT_BENCH_PYTHON)" != file || \

@@ -14,3 +14,6 @@ target_link_libraries(input_pipelines PRIVATE shoal fmt::fmt)
 add_executable(sessions EXCLUDE_FROM_ALL sessions.cpp ${PROJECT_SOURCE_DIR}/cli/timing.cpp)
 target_include_directories(sessions PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(sessions PRIVATE shoal fmt::fmt)
+
+add_executable(gpt2_probe EXCLUDE_FROM_ALL gpt2_probe.cpp)
+target_link_libraries(gpt2_probe PRIVATE shoal)

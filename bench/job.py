@@ -109,7 +109,7 @@ class TwoHosts:
     def run(self, host: int, command: str) -> None:
         output_of(self.on(host) + command.split())
 
-    def step_ms(self, shoal: str, bits_per_second: float, arguments: list[str]) -> float:
+    def bench(self, shoal: str, bits_per_second: float, arguments: list[str]) -> Any:
         """With one worker on each host, and each direction of the link limited to that rate."""
         token = f"SHOAL_TOKEN={secrets.token_hex(16)}"
         commands = []
@@ -122,7 +122,10 @@ class TwoHosts:
             pinned = ["env", token, "taskset", "-c", str(core)]
             commands.append([*self.on(host), *pinned, *launch, shoal, "bench", *arguments, "--json"])
         with running(commands[1], stderr=subprocess.DEVNULL):
-            return float(json.loads(output_of(commands[0]))["step_ms"])
+            return json.loads(output_of(commands[0]))
+
+    def step_ms(self, shoal: str, bits_per_second: float, arguments: list[str]) -> float:
+        return float(self.bench(shoal, bits_per_second, arguments)["step_ms"])
 
 
 def overlap(options: argparse.Namespace) -> None:
@@ -209,7 +212,9 @@ def compression(options: argparse.Namespace) -> None:
     )
 
 
-def run_parts(description: str, choices: list[Callable[[argparse.Namespace], None]]) -> None:
+def run_parts(
+    description: str, choices: list[Callable[[argparse.Namespace], None]], with_namespaces: str = ""
+) -> None:
     parts = {part.__name__: part for part in choices}
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--shoal", default="build/release/bin/shoal")
@@ -220,12 +225,14 @@ def run_parts(description: str, choices: list[Callable[[argparse.Namespace], Non
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2:
         parser.error("this takes two cores")
-    if "overlap" in options.parts and os.geteuid() != 0:
-        parser.error("overlap makes network namespaces, which takes root. Leave it out with --parts")
+    if with_namespaces in options.parts and os.geteuid() != 0:
+        parser.error(
+            f"{with_namespaces} makes network namespaces, which takes root. Leave it out with --parts"
+        )
     os.sched_setaffinity(0, cores[:2])
     for name in options.parts:
         parts[name](options)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [overlap, balancing, recovery, compression])
+    run_parts(__doc__, [overlap, balancing, recovery, compression], with_namespaces="overlap")

@@ -106,6 +106,10 @@ Network read_network(const fs::path& file, const Spec& spec) {
   NamedArrays stored;
   for (const auto& [name, x] : open_weights(file).arrays)
     stored[name.starts_with(kPrefix) ? name.substr(kPrefix.size()) : name] = x;
+  if (spec.layers > std::ssize(stored)) {
+    fail("{} has {} tensors, too few for the {} layers in {}. Use the files of one model.", file.string(),
+         stored.size(), spec.layers, kConfig);
+  }
   const Network like = defer([&] { return Network::init(random::key(0), spec); });
   Arrays leaves = tree_leaves(like);
   const std::vector<std::string> paths = tree_paths(like);

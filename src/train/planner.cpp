@@ -18,6 +18,8 @@ using parallel::Machines;
 
 /// With this many micro-batches for each stage, a pipeline idles for less than a fifth of a step.
 constexpr int kMicroBatchesPerStage = 4;
+/// For the scalars that the trainer makes around its programs, such as keys and counts.
+constexpr std::int64_t kScalarBytes = 1024;
 /// How far a refusal looks for more devices.
 constexpr int kMostGrowth = 16;
 
@@ -91,6 +93,7 @@ LayoutPlan Planner::fit(const Mesh& mesh, int shards, const Machines& machines, 
       LayoutPlan layout{mesh, static_cast<int>(count), remat};
       programs ? forecast_mesh(*learner, *programs, scenario, layout)
                : forecast_replicas(*learner, scenario, layout);
+      layout.activation_bytes += kScalarBytes;
       // Early stopping keeps a copy of the best weights.
       if (options_.patience > 0) layout.parameter_bytes *= 2;
       if (memory == 0) return layout;

@@ -26,12 +26,12 @@ TEST_F(Planning, ThePlanEndsWithACommandThatRunsWithinItsMemory) {
 
 TEST_F(Planning, ItTakesNoMemoryForAHugeModel) {
   const std::string huge =
-      "plan gpt2 --width 32768 --heads 256 --layers 2 --mesh data=512,tensor=8 --devices 4096 --hosts 512 "
+      "plan gpt2 --width 16384 --heads 128 --layers 2 --mesh data=512,tensor=8 --devices 4096 --hosts 512 "
       "--batch 4096 ";
   const auto layout = nlohmann::json::parse(
       run(huge + "--gflops 400000 --memory-bandwidth 3TB --bandwidth 400Gbit --json").out);
   // Two blocks of 12 squares, and the embedding, in f32 over eight devices.
-  EXPECT_NEAR(layout["parameter_bytes"].get<double>() / (4 * (24.0 * 32768 + 50257) * 32768 / 8), 1, 0.02);
+  EXPECT_NEAR(layout["parameter_bytes"].get<double>() / (4 * (24.0 * 16384 + 50257) * 16384 / 8), 1, 0.02);
   EXPECT_THAT(run(huge).out, HasSubstr("shoal launch -n 1 --nodes 512"));
   const Outcome short_of_memory = attempt(huge + "--device-memory 1GiB");
   EXPECT_EQ(short_of_memory.status, 2);

@@ -1,5 +1,6 @@
 #include "input/parsers.h"
 
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <stdexcept>
@@ -8,6 +9,8 @@
 #include <zlib.h>
 
 #include "shoal/numpy.h"
+#include "shoal/pretrained.h"
+#include "shoal/random.h"
 #include "shoal/records.h"
 #include "shoal/run.h"
 #include "shoal/tables.h"
@@ -127,6 +130,40 @@ Parser checkpoint_parser(const fs::path& scratch) {
           {read_file(file), unchecked}};
 }
 
+void read_tokenizer(std::string_view input, const fs::path& /*file*/) {
+  const Vocabulary vocabulary = Vocabulary::from_json(input);
+  const std::string json = vocabulary.to_json();
+  require(Vocabulary::from_json(json).to_json() == json, "a tokenizer changes when it is saved");
+  std::ignore = vocabulary.decode(vocabulary.encode("aab<|endoftext|>"));
+}
+
+/// Byte pairs with the fewest tokens that they can have, and two more.
+std::string smallest_tokenizer() {
+  std::string tokens = R"("aa":256)";
+  for (int byte = 0, spare = 256; byte < 256; ++byte) {
+    std::array<char, 16> entry{};
+    const bool printable = (byte > 32 && byte < 127) || (byte > 160 && byte != 173);
+    std::snprintf(entry.data(), entry.size(), R"(,"\u%04x":%d)", printable ? byte : spare++, byte);
+    tokens += entry.data();
+  }
+  return R"({"added_tokens":[{"id":257,"content":"<|endoftext|>"}],"pre_tokenizer":{"type":"ByteLevel"},)"
+         R"("model":{"merges":["a a"],"vocab":{)" +
+         tokens + "}}}";
+}
+
+Parser gpt2_config_parser(const fs::path& scratch) {
+  const models::Spec spec{.kind = "gpt", .outputs = 2, .layers = 1, .heads = 1, .width = 2, .context = 2};
+  const fs::path folder = scratch / "gpt2";
+  models::save_gpt2(folder, {spec, models::Network::init(random::key(0), spec), Vocabulary("ab")});
+  return {[=](std::string_view input, const fs::path& /*file*/) {
+            write_anew(folder / "config.json", input);
+            models::load_gpt2(folder);
+          },
+          {read_file(folder / "config.json")}};
+}
+
+void read_pairs(const fs::path& file) { read_completions(file, 8).whole.read(std::vector<std::int64_t>{0}); }
+
 }  // namespace
 
 std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
@@ -147,10 +184,16 @@ std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
                           {"name", std::vector<std::string>{"a"}}};
   return {
       {"checkpoint", checkpoint_parser(scratch)},
+      {"completions",
+       {by_path(read_pairs),
+        {R"({"prompt":"a","completion":"\u00fc"})"
+         "\r\n"
+         R"({"completion":"ba","prompt":""})"}}},
       {"csv_records", records_parser(CsvRecords(), {table})},
       {"decode_csv", {decode, {"1,2.5,\"a,\"\"b\", -7 ,0x1p3", "+1,1e-46,,NA,nan\r"}}},
       {"example", {read_example, {encode_example(example)}}},
       {"fixed_length", records_parser(FixedLengthRecords{3, 2, 1}, {"hhabcdeff"})},
+      {"gpt2_config", gpt2_config_parser(scratch)},
       {"idx", {by_path(read_idx_images), {idx_file({2, 2, 2}, "abcdefgh")}}},
       {"image",
        {[](std::string_view input, const fs::path& /*file*/) { decode_image(input); },
@@ -164,7 +207,8 @@ std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
         {prepare_table(write_file(scratch / "seed.csv", european), {.target = "y"}).preparation.to_json()}}},
       {"table", {read_table, {table, european}}},
       {"text", {by_path([](const fs::path& file) { Text{file}; }), {"über\r\nall\n"}}},
-      {"tfrecord", records_parser(TfRecords(), {tfrecord("plain"), tfrecord("gzip"), tfrecord("zlib")})}};
+      {"tfrecord", records_parser(TfRecords(), {tfrecord("plain"), tfrecord("gzip"), tfrecord("zlib")})},
+      {"tokenizer", {read_tokenizer, {smallest_tokenizer(), Vocabulary("<>|abdefnotx").to_json()}}}};
 }
 
 bool try_parser(const Parser& parser, std::string_view input, const fs::path& scratch) {

@@ -90,7 +90,9 @@ TEST(Meshes, SequencesMayChangeTheirLengthBetweenBatches) {
                       read(indices));
     };
     auto alone = model.trainer(kOne, clipped_adamw());
-    auto piped = model.trainer({2, 1, 2, "parameters"}, clipped_adamw());
+    // The number of an lstm's stretches follows the length, and replicas have to gather weights equally
+    // often.
+    auto piped = model.trainer({2, 1, 2, kind == "gpt" ? "parameters" : "optimizer"}, clipped_adamw());
     EXPECT_TRUE(all_near(losses_of(piped, 12), losses_of(alone, 12))) << kind;
     EXPECT_GT(piped.compile_reasons().size(), 5U);
   }

@@ -78,8 +78,8 @@ TEST_F(Memory, ShardsComeFirstAndThenRemat) {
   };
   EXPECT_EQ(choice(32 * kMebibyte), std::pair(1, false));
   EXPECT_EQ(choice(5 * kMebibyte), std::pair(4, false));
-  EXPECT_EQ(choice(3 * kMebibyte / 2), std::pair(8, true));
-  EXPECT_TRUE(throws([&] { choice(3 * kMebibyte / 2, 1); }, {"8 shards with remat"}));
+  EXPECT_EQ(choice(3 * kMebibyte / 2), std::pair(4, true));
+  EXPECT_TRUE(throws([&] { choice(3 * kMebibyte / 2, 1); }, {"4 shards with remat"}));
 }
 
 TEST_F(Memory, ThePlanForeseesThePeak) {

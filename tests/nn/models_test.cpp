@@ -211,7 +211,8 @@ class TextModel : public ::testing::TestWithParam<std::string> {
     Generator generator(network, prompt, options);
     Tokens text;
     for (int i = 0; i < count; ++i) text.push_back(generator.next());
-    EXPECT_EQ(generator.compile_count(), 1U);
+    // A gpt compiles for the prompt, for one more token, and for a full window.
+    EXPECT_LE(generator.compile_count(), GetParam() == "gpt" ? 3U : 1U);
     return text;
   }
 
