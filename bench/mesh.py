@@ -69,7 +69,7 @@ def memory(options: argparse.Namespace) -> None:
 
 def planner(options: argparse.Namespace) -> None:
     def compare(hosts: TwoHosts, flags: str, rate: int) -> list[str]:
-        network = f"--hosts 2 --bandwidth {rate}bit" if rate else ""
+        network = f"--hosts 2 --bandwidth {rate // 10**6}Mbit" if rate else ""
         planned, measured = [], []
         for _ in range(options.rounds):
             planned.append(figures(options, f"plan {flags} --devices 2 --threads 1 {network}"))
