@@ -9,6 +9,7 @@ FUZZ_SECONDS ?= 60
 FUZZ_PARSERS ?=
 BENCH_ARGS ?=
 BENCH_PYTHON ?= .cache/venv/bench/bin/python
+SERVING_BENCH_ARGS ?=
 INPUT_BENCH_ARGS ?=
 INPUT_BENCH_PYTHON ?= .cache/venv/bench-input/bin/python
 
@@ -22,7 +23,7 @@ CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
 .PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers bench-mesh \
-  check-gpt2 clean help configure lint-tools peers tensorflow
+  bench-serving check-gpt2 clean help configure lint-tools peers tensorflow
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
 
@@ -59,7 +60,11 @@ sanitize: ## Run the tests labelled `sanitize` under ASan with UBSan, then under
 bench: all peers ## Time Shoal against JAX and PyTorch, and against the machine's FMA peak
 	$(COMPILE) --target fma_peak user_models
 	$(BENCH_PYTHON) bench/compare.py --bin $(BUILD)/bin $(BENCH_ARGS)
-	@$(MAKE) --no-print-directory bench-input bench-session
+	@$(MAKE) --no-print-directory bench-serving bench-input bench-session
+
+bench-serving: all peers ## Time sweeps, and serving against FastAPI; part of `make bench`
+	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
+	$(BENCH_PYTHON) bench/serving.py --shoal $(SHOAL) --data "$(DEMO_DATA)" $(SERVING_BENCH_ARGS)
 
 bench-input: all tensorflow ## Time the input pipelines against tf.data; part of `make bench`
 	$(COMPILE) --target input_pipelines

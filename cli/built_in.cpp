@@ -62,9 +62,17 @@ void BuiltIn::initialize(std::uint64_t seed) {
   network = defer([&] { return models::Network::init(random::key(seed), spec); });
 }
 
+bool BuiltIn::is_foreign(const fs::path& folder) {
+  const auto holds = [&](const char* name) {
+    std::error_code ignored;
+    return fs::exists(folder / name, ignored);
+  };
+  return !holds("config.toml") && (holds("config.json") || holds("tokenizer.json") || holds("vocab.json"));
+}
+
 BuiltIn BuiltIn::load(const fs::path& path, const Log& log) {
   std::error_code ignored;
-  if (fs::exists(path / "config.json", ignored) && !fs::exists(path / "config.toml", ignored)) {
+  if (is_foreign(path)) {
     models::LanguageModel foreign = models::load_gpt2(path);
     return {std::move(foreign.spec), std::move(foreign.vocabulary), std::move(foreign.network)};
   }
@@ -88,7 +96,7 @@ BuiltIn BuiltIn::load(const fs::path& path, const Log& log) {
   } else if (model.spec.reads_text()) {
     model.vocabulary.emplace(entry("vocabulary").text);
   }
-  for (const char* key : {kTableKey, kClassesKey, kHoldoutKey}) {
+  for (const char* key : {kTableKey, kClassesKey, kHoldoutKey, kInputTypeKey}) {
     if (weights.metadata.contains(key)) model.of_data[key] = weights.metadata.at(key);
   }
   if (models::parameter_count(model.spec) != count_elements(weights.arrays) ||

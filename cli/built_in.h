@@ -15,6 +15,8 @@ namespace shoal::cli {
 inline constexpr const char* kTableKey = "table";
 inline constexpr const char* kClassesKey = "classes";
 inline constexpr const char* kHoldoutKey = "holdout";
+/// Set if arrays were floats, and not bytes.
+inline constexpr const char* kInputTypeKey = "input_type";
 
 struct BuiltIn {
   models::Spec spec;
@@ -34,6 +36,9 @@ struct BuiltIn {
   [[nodiscard]] Metadata metadata() const;
   /// From a run folder, its model.safetensors, or a folder of GPT-2. The weights are deferred.
   static BuiltIn load(const std::filesystem::path& path, const Log& log = {});
+
+  /// Whether `folder` is Hugging Face's, and no run.
+  static bool is_foreign(const std::filesystem::path& folder);
 
   /// For a model of text.
   [[nodiscard]] std::string token_noun() const {

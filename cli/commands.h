@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,7 +12,7 @@
 #include "shoal/cancellation.h"
 #include "shoal/device.h"
 #include "shoal/distributed.h"
-#include "shoal/models.h"
+#include "shoal/pretrained.h"
 #include "values.h"
 
 namespace shoal::cli {
@@ -45,34 +46,65 @@ struct TrainArguments {
 /// Returns the signal that stopped it, or 0.
 int train(const TrainArguments& arguments, const Hardware& hardware);
 
+struct SweepArguments {
+  std::string file, out;
+};
+/// Returns the signal that stopped it, or 0.
+int run_sweep(const SweepArguments& arguments, const Hardware& hardware);
+
+/// One trained model, or several as an ensemble.
+struct ModelArguments {
+  std::vector<std::string> folders;
+  /// How many trials of each sweep. 0 where it is not given.
+  std::int64_t best = 0;
+  std::string combine = "mean", cluster{};
+  bool between_graph = false;
+  std::optional<double> member_timeout{};
+};
+
 struct EvalArguments {
-  std::string run, data;
+  ModelArguments models;
+  std::string data;
   bool whole = false, json = false;
   TableSpelling spelling{};
 };
 void eval(const EvalArguments& arguments, const Hardware& hardware);
 
 struct PredictArguments {
-  std::string run, data, id;
+  ModelArguments models;
+  std::string data, id;
   TableSpelling spelling{};
 };
 void predict(const PredictArguments& arguments, const Hardware& hardware);
 
 struct GenerateArguments {
-  std::string run, prompt;
-  std::int64_t length = 500;
-  models::SamplingOptions sampling;
+  std::string run;
+  models::TextRequest text;
 };
 void generate(const GenerateArguments& arguments, const Hardware& hardware);
+
+struct ServeArguments {
+  ModelArguments models;
+  std::string name = "model", host = "127.0.0.1";
+  std::optional<std::string> token;
+  int port = 8501;
+  /// 0 where they are not given.
+  std::int64_t max_batch = 0, max_queue = 0;
+  ByteCount max_body{};
+};
+/// Returns at SIGINT or SIGTERM, once the requests under way are answered.
+void serve_model(const ServeArguments& arguments, const Hardware& hardware);
+
+void write_report(const std::vector<std::string>& folders, std::string out);
 
 void export_model(const std::string& run, const std::string& out);
 
 struct PlanArguments {
   std::string model;
-  int devices = usable_cores(), hosts = 1;
+  int hosts = 1;
   ByteRate bandwidth{1'250'000'000};
   /// 0 or empty where they are not given.
-  int threads = 0;
+  int devices = 0, threads = 0;
   ByteCount device_memory{};
   double gflops = 0;
   ByteRate memory_bandwidth{};
@@ -82,7 +114,7 @@ struct PlanArguments {
   /// As for `train`.
   std::map<std::string, std::string> settings{};
 };
-void plan(const PlanArguments& arguments);
+void plan(PlanArguments arguments);
 
 struct BenchArguments {
   std::string workload;

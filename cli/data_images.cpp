@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "data_kind.h"
+#include "predictor.h"
 #include "shoal/images.h"
 #include "shoal/numpy.h"
 
@@ -127,6 +128,10 @@ class ImageKind final : public DataKind {
     model.spec.outputs = images.training.classes;
     if (!images.classes.empty())
       model.of_data[kClassesKey] = fmt::format("{}", fmt::join(images.classes, "/"));
+    model.of_data.erase(kInputTypeKey);
+    if (images.training.examples.size > 0 &&
+        images.training.examples.read(std::vector<std::int64_t>{0}).inputs.dtype() != DType::u8)
+      model.of_data[kInputTypeKey] = name_of(DType::f32);
     check_fits(model, images.training, settings.data);
     check_fits(model, images.validation, settings.data);
     TrainingData data{images.training.examples, images.validation.examples, ""};
@@ -151,30 +156,37 @@ class ImageKind final : public DataKind {
     });
   }
 
-  void predict(const PredictArguments& arguments, const BuiltIn& model,
-               const EvaluationOptions& options) const override {
+  [[nodiscard]] serve::Signature signature(const BuiltIn& model, const std::string& /*name*/) const override {
+    serve::Signature signature{model.of_data.contains(kInputTypeKey) ? DType::f32 : DType::u8,
+                               model.spec.input, class_names(model)};
+    while (std::ssize(signature.labels) < model.spec.outputs)
+      signature.labels.push_back(std::to_string(signature.labels.size()));
+    return signature;
+  }
+
+  void predict(const PredictArguments& arguments, const BuiltIn& model, Predictor& predictor) const override {
     if (!arguments.id.empty())
-      refuse("--id is for tables, and {} classifies images. Leave it out.", arguments.run);
+      refuse("--id is for tables, and {} classifies images. Leave it out.", arguments.models.folders.front());
 
     const std::vector<fs::path> files =
         names_image_files(arguments.data) ? data::list_images(arguments.data) : std::vector<fs::path>();
     const data::Images images =
         files.empty() ? read_unlabelled(arguments.data) : data::read_image_files(files, model.spec.input);
     check_fits(model, images, arguments.data);
-    const std::vector<std::string> names = class_names(model);
+    const std::vector<std::string>& names = predictor.signature().labels;
     print_result(files.empty() ? "prediction,probability\n" : "file,prediction,probability\n");
     auto file = files.begin();
-    const auto print = [&](const data::Examples& /*batch*/, const std::vector<float>& probabilities) {
+    const auto print = [&](const data::Examples& /*batch*/, const serve::Prediction& prediction) {
+      const std::vector<float> probabilities = prediction.outputs.to_vector<float>();
       std::string csv;
       for (auto row = probabilities.begin(); row != probabilities.end(); row += model.spec.outputs) {
         const auto best = std::max_element(row, row + model.spec.outputs);
-        if (!files.empty()) csv += csv_cell((file++)->string()) + ',';
-        csv += fmt::format("{},{:.4f}\n",
-                           names.empty() ? std::to_string(best - row) : csv_cell(names[best - row]), *best);
+        if (!files.empty()) csv += data::csv_cell((file++)->string()) + ',';
+        csv += fmt::format("{},{:.6f}\n", data::csv_cell(names[best - row]), *best);
       }
       print_result(csv);
     };
-    Predictor(model, options).for_each_batch(images.examples, /*raw=*/false, print);
+    predictor.for_each_batch(images.examples, print);
   }
 };
 

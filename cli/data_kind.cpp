@@ -3,11 +3,7 @@
 #include <algorithm>
 #include <cctype>
 #include <filesystem>
-#include <numeric>
 #include <utility>
-
-#include "shoal/jit.h"
-#include "shoal/math.h"
 
 namespace shoal::cli {
 namespace {
@@ -31,13 +27,6 @@ bool has_extension(std::string_view path, std::initializer_list<std::string_view
   });
 }
 
-Figures DataKind::scores(const BuiltIn& /*model*/, const Source& /*source*/, const Evaluation& evaluation,
-                         const EvaluationOptions& /*options*/) const {
-  Figures figures{{"loss", figure(evaluation.loss)}};
-  for (const auto& [name, value] : evaluation.metrics) figures.emplace_back(name, figure(value));
-  return figures;
-}
-
 const DataKind& kind_to_train(const TrainSettings& settings, const BuiltIn& model) {
   const DataSettings& input = settings.input;
   const bool text = model.spec.reads_text();
@@ -49,7 +38,8 @@ const DataKind& kind_to_train(const TrainSettings& settings, const BuiltIn& mode
     refuse("--image-size is for folders of images. Leave it out.");
   if (text && !(input.validation_data + input.validation_share).empty())
     refuse(
-        "the last tenth of a text validates. Leave out --val-data and --val-share, and use `shoal eval "
+        "a tenth of a text or of its prompts validates. Leave out --val-data and --val-share, and use `shoal "
+        "eval "
         "--whole`.");
   return table ? table_kind() : kind_of(model);
 }
@@ -67,6 +57,7 @@ EvaluationOptions scoring_options(const BuiltIn& model, std::vector<Device> devi
 data::Holdout holdout_of(const TrainSettings& settings) {
   const DataSettings& input = settings.input;
   data::Holdout holdout{.seed = settings.seed};
+  if (!input.validation_seed.empty()) parse({input.validation_seed, "--val-seed"}, holdout.seed);
   if (!input.validation_data.empty()) holdout.share = 0;
   if (input.validation_share.empty()) return holdout;
   if (!input.validation_data.empty())
@@ -113,42 +104,6 @@ Source held_out_or_all(const EvalArguments& arguments, const BuiltIn& model,
   if (!all.description.empty()) print_log(all.description.substr(0, all.description.size() - 1));
   // Data that comes in two parts has its own idea of what validates.
   return all.validation.size > 0 ? all.validation : all.training;
-}
-
-Predictor::Predictor(const BuiltIn& model, const EvaluationOptions& options) : batch_(options.batch) {
-  const auto forward = [](const models::Network& network, const Array& inputs, bool raw) {
-    nn::Pass pass = nn::Pass::evaluation();
-    const Array outputs = network(inputs, pass);
-    return raw ? outputs : softmax(outputs);
-  };
-  forward_ = std::bind_front(jit(forward, {.devices = options.devices, .wait = options.wait}), model.network);
-}
-
-std::vector<float> Predictor::operator()(const Array& inputs, bool raw) const {
-  return forward_(inputs, raw).to_vector<float>();
-}
-
-void Predictor::for_each_batch(
-    const Source& source, bool raw,
-    const std::function<void(const data::Examples&, const std::vector<float>&)>& take) const {
-  std::vector<std::int64_t> indices;
-  for (std::int64_t first = 0; first < source.size; first += batch_) {
-    indices.resize(static_cast<std::size_t>(std::min(batch_, source.size - first)));
-    std::iota(indices.begin(), indices.end(), first);
-    const data::Examples batch = source.read(indices);
-    take(batch, (*this)(batch.inputs, raw));
-  }
-}
-
-std::string csv_cell(std::string_view text) {
-  const bool negative_number = text.starts_with('-') && text.size() > 1 &&
-                               text.find_first_not_of("0123456789.", 1) == std::string_view::npos;
-  const bool formula = text.find_first_of("=+-@\t\r") == 0 && !negative_number;
-  if (!formula && text.find_first_of(",;\"\t\r\n") == std::string_view::npos) return std::string(text);
-  // A leading apostrophe is how spreadsheets mark text.
-  std::string cell = formula ? "\"'" : "\"";
-  for (const char letter : text) cell.append(letter == '"' ? 2 : 1, letter);
-  return cell + '"';
 }
 
 }  // namespace shoal::cli

@@ -10,6 +10,7 @@
 #include "built_in.h"
 #include "commands.h"
 #include "output.h"
+#include "shoal/ensemble.h"
 #include "shoal/holdout.h"
 #include "train_settings.h"
 
@@ -21,7 +22,11 @@ struct TrainingData {
   Source training, validation;
   /// Whole sentences, on one line or more.
   std::string description;
+  /// See `data::Fold`.
+  std::int64_t overlap = 0;
 };
+
+class Predictor;
 
 class DataKind {
  public:
@@ -35,13 +40,12 @@ class DataKind {
 
   [[nodiscard]] virtual Source read_scored(const EvalArguments& arguments, const BuiltIn& model) const = 0;
 
-  /// What to report of a model that had `evaluation` on `source`: by default, loss and accuracy.
-  [[nodiscard]] virtual Figures scores(const BuiltIn& model, const Source& source,
-                                       const Evaluation& evaluation, const EvaluationOptions& options) const;
+  /// Throws, with `name`, for a model that answers no single example.
+  [[nodiscard]] virtual serve::Signature signature(const BuiltIn& model, const std::string& name) const = 0;
 
-  /// Prints CSV.
+  /// Prints CSV. Only for a model that has a signature.
   virtual void predict(const PredictArguments& arguments, const BuiltIn& model,
-                       const EvaluationOptions& options) const = 0;
+                       Predictor& predictor) const = 0;
 };
 
 const DataKind& text_kind();
@@ -68,25 +72,5 @@ void accept_split(const TrainingData& data, const TrainSettings& settings, bool 
 /// or else all. `read` gives the part that trains and the part that validates.
 Source held_out_or_all(const EvalArguments& arguments, const BuiltIn& model,
                        const std::function<TrainingData(const data::Holdout&)>& read);
-
-/// The forward pass, compiled once for all the batches of a command.
-class Predictor {
- public:
-  Predictor(const BuiltIn& model, const EvaluationOptions& options);
-
-  /// One row per example: the probabilities of the classes, or with `raw` the outputs as they are.
-  [[nodiscard]] std::vector<float> operator()(const Array& inputs, bool raw) const;
-  /// For every example of `source` in order, a bounded number at a time.
-  void for_each_batch(
-      const Source& source, bool raw,
-      const std::function<void(const data::Examples&, const std::vector<float>&)>& take) const;
-
- private:
-  std::function<Array(const Array&, bool)> forward_;
-  std::int64_t batch_;
-};
-
-/// Users' text as a CSV cell that a spreadsheet shows as it is, and never runs as a formula.
-std::string csv_cell(std::string_view text);
 
 }  // namespace shoal::cli

@@ -17,7 +17,7 @@ struct TableSpelling {
 };
 
 struct DataSettings {
-  std::string validation_data{}, validation_share{};
+  std::string validation_data{}, validation_share{}, validation_seed{}, fold{};
   std::string image_size{};
   std::string target{}, task{}, id{}, ignore{}, numeric{}, categorical{}, class_weights{};
   TableSpelling spelling{};
@@ -68,6 +68,11 @@ void for_each_data_setting(Settings& settings, const Visitor& visit) {
         settings.validation_data);
   visit(Info{"val-share", "F", group, "Tables, image folders: the share to hold out (default: 0.2)"},
         settings.validation_share);
+  visit(Info{"val-seed", "S", group, "Decides which examples are held out (default: --seed)"},
+        settings.validation_seed);
+  visit(Info{"fold", "I/K", group,
+             "Validate on the I-th of K parts of the training data, and leave the held-out part unseen"},
+        settings.fold);
   visit(Info{"image-size", "HxW", group, "Image folders: resize every image to this"}, settings.image_size);
   for_each_table_setting(settings, visit);
 }

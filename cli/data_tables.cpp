@@ -5,11 +5,13 @@
 #include <fmt/format.h>
 
 #include "data_kind.h"
+#include "predictor.h"
 #include "shoal/tables.h"
-#include "table_scores.h"
 
 namespace shoal::cli {
 namespace {
+
+using data::csv_cell;
 
 /// Below this many training rows, smaller batches give the optimizer enough steps.
 constexpr std::int64_t kSmallTable = 4096;
@@ -177,27 +179,18 @@ class TableKind final : public DataKind {
     });
   }
 
-  [[nodiscard]] Figures scores(const BuiltIn& model, const Source& source, const Evaluation& evaluation,
-                               const EvaluationOptions& options) const override {
-    Figures figures = DataKind::scores(model, source, evaluation, options);
+  [[nodiscard]] serve::Signature signature(const BuiltIn& model, const std::string& /*name*/) const override {
     const data::Preparation preparation = preparation_of(model);
-    const Predictor predictor(model, options);
-    for (auto& more : preparation.labels().empty() ? score_regression(preparation, predictor, source)
-                                                   : score_classes(preparation, predictor, source)) {
-      figures.push_back(std::move(more));
-    }
-    return figures;
+    return {DType::f32, model.spec.input, preparation.labels(), preparation};
   }
 
-  void predict(const PredictArguments& arguments, const BuiltIn& model,
-               const EvaluationOptions& options) const override {
+  void predict(const PredictArguments& arguments, const BuiltIn& model, Predictor& predictor) const override {
     const data::Preparation preparation = preparation_of(model);
-    const Predictor predictor(model, options);
     const auto width = static_cast<std::size_t>(model.spec.outputs);
     bool first = true;
     const auto print = [&](const data::FeatureRows& rows) {
       std::string csv = std::exchange(first, false) ? prediction_header(preparation, rows) : "";
-      const std::vector<float> outputs = predictor(rows.features, /*raw=*/preparation.labels().empty());
+      const std::vector<float> outputs = predictor(rows.features).outputs.to_vector<float>();
       for (std::size_t row = 0; row < rows.skipped.size(); ++row) {
         if (!rows.ids.empty()) csv += csv_cell(rows.ids[row]) + ',';
         csv +=
@@ -206,7 +199,7 @@ class TableKind final : public DataKind {
       }
       print_result(csv);
     };
-    for (const std::string& note : data::read_features(arguments.data, preparation, options.batch, print,
+    for (const std::string& note : data::read_features(arguments.data, preparation, predictor.batch(), print,
                                                        arguments.id, format_of(arguments.spelling))) {
       print_log(note);
     }

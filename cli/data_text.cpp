@@ -8,7 +8,7 @@ namespace shoal::cli {
 namespace {
 
 bool holds_completions(std::string_view path) {
-  return has_extension(path, {".jsonl", ".jsonl.gz", ".ndjson"});
+  return has_extension(path, {".jsonl", ".jsonl.gz", ".ndjson", ".json", ".json.gz"});
 }
 
 class TextKind final : public DataKind {
@@ -37,7 +37,8 @@ class TextKind final : public DataKind {
     adopt(text.vocabulary());
     return {text.training(length), text.validation(length),
             fmt::format("{}, from a vocabulary of {}; the last tenth validates.",
-                        count_of(text.size(), model.token_noun()), model.spec.outputs)};
+                        count_of(text.size(), model.token_noun()), model.spec.outputs),
+            length};
   }
 
   [[nodiscard]] data::Source<data::Examples> read_scored(const EvalArguments& arguments,
@@ -51,9 +52,16 @@ class TextKind final : public DataKind {
     return arguments.whole ? text.whole(model.spec.context) : text.validation(model.spec.context);
   }
 
-  void predict(const PredictArguments& arguments, const BuiltIn& /*model*/,
-               const EvaluationOptions& /*options*/) const override {
-    refuse("{} is a model of text. Use `shoal generate` or `shoal eval`.", arguments.run);
+  [[nodiscard]] serve::Signature signature(const BuiltIn& /*model*/, const std::string& name) const override {
+    refuse(
+        "{} is a model of text. Use `shoal generate`, or `shoal eval` or `shoal serve` on it alone, on this "
+        "host.",
+        name);
+  }
+
+  void predict(const PredictArguments& /*arguments*/, const BuiltIn& /*model*/,
+               Predictor& /*predictor*/) const override {
+    refuse("a model of text predicts no rows. Use `shoal generate`.");
   }
 };
 

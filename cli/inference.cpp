@@ -1,60 +1,119 @@
 // The commands that use a trained run.
 
+#include <algorithm>
 #include <cmath>
+#include <utility>
+
+#include <fmt/format.h>
 
 #include "built_in.h"
 #include "commands.h"
 #include "data_kind.h"
 #include "output.h"
+#include "scorer.h"
 #include "shoal/pretrained.h"
 #include "values.h"
 
 namespace shoal::cli {
 
+namespace {
+
+void append(Figures& figures, const Figures& more) {
+  figures.insert(figures.end(), more.begin(), more.end());
+}
+
+void eval_alone(const EvalArguments& arguments, const BuiltIn& model, const EvaluationOptions& options) {
+  const Source source = kind_of(model).read_scored(arguments, model);
+  const Evaluation result = evaluate(model.network, &loss_of, source, options);
+  Figures figures{{model.spec.reads_text() ? model.token_noun() + "s" : "examples",
+                   std::to_string(std::llround(result.count))}};
+  append(figures, figures_of(result));
+  if (model.of_data.contains(kTableKey))
+    append(figures, score(model, source, options.devices, options.wait).table_figures());
+  print_figures(figures, arguments.json);
+}
+
+/// The last of `scorers` is the ensemble's.
+void print_side_by_side(const ModelSet& models, const std::vector<Scorer>& scorers, bool json) {
+  std::vector<Figures> all;
+  for (const Scorer& scorer : scorers) {
+    all.push_back({{"examples", std::to_string(scorer.examples())}});
+    append(all.back(), scorer.basic_figures());
+    append(all.back(), scorer.table_figures());
+  }
+  if (json) {
+    std::vector<std::string> members;
+    for (std::size_t i = 0; i < models.size(); ++i) {
+      all[i].emplace(all[i].begin(), "name", json_text(models[i].name));
+      members.push_back(json_object(all[i]));
+    }
+    all.back().emplace_back("members", fmt::format("[{}]", fmt::join(members, ", ")));
+    return print_figures(all.back(), /*json=*/true);
+  }
+  TextTable rows{{"model"}};
+  for (const auto& [name, value] : all.back()) rows.front().push_back(name);
+  for (std::size_t i = 0; i < all.size(); ++i) {
+    rows.push_back({i < models.size() ? models[i].name : "ensemble"});
+    for (const auto& [name, value] : all[i]) rows.back().push_back(value);
+  }
+  print_result(format_table(rows));
+}
+
+std::string holdout_in(const BuiltIn& model) {
+  return model.of_data.contains(kHoldoutKey) ? model.of_data.at(kHoldoutKey) : "";
+}
+
+}  // namespace
+
 void eval(const EvalArguments& arguments, const Hardware& hardware) {
   const std::vector<Device> devices = hardware.start();
-  const BuiltIn model = BuiltIn::load(arguments.run);
-  const DataKind& kind = kind_of(model);
-  const data::Source<data::Examples> source = kind.read_scored(arguments, model);
-  const EvaluationOptions options = scoring_options(model, devices, hardware.wait());
-  const Evaluation result = evaluate(model.network, &loss_of, source, options);
-  Figures figures = kind.scores(model, source, result, options);
-  figures.emplace(figures.begin(), model.spec.reads_text() ? model.token_noun() + "s" : "examples",
-                  std::to_string(std::llround(result.count)));
-  print_figures(figures, arguments.json);
+  const ModelSet models = load_models(ModelFolders(arguments.models));
+  const serve::EnsembleOptions options = ensemble_options(arguments.models, devices, hardware.wait());
+  const BuiltIn& first = models.front().model;
+  if (is_alone(models, arguments.models))
+    return eval_alone(arguments, first, scoring_options(first, devices, hardware.wait()));
+
+  Predictor predictor(models, options);
+  BuiltIn reader = predictor.front();
+  if (std::ranges::any_of(
+          models, [&](const NamedModel& member) { return holdout_in(member.model) != holdout_in(first); })) {
+    reader.of_data.erase(kHoldoutKey);
+    print_log(
+        "warning: the members held out different examples, so all are scored, also any that they were "
+        "trained "
+        "on. Score other data, or train them with one --val-seed.");
+  }
+  const Source source = kind_of(reader).read_scored(arguments, reader);
+  std::vector<Scorer> scorers(models.size() + 1, Scorer(predictor.signature(), source.size));
+  predictor.for_each_batch(source, [&](const data::Examples& batch, const serve::Prediction& prediction) {
+    for (std::size_t i = 0; i < models.size(); ++i) {
+      if (prediction.members[i].defined()) scorers[i].add(batch, prediction.members[i]);
+    }
+    scorers.back().add(batch, prediction.outputs);
+  });
+  predictor.report_missing();
+  print_side_by_side(models, scorers, arguments.json);
 }
 
 void predict(const PredictArguments& arguments, const Hardware& hardware) {
   const std::vector<Device> devices = hardware.start();
-  const BuiltIn model = BuiltIn::load(arguments.run);
-  kind_of(model).predict(arguments, model, scoring_options(model, devices, hardware.wait()));
+  Predictor predictor(load_models(ModelFolders(arguments.models)),
+                      ensemble_options(arguments.models, devices, hardware.wait()));
+  kind_of(predictor.front()).predict(arguments, predictor.front(), predictor);
+  predictor.report_missing();
 }
 
 void generate(const GenerateArguments& arguments, const Hardware& hardware) {
-  std::ignore = hardware.start();
-  const BuiltIn model = BuiltIn::load(arguments.run);
+  const std::vector<Device> devices = hardware.start();
+  const BuiltIn model = BuiltIn::load(ModelFolders({.folders = {arguments.run}}).runs.front());
   if (!model.vocabulary)
     refuse("{} is no model of text. Use `shoal predict`, or train a gpt or an lstm.", arguments.run);
-  const data::Vocabulary& vocabulary = *model.vocabulary;
-  const std::optional<std::int32_t> end = vocabulary.end_of_text();
-  // The first character by code point is the line end or the space, where the text has one.
-  const std::vector<std::int32_t> prompt = arguments.prompt.empty()
-                                               ? std::vector{end.value_or(0)}
-                                               : vocabulary.encode(arguments.prompt, "--prompt");
-  models::Generator generator(model.network, prompt, arguments.sampling);
-  print_result(arguments.prompt);
-  std::vector<std::int32_t> unprinted;
-  for (std::int64_t i = 0; i < arguments.length; ++i) {
-    const std::int32_t token = generator.next();
-    if (token == end) break;
-    unprinted.push_back(token);
-    // A token may end within a character.
-    if (const std::string text = vocabulary.decode(unprinted); !text.ends_with("\uFFFD")) {
-      print_result(text);
-      unprinted.clear();
-    }
-  }
-  print_result(vocabulary.decode(unprinted) + '\n');
+  // The prompt is printed only once it is known to be good.
+  std::string unprinted = arguments.text.prompt;
+  models::continue_text(
+      {model.spec, model.network, *model.vocabulary}, arguments.text,
+      [&](const std::string& part) { print_result(std::exchange(unprinted, "") + part); }, devices);
+  print_result("\n");
 }
 
 void export_model(const std::string& run, const std::string& out) {

@@ -28,6 +28,19 @@ constexpr const char* kExample = R"(Example:
 
 `shoal COMMAND --help` lists a command's flags.)";
 
+constexpr const char* kSweepExample = R"(Example of FILE:
+  model = "mlp"
+  data = "/usr/share/datasets/fashion-mnist"
+
+  [sweep]
+  trials = 12     # Drawn at random; leave it out for the whole grid.
+  rungs = 3       # Successive halving.
+
+  [space]
+  lr = { log = [1e-4, 1e-2] }
+  dropout = { linear = [0.0, 0.3] }
+  hidden = [[256], [512, 256]])";
+
 constexpr const char* kDeviceMemoryHelp = "The most that each device may hold, such as 4GiB";
 constexpr const char* kModelHelp = "The run folder, or one with Hugging Face's GPT-2";
 constexpr const char* kMinWorkersHelp = "End the job when fewer workers are left (default: 1)";
@@ -75,6 +88,35 @@ void add_spelling(CLI::App& command, TableSpelling& spelling) {
   });
 }
 
+void add_models(CLI::App& command, ModelArguments& models, const char* name) {
+  command.add_option(name, models.folders, "A run or a sweep. Several make an ensemble")
+      ->type_name("")
+      ->required();
+  const char* group = "Ensembles";
+  add(command, "--best", "K", models.best, "Take the K best trials of a sweep (default: 1)", 1)->group(group);
+  add(command, "--combine", "mean|vote", models.combine,
+      "How the members' answers become one (default: mean)")
+      ->group(group);
+  command
+      .add_flag("--between-graph", models.between_graph,
+                "Give each member a process, and answer without one that is dead or slow")
+      ->group(group);
+  add_text(command, "--member-timeout", "SECONDS", "How long to wait for a slow member (default: 1)",
+           [&models](const std::string& text) {
+             parse({text, "--member-timeout"}, models.member_timeout.emplace());
+           })
+      ->group(group);
+  add(command, "--cluster", "FILE", models.cluster, "Compute on its job \"worker\"; see shoal server")
+      ->group(group);
+}
+
+const char* timeout_help(const std::string& command) {
+  if (command == "server") return "How long another task may be silent, or take to start (default: 30)";
+  if (command == "serve") return "How long a request may take, and a connection be idle (default: 60)";
+  if (command == "sweep") return "How long another process that holds a trial may be silent (default: 60)";
+  return "The longest wait for a device (default: 1800), or in a job for a heartbeat (30)";
+}
+
 bool changes_step_time(std::string_view setting) {
   constexpr std::array kSettings{"batch",   "shards", "dtype",  "remat",    "compress",  "bucket-bytes",
                                  "balance", "hidden", "layers", "heads",    "width",     "context",
@@ -90,14 +132,17 @@ class CommandLine {
     app_.require_subcommand(0, 1);
     add_command("devices", "List the devices", [this] { list_devices(hardware_); });
     add_train();
+    add_sweep();
     add_eval();
     add_predict();
     add_generate();
+    add_serve();
     add_bench();
     add_server();
     for (CLI::App* command : app_.get_subcommands({})) add_hardware(*command);
     add_launch();
     add_plan();
+    add_report();
     add_export();
     app_.footer(kExample);
   }
@@ -143,11 +188,7 @@ class CommandLine {
     if (command.get_name() == "devices") return;
     add(command, "--device-memory", "SIZE", hardware_.device_memory, kDeviceMemoryHelp)->group(group);
     if (command.get_name() == "generate") return;
-    add(command, "--timeout", "SECONDS", hardware_.timeout_seconds,
-        command.get_name() == "server"
-            ? "How long another task may be silent, or take to start (default: 30)"
-            : "The longest wait for a device (default: 1800), or in a job for a heartbeat (30)",
-        1)
+    add(command, "--timeout", "SECONDS", hardware_.timeout_seconds, timeout_help(command.get_name()), 1)
         ->group(group);
     if (command.get_name() != "train") return;
     add(command, "--min-workers", "N", hardware_.min_workers, kMinWorkersHelp, 1)->group(group);
@@ -164,10 +205,48 @@ class CommandLine {
     add_settings(command, train_.settings, [](std::string_view /*name*/) { return true; });
   }
 
-  void add_eval() {
+  void add_sweep() {
+    CLI::App& command = add_command("sweep", "Try many settings, one training on each device",
+                                    [this] { signal_ = run_sweep(sweep_, hardware_); });
+    add(command, "FILE", "", sweep_.file, "TOML: the settings of train, then [sweep] and [space]")
+        ->required();
+    add(command, "--out", "DIR", sweep_.out, "The sweep's folder (default: runs/ and the file's name)");
+    command.add_flag("--resume")
+        ->description("As without it: a sweep always goes on from what its folder holds");
+    command.footer(kSweepExample);
+  }
+
+  void add_serve() {
     CLI::App& command =
-        add_command("eval", "Measure a run's loss and accuracy", [this] { eval(eval_, hardware_); });
-    add(command, "DIR,--init", "", eval_.run, kModelHelp)->required();
+        add_command("serve", "Serve a model or an ensemble, with TensorFlow Serving's REST API",
+                    [this] { serve_model(serve_, hardware_); });
+    add_models(command, serve_.models, "DIR");
+    add(command, "--name", "NAME", serve_.name, "As in /v1/models/NAME (default: model)");
+    add(command, "--port", "P", serve_.port, "0 takes a free one (default: 8501)");
+    add(command, "--host", "ADDRESS", serve_.host, "Where to listen (default: 127.0.0.1)");
+    add_text(command, "--token", "SECRET", "Require this bearer token (default: SHOAL_SERVE_TOKEN, or none)",
+             [this](const std::string& text) { serve_.token = text; });
+    add(command, "--max-batch", "N", serve_.max_batch, "The most rows in one forward pass (default: 64)", 1);
+    add(command, "--max-queue", "N", serve_.max_queue,
+        "The most requests that wait; more get 503 (default: 1024)", 1);
+    add(command, "--max-body", "SIZE", serve_.max_body, "A larger request gets 413 (default: 8MiB)");
+    command.footer(
+        "Example:\n  shoal serve runs/mlp --name mlp --port 8501\n  curl "
+        "localhost:8501/v1/models/mlp/metadata");
+  }
+
+  void add_report() {
+    CLI::App& command = add_command("report", "Write one HTML page on runs or a sweep",
+                                    [this] { write_report(reported_, report_file_); });
+    command.add_option("DIR", reported_, "Runs, sweeps, or folders of those")->type_name("")->required();
+    add(command, "--out", "FILE", report_file_,
+        "Where to write it (default: report.html in the only DIR, or else here)");
+  }
+
+  void add_eval() {
+    CLI::App& command = add_command("eval", "Measure the loss and accuracy of a model or an ensemble",
+                                    [this] { eval(eval_, hardware_); });
+    add_models(command, eval_.models, "DIR,--init");
     add(command, "--data", "PATH", eval_.data, "As for train; the part that validates is scored")->required();
     add_spelling(command, eval_.spelling);
     command.add_flag("--whole", eval_.whole, "Score all of the data, not only the part that validates");
@@ -177,7 +256,7 @@ class CommandLine {
   void add_predict() {
     CLI::App& command = add_command("predict", "Predict for each row or image, as CSV",
                                     [this] { predict(predict_, hardware_); });
-    add(command, "DIR", "", predict_.run, "The run folder")->required();
+    add_models(command, predict_.models, "DIR");
     add(command, "--data", "FILE", predict_.data, "Tables, images, or an IDX or NumPy file")->required();
     add(command, "--id", "COLUMN", predict_.id, "Copy this column of a table into the predictions");
     add_spelling(command, predict_.spelling);
@@ -187,12 +266,12 @@ class CommandLine {
     CLI::App& command =
         add_command("generate", "Continue a text", [this] { generate(generate_, hardware_); });
     add(command, "DIR,--init", "", generate_.run, kModelHelp)->required();
-    add(command, "--prompt", "TEXT", generate_.prompt, "How the text starts");
-    add(command, "--length", "N", generate_.length, "The most tokens to add (default: 500)");
-    add(command, "--temperature", "T", generate_.sampling.temperature,
+    add(command, "--prompt", "TEXT", generate_.text.prompt, "How the text starts");
+    add(command, "--length", "N", generate_.text.length, "The most tokens to add (default: 500)");
+    add(command, "--temperature", "T", generate_.text.sampling.temperature,
         "Lower is tamer; 0 takes the likeliest (default: 1)");
-    add(command, "--top-k", "K", generate_.sampling.top_k, "Draw among the K likeliest tokens only");
-    add(command, "--seed", "S", generate_.sampling.seed, "Another seed gives another text");
+    add(command, "--top-k", "K", generate_.text.sampling.top_k, "Draw among the K likeliest tokens only");
+    add(command, "--seed", "S", generate_.text.sampling.seed, "Another seed gives another text");
   }
 
   void add_bench() {
@@ -212,7 +291,8 @@ class CommandLine {
     CLI::App& command = add_command("plan", "Predict memory and speed for each layout, with no data",
                                     [this] { plan(plan_); });
     add(command, "MODEL", "", plan_.model, "As for train")->required();
-    add(command, "--devices", "N", plan_.devices, "Over all hosts (default: one per core here)", 1);
+    add(command, "--devices", "N", plan_.devices,
+        "Over all hosts (default: those of --mesh, or one per core)", 1);
     add(command, "--device-memory", "SIZE", plan_.device_memory, kDeviceMemoryHelp);
     add(command, "--hosts", "H", plan_.hosts, "How many hosts share those devices (default: 1)", 1);
     add(command, "--bandwidth", "RATE", plan_.bandwidth, "Of each host's network (default: 10Gbit)");
@@ -243,7 +323,7 @@ class CommandLine {
     CLI::App& command =
         add_command("server", "Serve as one task of a cluster", [this] { server(server_, hardware_); });
     add(command, "--cluster", "FILE", server_.cluster,
-        R"(JSON, such as {"ps": ["host:2222"], "worker": ["host:2223"]})")
+        R"(A file of JSON, or that text: {"ps": ["host:2222"], "worker": ["host:2223"]})")
         ->required();
     add(command, "--job", "NAME", server_.job, "This task's job in that file")->required();
     add(command, "--task", "I", server_.task, "Its index there, from 0")->required();
@@ -264,7 +344,8 @@ class CommandLine {
         "Where the hosts meet (default: a free port on loopback)");
     add(command, "--nodes", "N", options.nodes,
         "Hosts that start the job; leave it out to join a running one", 1);
-    add(command, "--restarts", "N", options.restarts, "Start a worker that fails again, up to N times");
+    add(command, "--restarts", "N", options.restarts,
+        "Start a worker that fails again, up to N times; on a mesh, a killed one at least 3");
     add(command, "--min-workers", "N", launch_.min_workers, kMinWorkersHelp, 1);
     add(command, "--timeout", "SECONDS", launch_.timeout_seconds,
         "Drop a worker that sends no heartbeat for this long (default: 30)", 1);
@@ -279,6 +360,10 @@ class CommandLine {
                 "shoal"};
   Hardware hardware_;
   TrainArguments train_;
+  SweepArguments sweep_;
+  ServeArguments serve_;
+  std::vector<std::string> reported_;
+  std::string report_file_;
   EvalArguments eval_;
   PredictArguments predict_;
   GenerateArguments generate_;
@@ -290,7 +375,7 @@ class CommandLine {
   int signal_ = 0, status_ = 0;
 };
 
-int report(std::string_view message, int status) {
+int complain(std::string_view message, int status) {
   print_log(fmt::format("shoal: {}", message));
   return status;
 }
@@ -301,11 +386,11 @@ int run(int count, const char* const* words) {
   try {
     return CommandLine().run(count, words);
   } catch (const InvalidArgument& error) {
-    return report(error.what(), kBadUsage);
+    return complain(error.what(), kBadUsage);
   } catch (const std::bad_alloc&) {
-    return report("out of memory. Use a smaller --batch, model or data set.", kFailed);
+    return complain("out of memory. Use a smaller --batch, model or data set.", kFailed);
   } catch (const std::exception& error) {
-    return report(error.what(), kFailed);
+    return complain(error.what(), kFailed);
   }
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <sstream>
 #include <system_error>
 
 #include <fmt/core.h>
@@ -53,12 +54,26 @@ void print_result(std::string_view text) {
 void print_log(std::string_view line) { write_to(stderr, fmt::format("{}\n", line)); }
 
 void print_figures(const Figures& figures, bool json) {
+  if (json) return print_result(json_object(figures) + '\n');
   std::string text;
-  for (const auto& [name, value] : figures) {
-    text += json ? fmt::format("{}\"{}\": {}", text.empty() ? "" : ", ", name, value)
-                 : fmt::format("{}: {}\n", name, value);
+  for (const auto& [name, value] : figures) text += fmt::format("{}: {}\n", name, value);
+  print_result(text);
+}
+
+std::string json_object(const Figures& figures) {
+  std::string text;
+  for (const auto& [name, value] : figures)
+    text += fmt::format("{}\"{}\": {}", text.empty() ? "" : ", ", name, value);
+  return '{' + text + '}';
+}
+
+std::string json_text(std::string_view text) {
+  std::string quoted = "\"";
+  for (const char letter : text) {
+    const bool is_special = letter == '"' || letter == '\\' || static_cast<unsigned char>(letter) < ' ';
+    quoted += is_special ? fmt::format("\\u{:04x}", static_cast<int>(letter)) : std::string(1, letter);
   }
-  print_result(json ? "{" + text + "}\n" : text);
+  return quoted + '"';
 }
 
 std::string figure(double value) { return std::isfinite(value) ? fmt::format("{:.6g}", value) : "null"; }
@@ -67,6 +82,46 @@ std::string count_of(std::int64_t count, std::string_view noun) {
   std::string digits = std::to_string(count);
   for (std::size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, 1, ',');
   return fmt::format("{} {}{}", digits, noun, count == 1 ? "" : "s");
+}
+
+std::string format_table(const TextTable& rows) {
+  std::vector<std::size_t> widths;
+  for (const auto& row : rows) {
+    widths.resize(std::max(widths.size(), row.size()));
+    for (std::size_t column = 0; column < row.size(); ++column)
+      widths[column] = std::max(widths[column], row[column].size());
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    std::string line = fmt::format("{:<{}}", row.front(), widths.front());
+    for (std::size_t column = 1; column < row.size(); ++column)
+      line += fmt::format("  {:>{}}", row[column], widths[column]);
+    text += line.erase(line.find_last_not_of(' ') + 1) + '\n';
+  }
+  return text;
+}
+
+LiveText::LiveText() : terminal_(stderr_is_terminal()) {}
+
+void LiveText::show(std::string text) {
+  const std::lock_guard lock(mutex_);
+  if (!terminal_) return;
+  text_ = std::move(text);
+  redraw("");
+}
+
+void LiveText::log(std::string_view line) {
+  const std::lock_guard lock(mutex_);
+  redraw(fmt::format("{}\n", line));
+}
+
+void LiveText::redraw(const std::string& before) {
+  std::string drawn = (lines_ > 0 ? fmt::format("\r\x1b[{}A\x1b[J", lines_) : "") + before;
+  lines_ = 0;
+  std::istringstream text(text_);
+  for (std::string line; std::getline(text, line); ++lines_)
+    drawn += fmt::format("{:.{}}\n", line, terminal_columns() - 1);
+  write_to(stderr, drawn);
 }
 
 Progress::Progress() : terminal_(stderr_is_terminal()) {}

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -20,11 +21,39 @@ void print_log(std::string_view line);
 using Figures = std::vector<std::pair<std::string, std::string>>;
 /// As one JSON object, or as a `name: value` line each.
 void print_figures(const Figures& figures, bool json);
+std::string json_object(const Figures& figures);
+std::string json_text(std::string_view text);
 /// A number as JSON text.
 std::string figure(double value);
 
 /// "1 thread", "60,000 images".
 std::string count_of(std::int64_t count, std::string_view noun);
+
+using TextTable = std::vector<std::vector<std::string>>;
+/// In columns, of which the first is aligned left and the others right.
+std::string format_table(const TextTable& rows);
+
+/// Lines on a terminal that are drawn over again. Anywhere else it shows nothing.
+class LiveText {
+ public:
+  LiveText();
+  LiveText(const LiveText&) = delete;
+  LiveText& operator=(const LiveText&) = delete;
+  ~LiveText() { show(""); }
+
+  // Both are safe on any thread.
+  void show(std::string text);
+  /// Prints a line that stays, above the others.
+  void log(std::string_view line);
+
+ private:
+  void redraw(const std::string& before);
+
+  const bool terminal_;
+  std::mutex mutex_;
+  std::string text_;
+  int lines_ = 0;
+};
 
 /// A bar on a terminal, and a line every few seconds anywhere else.
 class Progress {

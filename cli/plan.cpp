@@ -39,6 +39,7 @@ std::string command_for(const PlanArguments& arguments, const TrainSettings& set
                         const LayoutPlan& layout) {
   std::string line = fmt::format("shoal train {} --data PATH --out DIR --devices {} --mesh {}",
                                  arguments.model, arguments.devices / arguments.hosts, layout.mesh.sizes());
+  if (arguments.model == "gpt2" && arguments.outputs == 0) line += " --init GPT2_FOLDER";
   if (layout.mesh.zero != "none") line += " --zero " + layout.mesh.zero;
   line += fmt::format(" --batch {} --shards {}{}", settings.recipe.batch, layout.shards,
                       layout.remat ? " --remat" : "");
@@ -60,10 +61,9 @@ std::string name_of(const LayoutPlan& layout) {
 
 void print_table(const Plan& plan) {
   const auto or_dash = [](std::int64_t count) { return count > 0 ? std::to_string(count) : "-"; };
-  std::vector<std::vector<std::string>> rows{
-      {"", "", "", "", "", "", "", "", "", "largest", "sent", "", "", "saturated at", ""},
-      {"layout", "shards", "remat", "params", "grads", "optimizer", "activations", "total", "fits", "batch",
-       "per step", "step", "scaling", "all-reduce", "server"}};
+  TextTable rows{{"", "", "", "", "", "", "", "", "", "largest", "sent", "", "", "saturated at", ""},
+                 {"layout", "shards", "remat", "params", "grads", "optimizer", "activations", "total", "fits",
+                  "batch", "per step", "step", "scaling", "all-reduce", "server"}};
   for (const LayoutPlan& layout : plan.layouts) {
     rows.push_back({name_of(layout), std::to_string(layout.shards), layout.remat ? "yes" : "no",
                     rounded_size(layout.parameter_bytes), rounded_size(layout.gradient_bytes),
@@ -75,17 +75,7 @@ void print_table(const Plan& plan) {
                     fmt::format("{:.0f}%", 100 * layout.scaling), or_dash(layout.all_reduce_saturation),
                     or_dash(layout.server_saturation)});
   }
-  std::vector<std::size_t> widths(rows.front().size());
-  for (const auto& row : rows) {
-    for (std::size_t column = 0; column < row.size(); ++column)
-      widths[column] = std::max(widths[column], row[column].size());
-  }
-  for (const auto& row : rows) {
-    std::string line = fmt::format("{:<{}}", row[0], widths[0]);
-    for (std::size_t column = 1; column < row.size(); ++column)
-      line += fmt::format("  {:>{}}", row[column], widths[column]);
-    print_result(line.substr(0, line.find_last_not_of(' ') + 1) + '\n');
-  }
+  print_result(format_table(rows));
 }
 
 void print_json(const Plan& plan) {
@@ -113,14 +103,18 @@ void print_json(const Plan& plan) {
 
 }  // namespace
 
-void plan(const PlanArguments& arguments) {
+void plan(PlanArguments arguments) {
+  const TrainSettings settings = settings_without_data(arguments.model, arguments.settings);
+  if (arguments.devices == 0) arguments.devices = devices_of_mesh(settings.mesh);
+  if (arguments.devices == 0) arguments.devices = usable_cores() * arguments.hosts;
   if (arguments.devices % arguments.hosts != 0)
     refuse("{} devices do not divide among {} hosts. --devices counts those of all hosts.", arguments.devices,
            arguments.hosts);
   // A device here is what one would be in a run on this machine.
   configure_cpu({.devices = std::min(arguments.devices / arguments.hosts, usable_cores()),
                  .threads = arguments.threads});
-  const TrainSettings settings = settings_without_data(arguments.model, arguments.settings);
+  if (settings.compress != "none" || settings.dtype != "f32")
+    print_log("warning: the times and the bytes sent are those of f32 without compression.");
   BuiltIn model{settings.spec};
   if (arguments.model == "gpt2") model.spec.outputs = kGpt2Vocabulary;
   if (arguments.outputs > 0) model.spec.outputs = arguments.outputs;
@@ -148,6 +142,10 @@ void plan(const PlanArguments& arguments) {
   if (!best.fits) {
     refuse("no layout fits. The smallest is {}, with {} on a device. Give that much, or more devices.",
            name_of(best), rounded_size(best.total_bytes()));
+  }
+  if (settings.recipe.batch < arguments.devices) {
+    print_result(fmt::format("\nA batch of {} leaves replicas without an example. Try --batch {}.\n",
+                             settings.recipe.batch, arguments.devices * model.efficient_examples()));
   }
   print_result(fmt::format("\nThe fastest that fits{}:\n{}\n",
                            arguments.hosts > 1 ? ", to run on each host" : "",

@@ -1,6 +1,7 @@
 #include <csignal>
 
 #include "commands.h"
+#include "model_set.h"
 #include "output.h"
 #include "shoal/session.h"
 #include "shoal/trainer.h"
@@ -14,8 +15,9 @@ void server(const ServerArguments& arguments, const Hardware& hardware) {
   if (arguments.max_ops > 0) options.max_ops = arguments.max_ops;
   if (hardware.timeout_seconds > 0) options.timeout = distributed::Seconds(hardware.timeout_seconds);
   const StopSignals signals;
-  const flow::Server task(flow::ClusterSpec::load(arguments.cluster), arguments.job, arguments.task, options);
+  const flow::Server task(cluster_of(arguments.cluster), arguments.job, arguments.task, options);
   print_log(fmt::format("/job:{}/task:{} serves at {}.", arguments.job, arguments.task, task.target()));
+  print_result(task.target() + '\n');
   task.join(signals.token());
 }
 

@@ -1,18 +1,18 @@
 #include <algorithm>
 #include <csignal>
 #include <filesystem>
-#include <fstream>
 #include <optional>
 #include <utility>
 
 #include <fmt/format.h>
-#include <unistd.h>
 
 #include "built_in.h"
 #include "commands.h"
 #include "data_kind.h"
 #include "output.h"
 #include "profile.h"
+#include "run_setup.h"
+#include "scorer.h"
 #include "training.h"
 
 namespace shoal::cli {
@@ -74,26 +74,6 @@ void check_strategy_flags(const TrainArguments& arguments, const std::string& st
 /// One worker speaks for the job.
 bool speaks() { return process_index() == 0; }
 
-TrainSettings resolve(const Choices& choices, const std::optional<BuiltIn>& origin) {
-  const std::string name = choices.text("model");
-  if (name.empty()) refuse("MODEL is missing. Choose from {}.", fmt::join(models::preset_names(), ", "));
-  const models::Preset preset = models::preset(name);
-  TrainSettings defaults;
-  defaults.spec = origin ? origin->spec : preset.spec;
-  defaults.recipe = preset.recipe;
-  if (origin) defaults.recipe.learning_rate = preset.fine_tuning_rate;
-  if (defaults.spec.kind != preset.spec.kind) {
-    refuse("--init {} holds a {} model, not a {} one. Train that kind, or name another run.",
-           choices.text("init"), defaults.spec.kind, preset.spec.kind);
-  }
-  TrainSettings settings = choices.over(defaults);
-  if (settings.data.empty()) {
-    refuse("--data is missing. Pass {}.",
-           settings.spec.reads_text() ? "a UTF-8 text file" : "a table, a folder of images or an .npz file");
-  }
-  return settings;
-}
-
 /// A resumed run keeps its mesh unless other devices are asked for. The trainer knows its shards, and chooses
 /// anew for another mesh.
 void leave_saved_layout(const TrainArguments& arguments, std::int64_t devices, TrainSettings& settings) {
@@ -101,55 +81,6 @@ void leave_saved_layout(const TrainArguments& arguments, std::int64_t devices, T
   if (!arguments.settings.contains("shards") && has_stepped(arguments.out)) settings.shards = 0;
   if (arguments.settings.contains("mesh") || devices_of_mesh(settings.mesh) == devices) return;
   settings.mesh.clear();
-}
-
-/// The machine's memory, or the container's share of it.
-double memory_limit() {
-  const double physical =
-      static_cast<double>(::sysconf(_SC_PHYS_PAGES)) * static_cast<double>(::sysconf(_SC_PAGESIZE));
-  double quota = 0;
-  return std::ifstream("/sys/fs/cgroup/memory.max") >> quota ? std::min(physical, quota) : physical;
-}
-
-/// The system grants memory that it does not have, and then kills the process without a word.
-void check_memory(const models::Spec& spec, const TrainSettings& settings) {
-  const std::string& optimizer = settings.recipe.optimizer;
-  constexpr double kGibibyte = 1 << 30;
-  // The weights, one gradient and the optimizer's state. Activations come on top.
-  const int copies = optimizer == "sgd" ? 2 : optimizer.starts_with("adam") ? 4 : 3;
-  const std::int64_t parameters = models::parameter_count(spec);
-  const int sharers = splits_state(settings) || settings.mesh == "auto" ? process_count() : 1;
-  const double needed = static_cast<double>(parameters) * copies * sizeof(float) / sharers;
-  const double present = memory_limit();
-  if (present > 0 && needed > present) {
-    throw OutOfMemory(
-        fmt::format("out of memory: training {} needs at least {:.1f} GiB, and this machine has {:.1f} "
-                    "GiB. Choose smaller sizes, or see `shoal plan`.",
-                    count_of(parameters, "parameter"), needed / kGibibyte, present / kGibibyte));
-  }
-}
-
-void initialize(BuiltIn& model, const TrainSettings& settings, const std::optional<BuiltIn>& origin) {
-  check_memory(model.spec, settings);
-  model.initialize(settings.seed);
-  if (!origin) return;
-  BuiltIn expected{origin->spec, origin->vocabulary, {}, model.of_data};
-  expected.spec.dropout = model.spec.dropout;
-  // An lstm's weights do not depend on the length of its sequences.
-  if (model.spec.kind == "lstm") expected.spec.context = model.spec.context;
-  const Metadata sizes = model.metadata();
-  for (const auto& [key, value] : expected.metadata()) {
-    if (sizes.at(key) == value) continue;
-    refuse("--init {} has {} {}, but this run has {}. Leave the sizes out: they come with the weights.",
-           settings.init, key, value, sizes.at(key));
-  }
-  model.network = tree_unflatten(model.network, tree_leaves(origin->network));
-}
-
-std::string describe(const Evaluation& validation) {
-  if (!validation.metrics.contains("accuracy")) return fmt::format("loss {:.4f}", validation.loss);
-  return fmt::format("loss {:.4f}, accuracy {:.2f}%", validation.loss,
-                     100 * validation.metrics.at("accuracy"));
 }
 
 void announce(Progress& progress, const TrainSettings& settings, const std::string& data,
@@ -189,16 +120,12 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
   TrainSettings settings = resolve(choices, origin);
   check_optimizer_flags(arguments, settings.recipe.optimizer);
   check_strategy_flags(arguments, settings.strategy);
+  if (arguments.settings.contains("schedule") && settings.mesh.empty())
+    refuse("--schedule orders the passes of a pipeline. Leave it out, or pass --mesh pipe=N.");
   if (arguments.resume) leave_saved_layout(arguments, std::ssize(devices) * process_count(), settings);
-  BuiltIn model{settings.spec, origin ? origin->vocabulary : std::nullopt};
-  if (origin) model.of_data = origin->of_data;
-  // A trained gpt keeps all its positions, and may learn from shorter sequences.
-  if (origin && model.spec.kind == "gpt" && model.spec.context < origin->spec.context)
-    model.window = std::exchange(model.spec.context, origin->spec.context);
-  const DataKind& kind = kind_to_train(settings, model);
-  const TrainingData data = kind.read_training(settings, choices, model);
-  initialize(model, settings, origin);
-  origin.reset();
+  PreparedRun run = prepare_run(settings, choices, std::exchange(origin, std::nullopt));
+  BuiltIn& model = run.model;
+  const TrainingData& data = run.data;
 
   const StopSignals signals;
   Progress progress;
@@ -244,15 +171,16 @@ int train(const TrainArguments& arguments, const Hardware& hardware) {
     }
     if (profiler) report_profile(*profiler, fs::path(arguments.out) / "trace.json");
     model.network = trainer.model();
+    Figures scores = figures_of(validation);
+    // These take the whole model on one device.
+    if (!model.spec.reads_text() && hardware.device_memory.bytes == 0) {
+      const Scorer scorer =
+          score(model, data.validation, devices, {hardware.wait().timeout, signals.token()});
+      report::save_fit(arguments.out, scorer.fit());
+      std::ranges::copy(scorer.table_figures(), std::back_inserter(scores));
+    }
     Figures figures{{"steps", std::to_string(summary.steps)}};
-    const EvaluationOptions scoring =
-        scoring_options(model, devices, {hardware.wait().timeout, signals.token()});
-    // What a kind adds takes the whole model on one device.
-    const bool may_not_fit = hardware.device_memory.bytes > 0;
-    for (const auto& [name, value] : may_not_fit
-                                         ? kind.DataKind::scores(model, data.validation, validation, scoring)
-                                         : kind.scores(model, data.validation, validation, scoring))
-      figures.emplace_back("val_" + name, value);
+    for (const auto& [name, value] : scores) figures.emplace_back("val_" + name, value);
     print_figures(figures, /*json=*/false);
     return 0;
   } catch (const Cancelled& stop) {

@@ -27,20 +27,20 @@ Choices::Choices(const TrainArguments& arguments) {
   for (const auto& [name, text] : arguments.settings)
     flags[name] = {text, name == "model" ? "MODEL" : "--" + name};
   add(std::move(flags));
-  if (!arguments.config.empty()) add(read(arguments.config));
+  if (!arguments.config.empty()) add(layer_of(read_settings(arguments.config), arguments.config));
   const fs::path saved = fs::path(arguments.out) / "config.toml";
   if (!arguments.resume) return;
   if (std::error_code ignored; fs::exists(saved, ignored)) {
-    add(read(saved));
+    add(layer_of(read_settings(saved), saved));
   } else if (!chosen_.contains("model")) {
     refuse("{} holds no run to resume. Check the path, or give MODEL and --data to start one.",
            arguments.out);
   }
 }
 
-Choices::Layer Choices::read(const fs::path& file) {
+Choices::Layer Choices::layer_of(const Settings& settings, const fs::path& file) {
   Layer layer;
-  for (const auto& [key, value] : read_settings(file)) {
+  for (const auto& [key, value] : settings) {
     std::string name = key;
     std::ranges::replace(name, '_', '-');
     if (name == "out" || name == "resume" || name == "devices" || name == "threads" || name == "timeout" ||

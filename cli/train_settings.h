@@ -139,6 +139,8 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
 class Choices {
  public:
   explicit Choices(const TrainArguments& arguments);
+  /// As if `file` held them.
+  Choices(const Settings& settings, const std::filesystem::path& file) { add(layer_of(settings, file)); }
 
   /// Empty if it was not chosen.
   [[nodiscard]] std::string text(const std::string& name) const;
@@ -148,7 +150,7 @@ class Choices {
  private:
   using Layer = std::map<std::string, Written>;
 
-  static Layer read(const std::filesystem::path& file);
+  static Layer layer_of(const Settings& settings, const std::filesystem::path& file);
   /// Fills in what is not chosen yet.
   void add(Layer layer);
 

@@ -31,19 +31,21 @@ std::vector<std::string> frozen_paths(const std::string& list, std::int64_t laye
   std::vector<std::string> paths;
   for (const std::string& entry : split_list(list)) {
     const std::string path = entry.starts_with("model.") ? entry : "model." + entry;
-    const std::size_t dot = path.rfind('.') + 1;
-    const std::size_t dash = path.find('-', dot);
+    const std::size_t dash = path.find('-');
     if (dash == std::string::npos) {
       paths.push_back(path);
       continue;
     }
+    const std::size_t dot = path.rfind('.', dash) + 1;
+    const std::size_t end = std::min(path.find('.', dash), path.size());
     std::int64_t first = 0;
     std::int64_t last = 0;
     parse({path.substr(dot, dash - dot), "--frozen"}, first);
-    parse({path.substr(dash + 1), "--frozen"}, last);
+    parse({path.substr(dash + 1, end - dash - 1), "--frozen"}, last);
     if (first > last || last >= layers)
       refuse("--frozen: {} is no range of layers. Use numbers from 0 to {}, in order.", entry, layers - 1);
-    for (; first <= last; ++first) paths.push_back(path.substr(0, dot) + std::to_string(first));
+    for (; first <= last; ++first)
+      paths.push_back(path.substr(0, dot) + std::to_string(first) + path.substr(end));
   }
   return paths;
 }

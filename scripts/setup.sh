@@ -7,13 +7,13 @@ case "${1:-}" in
     packages=(g++ make cmake ninja-build ccache libdnnl-dev libhwy-dev libfmt-dev nlohmann-json3-dev
       libtomlplusplus-dev libcli11-dev libutfcpp-dev zlib1g-dev libgtest-dev libgmock-dev
       pkgconf libisal-dev libprotozero-dev libzip-dev libpng-dev libturbojpeg0-dev libstb-dev libutf8proc-dev
-      libpcre2-dev libgloo-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc)
+      libpcre2-dev libboost-dev libgloo-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc)
     ;;
   test) packages=(openmpi-bin iproute2 openssl) ;;
   demo) packages=(dataset-fashion-mnist) ;;
   lint) packages=(clang-format-19 clang-tidy-22 clang-tools-22 libomp-22-dev shellcheck python3-venv) ;;
   fuzz) packages=(clang-22 libclang-rt-22-dev libomp-22-dev) ;;
-  bench) packages=(python3-venv python3-dev iproute2) ;;
+  bench) packages=(python3-venv python3-dev iproute2 wrk) ;;
   *)
     echo "usage: setup.sh build|test|demo|lint|fuzz|bench" >&2
     exit 2

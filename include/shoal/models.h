@@ -185,9 +185,9 @@ struct SamplingOptions {
 /// than its context, it reads the last `context` tokens anew for each one.
 class Generator {
  public:
-  /// `network` is a gpt or an lstm, and `prompt` has at least one token.
+  /// `network` is a gpt or an lstm, and `prompt` has at least one token. No `devices` means all.
   Generator(const Network& network, const std::vector<std::int32_t>& prompt,
-            const SamplingOptions& options = {});
+            const SamplingOptions& options = {}, const std::vector<Device>& devices = {});
   Generator(Generator&& other) noexcept;
   Generator& operator=(Generator&& other) noexcept;
   ~Generator();

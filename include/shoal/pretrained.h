@@ -1,8 +1,12 @@
 #pragma once
 
-// GPT-2 in the folders of Hugging Face's `transformers`.
+// Language models with their vocabularies, and GPT-2 in the folders of Hugging Face's `transformers`.
 
+#include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <string>
+#include <vector>
 
 #include "shoal/data.h"
 #include "shoal/models.h"
@@ -14,6 +18,19 @@ struct LanguageModel {
   Network network;
   data::Vocabulary vocabulary;
 };
+
+struct TextRequest {
+  std::string prompt{};
+  /// The most tokens to add.
+  std::int64_t length = 500;
+  SamplingOptions sampling{};
+};
+
+/// Continues the prompt, up to an end of text. After each token and at the end, `take` gets the characters
+/// that have become whole, and may throw to stop. Returns how many tokens were added. No `devices` means all.
+std::int64_t continue_text(const LanguageModel& model, const TextRequest& request,
+                           const std::function<void(const std::string&)>& take,
+                           const std::vector<Device>& devices = {});
 
 /// Reads config.json, model.safetensors and the tokenizer. The weights are deferred, and become f32. Throws,
 /// naming it, for a tensor that is missing, misshapen or unknown, and for a setting that Gpt does not have.

@@ -49,7 +49,10 @@ class Preparation {
   static Preparation from_json(std::string_view text);
   [[nodiscard]] std::string to_json() const;
 
-  /// The columns that features come from, in lower case.
+  /// Gives the features of each of `parts`, side by side, and has the target of the first.
+  static Preparation join(const std::vector<Preparation>& parts);
+
+  /// The columns that features come from, in lower case and sorted.
   [[nodiscard]] std::vector<std::string> columns() const;
   [[nodiscard]] bool predicts(std::string_view column) const;
   [[nodiscard]] std::int64_t feature_count() const;
@@ -117,5 +120,8 @@ std::vector<std::string> read_features(const std::string& files, const Preparati
                                        std::int64_t batch,
                                        const std::function<void(const FeatureRows&)>& take,
                                        const std::string& id = {}, const TableFormat& format = {});
+
+/// Users' text as a CSV cell that a spreadsheet shows as it is, and never runs as a formula.
+std::string csv_cell(std::string_view text);
 
 }  // namespace shoal::data

@@ -54,6 +54,8 @@ struct TrainerOptions {
   /// How long `fit` trains: set one of the two. With neither it is one epoch.
   std::int64_t steps = 0;
   std::int64_t epochs = 0;
+  /// When positive, `fit` ends after this step at the latest, and a resume goes on as if it had not.
+  std::int64_t stop_after = 0;
   /// Decides the order of the examples and the random numbers of training passes.
   std::uint64_t seed = 0;
   /// Paths of the parts that never change: "encoder" covers "encoder.0.weight".
@@ -124,6 +126,12 @@ struct ParameterServerSummary {
   std::int64_t lost_updates = 0;
 };
 
+/// A worker's training steps, split into reading examples, waiting for others, and the rest.
+struct WorkerTimes {
+  int rank = 0;
+  double input_seconds = 0, waiting_seconds = 0, compute_seconds = 0;
+};
+
 struct TrainingSummary {
   std::int64_t steps = 0;
   std::int64_t examples = 0;
@@ -140,8 +148,10 @@ struct TrainingSummary {
   std::int64_t recoveries = 0;
   /// Between all workers.
   std::int64_t bytes_sent = 0;
-  /// This worker's training steps, split into reading examples, waiting for others, and the rest.
+  /// This worker's; see WorkerTimes.
   double input_seconds = 0, waiting_seconds = 0, compute_seconds = 0;
+  /// Of each that was there at the end.
+  std::vector<WorkerTimes> worker_times{};
 
   std::optional<ParameterServerSummary> servers{};
 };

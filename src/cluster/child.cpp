@@ -103,7 +103,7 @@ Child::Child(const Options& options) {
     ::dup2(pipes[0].write.get(), STDOUT_FILENO);
     ::dup2(pipes[1].write.get(), STDERR_FILENO);
   });
-  streams_[0] = {std::move(pipes[0].read), STDOUT_FILENO, "", ""};
+  streams_[0] = {std::move(pipes[0].read), STDOUT_FILENO, "", "", options.take_output};
   streams_[1] = {std::move(pipes[1].read), STDERR_FILENO, options.prefix, ""};
   for (const int pipe : this->pipes()) ::fcntl(pipe, F_SETFL, O_NONBLOCK);
 }
@@ -160,7 +160,7 @@ void Child::Stream::write_lines(bool all) {
     begin = end;
   }
   unfinished.erase(0, whole);
-  write_all(target, text);
+  take ? take(text) : write_all(target, text);
 }
 
 OrphanGuard::OrphanGuard() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -23,6 +24,8 @@ class Child {
     std::vector<int> cores{};
     /// Goes before each line of its stderr.
     std::string prefix{};
+    /// Gets the whole lines of its stdout, in place of this process's.
+    std::function<void(std::string_view lines)> take_output{};
   };
 
   /// Throws if the program cannot be started.
@@ -48,6 +51,7 @@ class Child {
     int target = -1;
     std::string prefix;
     std::string unfinished;
+    std::function<void(std::string_view)> take{};
 
     /// False once there is nothing more to read for now.
     bool relay();

@@ -8,6 +8,7 @@
 
 #include "base/environment.h"
 #include "base/fail.h"
+#include "base/secret.h"
 #include "data/file.h"
 
 namespace shoal::detail {
@@ -87,11 +88,7 @@ std::unique_ptr<grpc::Server> start_server(grpc::Service& service, NetworkAddres
 bool has_token(const grpc::ServerContextBase& call, const distributed::Security& security) {
   const auto found = call.client_metadata().find(kTokenKey);
   const grpc::string_ref given = found == call.client_metadata().end() ? "" : found->second;
-  if (given.size() != security.token.size()) return false;
-  // The time that this takes says nothing about where they differ.
-  unsigned difference = 0;
-  for (std::size_t i = 0; i < given.size(); ++i) difference |= given.data()[i] ^ security.token[i];
-  return difference == 0;
+  return same_secret({given.data(), given.size()}, security.token);
 }
 
 std::shared_ptr<grpc::Channel> open_channel(const NetworkAddress& address,

@@ -85,11 +85,12 @@ struct WindowStep {
 
 class GptDecoder final : public Generator::Decoder {
  public:
-  GptDecoder(const Gpt& gpt, const Tokens& prompt, const SamplingOptions& options)
+  GptDecoder(const Gpt& gpt, const Tokens& prompt, const SamplingOptions& options,
+             const std::vector<Device>& devices)
       : gpt_(gpt),
         context_(static_cast<std::size_t>(gpt.positions.table.shape(0))),
-        cached_step_(jit(CachedStep{options}, {.donate_argnums = {1}})),
-        window_step_(jit(WindowStep{options})),
+        cached_step_(jit(CachedStep{options}, {.donate_argnums = {1}, .devices = devices})),
+        window_step_(jit(WindowStep{options}, {.devices = devices})),
         cache_(gpt.empty_cache(1)),
         text_(prompt) {}
 
@@ -141,8 +142,12 @@ struct LstmStep {
 /// Carries the state along, so a token costs one step however long the text is.
 class LstmDecoder final : public Generator::Decoder {
  public:
-  LstmDecoder(const LstmStack& lstm, const Tokens& prompt, const SamplingOptions& options)
-      : lstm_(lstm), state_(lstm.zero_state(1)), step_(jit(LstmStep{options})), unread_(prompt.back()) {
+  LstmDecoder(const LstmStack& lstm, const Tokens& prompt, const SamplingOptions& options,
+              const std::vector<Device>& devices)
+      : lstm_(lstm),
+        state_(lstm.zero_state(1)),
+        step_(jit(LstmStep{options}, {.devices = devices})),
+        unread_(prompt.back()) {
     for (std::size_t i = 0; i + 1 < prompt.size(); ++i) feed(prompt[i], 0);
   }
 
@@ -182,7 +187,7 @@ void check_prompt(const Tokens& prompt, const nn::Embedding& vocabulary) {
 }  // namespace
 
 Generator::Generator(const Network& network, const std::vector<std::int32_t>& prompt,
-                     const SamplingOptions& options) {
+                     const SamplingOptions& options, const std::vector<Device>& devices) {
   if (!(options.temperature >= 0 && std::isfinite(options.temperature))) {
     throw InvalidArgument(
         fmt::format("generate: the temperature is {}. Make it finite and at least 0.", options.temperature));
@@ -193,10 +198,10 @@ Generator::Generator(const Network& network, const std::vector<std::int32_t>& pr
   }
   if (const auto* gpt = std::get_if<Gpt>(&network.model)) {
     check_prompt(prompt, gpt->tokens);
-    decoder_ = std::make_unique<GptDecoder>(*gpt, prompt, options);
+    decoder_ = std::make_unique<GptDecoder>(*gpt, prompt, options, devices);
   } else if (const auto* lstm = std::get_if<LstmStack>(&network.model)) {
     check_prompt(prompt, lstm->tokens);
-    decoder_ = std::make_unique<LstmDecoder>(*lstm, prompt, options);
+    decoder_ = std::make_unique<LstmDecoder>(*lstm, prompt, options, devices);
   } else {
     throw InvalidArgument("generate: this model predicts classes, not text. Use a gpt or an lstm.");
   }

@@ -58,7 +58,8 @@ std::string foreign_name(std::string path) {
   return path;
 }
 
-Spec read_config(const fs::path& file) {
+/// With the token that ends a text, or null.
+std::pair<Spec, Json> read_config(const fs::path& file) {
   const std::string name = file.string();
   Json config = detail::parse_object(detail::read_text(file), name, "Download it again.");
   const auto shown = [&](const std::string& key) { return config[key].dump().substr(0, 100); };
@@ -78,13 +79,30 @@ Spec read_config(const fs::path& file) {
       fail("{}: {} is {}. Make it the model's size.", name, key, shown(key));
     spec.*size = config[key];
   }
+  if (!config["n_inner"].is_null() && config["n_inner"] != 4 * spec.width)
+    fail("{}: n_inner is {}, and Shoal's GPT-2 has only 4 times n_embd. Use a model with that.", name,
+         shown("n_inner"));
   validate(spec);
-  return spec;
+  return {spec, config["eos_token_id"]};
 }
 
-/// Older files hold each block's causal mask, and some a copy of the tied output layer.
-bool is_redundant(std::string_view name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") || name == "lm_head.weight";
+/// Older files hold each block's causal mask.
+bool is_mask(std::string_view name) {
+  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias");
+}
+
+/// A row at a time, so that neither is made whole.
+bool are_same_matrix(const Array& one, const Array& other) {
+  if (one.ndim() != 2 || one.shape() != other.shape() || one.dtype() != other.dtype()) return false;
+  std::vector<std::byte> row(one.shape(1) * size_of(one.dtype()));
+  std::vector<std::byte> other_row(row.size());
+  for (std::int64_t first = 0; first < one.size(); first += one.shape(1)) {
+    const std::array run{ElementRun{first, one.shape(1)}};
+    detail::read_elements(one, run, row);
+    detail::read_elements(other, run, other_row);
+    if (row != other_row) return false;
+  }
+  return true;
 }
 
 /// It converts only what is read.
@@ -110,6 +128,13 @@ Network read_network(const fs::path& file, const Spec& spec) {
     fail("{} has {} tensors, too few for the {} layers in {}. Use the files of one model.", file.string(),
          stored.size(), spec.layers, kConfig);
   }
+  if (const auto head = stored.extract("lm_head.weight");
+      head && stored.contains("wte.weight") && !are_same_matrix(head.mapped(), stored["wte.weight"])) {
+    fail(
+        "{}: the tensor \"lm_head.weight\" differs from \"wte.weight\", and Shoal's GPT-2 ties the two. Use "
+        "a model with tied embeddings.",
+        file.string());
+  }
   const Network like = defer([&] { return Network::init(random::key(0), spec); });
   Arrays leaves = tree_leaves(like);
   const std::vector<std::string> paths = tree_paths(like);
@@ -127,7 +152,7 @@ Network read_network(const fs::path& file, const Spec& spec) {
     leaves[i] = deferred_f32(x);
   }
   for (const auto& [name, x] : stored) {
-    if (!is_redundant(name))
+    if (!is_mask(name))
       fail("{} has the tensor \"{}\", which is no part of the model in {}. Use the files of one model.",
            file.string(), name, kConfig);
   }
@@ -137,11 +162,19 @@ Network read_network(const fs::path& file, const Spec& spec) {
 }  // namespace
 
 LanguageModel load_gpt2(const fs::path& folder) {
-  const Spec spec = read_config(folder / kConfig);
+  const auto [spec, end_of_text] = read_config(folder / kConfig);
   LanguageModel model{spec, read_network(folder / kWeights, spec), data::Vocabulary::read(folder)};
   if (model.vocabulary.size() != spec.outputs) {
     fail("{}: the tokenizer has {} tokens, but vocab_size is {}. Use the files of one model.",
          folder.string(), model.vocabulary.size(), spec.outputs);
+  }
+  // `transformers` writes GPT-2's own number into the config of any smaller vocabulary too.
+  if (end_of_text.is_number_unsigned() && end_of_text < spec.outputs &&
+      model.vocabulary.end_of_text() != end_of_text.get<std::int32_t>()) {
+    fail(
+        "{}: eos_token_id is {}, and Shoal ends a text only at <|endoftext|>. Make it that token's number, "
+        "or null.",
+        (folder / kConfig).string(), end_of_text.dump());
   }
   return model;
 }

@@ -20,6 +20,8 @@ using namespace parallel;
 constexpr double kThreadSeconds = 2e-6, kRoundSeconds = 60e-6;
 /// The part of a shard's time in which its gradients come out, and can travel.
 constexpr double kBackwardShare = 2.0 / 3;
+/// Devices without a shard lend their threads. No greater gain from that has been measured.
+constexpr std::int64_t kMostGainFromLenders = 2;
 
 std::int64_t bytes_of(const Types& types) {
   std::size_t bytes = 0;
@@ -220,8 +222,8 @@ void forecast_replicas(const Learner& learner, const Scenario& scenario, LayoutP
 
   const Meter meter(scenario, {}, {});
   const auto bytes = static_cast<double>(gradients);
-  // Devices without a shard lend their threads.
-  const double shard_seconds = meter(pass).seconds / static_cast<double>(devices / lanes);
+  const std::int64_t gain = std::min(devices / lanes, kMostGainFromLenders);
+  const double shard_seconds = meter(pass).seconds / static_cast<double>(gain);
   const double sums = 3 * bytes * static_cast<double>(in_lane - 1) +
                       (lanes > 1 || hosts > 1 ? bytes * static_cast<double>(lanes + 1) / devices : 0);
   const double computing = static_cast<double>(in_lane) * shard_seconds + sums / scenario.rates.memory_bytes +

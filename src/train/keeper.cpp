@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/fail.h"
+#include "shoal/processes.h"
 #include "train/options.h"
 
 namespace shoal::detail {
@@ -62,10 +63,14 @@ void Keeper::mark_unfinished() {
 void Keeper::record(const RunState& state, bool is_last) {
   const std::optional<StepReport>& report = state.report();
   if (!report || (report->step % options_.log_every != 0 && !is_last && !report->validation)) return;
-  if (writes()) return folder_->record(*report);
+  if (writes()) return folder_->record(*report, is_last);
   unwritten_.push_back(*report);
   if (std::ssize(unwritten_) > std::max(options_.servers.snapshot_every, options_.local.steps))
     unwritten_.pop_front();
+}
+
+void Keeper::record_group(const RunState& state, std::int64_t recoveries) {
+  if (writes()) folder_->record_group(state.step(), process_count(), recoveries);
 }
 
 void Keeper::save_checkpoint(const RunState& state) {

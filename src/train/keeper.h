@@ -39,6 +39,8 @@ class Keeper {
   void mark_unfinished();
   /// Writes the line of the last step, if it is due one.
   void record(const RunState& state, bool is_last);
+  /// Notes the size of a job's new group.
+  void record_group(const RunState& state, std::int64_t recoveries);
   /// Throws Diverged rather than save what is not finite.
   void save_checkpoint(const RunState& state);
   void save_results(NamedArrays weights, const TrainingSummary& summary);

@@ -68,6 +68,7 @@ TrainerOptions complete(TrainerOptions options, std::int64_t examples) {
   check_at_least(1, "batch", options.batch);
   check_at_least(0, "shards", options.shards);
   check_at_least(1, "min_shard_examples", options.min_shard_examples);
+  check_at_least(0, "stop_after", options.stop_after);
   check_at_least(0, "checkpoint_every", options.checkpoint_every);
   check_at_least(1, "log_every", options.log_every);
   check_at_least(0, "eval_every", options.eval_every);

@@ -138,7 +138,8 @@ std::vector<LayoutPlan> Planner::fit_all(int shards, const Machines& machines, s
 void Planner::refuse(const LayoutPlan& layout, const Machines& machines, std::int64_t memory) {
   std::string remedy = "a smaller model";
   if (const LayoutPlan free = fit(layout.mesh, 0, machines, memory); free.fits) {
-    remedy = fmt::format("{} shards{}", free.shards, free.remat ? " with remat" : "");
+    remedy = fmt::format("{} shards{}{}", free.shards, free.remat ? " with remat" : "",
+                         options_.resume ? ", in a new run, since a run keeps its shards" : "");
   } else {
     for (int growth = 1; growth <= kMostGrowth; growth *= 2) {
       const Machines more{machines.processes, machines.devices_each * growth};
@@ -149,11 +150,10 @@ void Planner::refuse(const LayoutPlan& layout, const Machines& machines, std::in
     }
   }
   fail(
-      "training on {} needs {} on a device, even with {} shard(s){}: {} of parameters, {} of gradients, {} "
-      "for the optimizer "
-      "and {} of activations. It has {} free. What would fit: that much more memory, or {}.",
-      describe(layout.mesh), format_bytes(layout.total_bytes()), layout.shards,
-      layout.remat ? " and remat" : "", format_bytes(layout.parameter_bytes),
+      "training on {} with {} shard(s){} needs {} on a device: {} of parameters, {} of gradients, {} for the "
+      "optimizer and {} of activations. It has {} free. What would fit: devices of that size, or {}.",
+      describe(layout.mesh), layout.shards, layout.remat ? " and remat" : "",
+      format_bytes(layout.total_bytes()), format_bytes(layout.parameter_bytes),
       format_bytes(layout.gradient_bytes), format_bytes(layout.optimizer_bytes),
       format_bytes(layout.activation_bytes), format_bytes(memory), remedy);
 }

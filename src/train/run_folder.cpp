@@ -16,11 +16,11 @@ namespace {
 namespace fs = std::filesystem;
 using Json = nlohmann::ordered_json;
 
-constexpr const char* kConfig = "config.toml";
 constexpr const char* kMetrics = "metrics.jsonl";
-constexpr const char* kSummary = "summary.json";
 constexpr const char* kModel = "model.safetensors";
 constexpr const char* kCheckpoints = "checkpoints";
+/// The speed of single steps is mostly noise.
+constexpr std::chrono::milliseconds kThroughputInterval{250};
 
 bool holds(const fs::path& folder, const char* name) {
   std::error_code ignored;
@@ -33,7 +33,8 @@ void remove_partial_files(const fs::path& folder) {
   for (const fs::path& place : {folder, folder / kCheckpoints}) {
     for (const fs::directory_entry& entry : fs::directory_iterator(place, ignored)) {
       const fs::path target = entry.path().stem().stem();
-      const bool ours = place != folder || target == kConfig || target == kSummary || target == kModel;
+      const bool ours = place != folder || target == kConfigFile || target == kSummaryFile ||
+                        target == kFitFile || target == kModel;
       if (ours && entry.path().extension() == kPartialExtension) fs::remove(entry.path(), ignored);
     }
   }
@@ -71,12 +72,17 @@ void add_validation(Json& object, const Evaluation& validation) {
   for (const auto& [name, value] : validation.metrics) object["val_" + name] = value;
 }
 
+void add_validation(Scalars& scalars, const Evaluation& validation) {
+  scalars[kValidationLossTag] = validation.loss;
+  for (const auto& [name, value] : validation.metrics) scalars["validation/" + name] = value;
+}
+
 }  // namespace
 
 RunFolder::RunFolder(fs::path path, bool resume)
-    : path_(std::move(path)), checkpoints_(path_ / kCheckpoints), finished_(holds(path_, kSummary)) {
+    : path_(std::move(path)), checkpoints_(path_ / kCheckpoints), finished_(holds(path_, kSummaryFile)) {
   if (resume || never_stepped()) return;
-  for (const char* name : {kModel, kCheckpoints, kMetrics, kSummary, kConfig}) {
+  for (const char* name : {kModel, kCheckpoints, kMetrics, kSummaryFile, kConfigFile}) {
     if (holds(path_, name)) {
       fail("{} already holds a run: it has {}. Continue it with --resume, or choose another folder.",
            path_.string(), name);
@@ -108,19 +114,29 @@ std::optional<Checkpoint> RunFolder::load_checkpoint(const Log& log) const {
 }
 
 void RunFolder::begin(std::int64_t step, const Settings& settings, const Log& log) {
-  if ((step > 0 || has_results()) && holds(path_, kConfig))
-    log_changes(read_settings(path_ / kConfig), settings, log);
+  if ((step > 0 || has_results()) && holds(path_, kConfigFile))
+    log_changes(read_settings(path_ / kConfigFile), settings, log);
   remove_partial_files(path_);
   checkpoints_.set_aside_after(step);
-  write_settings(path_ / kConfig, settings);
+  write_settings(path_ / kConfigFile, settings);
   File metrics = File::open_to_write(path_ / kMetrics);
   const auto [length, last] = lines_through(read_file(path_ / kMetrics), step);
   metrics.truncate(length);
   recorded_ = last;
   metrics_.emplace(std::move(metrics));
+  events_.emplace(path_, step);
 }
 
-void RunFolder::record(const StepReport& report) {
+Scalars RunFolder::measure_throughput(std::int64_t examples, std::chrono::duration<double> least) {
+  const auto now = std::chrono::steady_clock::now();
+  if (!paced_) paced_ = {now, examples};
+  const std::chrono::duration<double> elapsed = now - paced_->first;
+  if (elapsed < least || examples <= paced_->second) return {};
+  const std::int64_t before = std::exchange(*paced_, {now, examples}).second;
+  return {{kThroughputTag, static_cast<double>(examples - before) / elapsed.count()}};
+}
+
+void RunFolder::record(const StepReport& report, bool is_last) {
   if (report.step <= recorded_) return;
   recorded_ = report.step;
   Json line = {
@@ -128,6 +144,18 @@ void RunFolder::record(const StepReport& report) {
   if (report.validation) add_validation(line, *report.validation);
   // Unbuffered: a write costs microseconds, and whoever follows the file sees each step as it ends.
   metrics_.value().write(bytes_of(line.dump() + '\n'));
+  Scalars scalars =
+      measure_throughput(report.examples, is_last ? decltype(kThroughputInterval)() : kThroughputInterval);
+  scalars[kLossTag] = report.loss;
+  if (report.validation) {
+    add_validation(scalars, *report.validation);
+    validated_ = report.step;
+  }
+  events_.value().add(report.step, scalars);
+}
+
+void RunFolder::record_group(std::int64_t step, int workers, std::int64_t recoveries) {
+  events_.value().add(step, {{kWorkersTag, workers}, {kRecoveriesTag, recoveries}});
 }
 
 void RunFolder::save_checkpoint(const Checkpoint& checkpoint) {
@@ -156,19 +184,32 @@ void RunFolder::save_summary(const TrainingSummary& summary) {
   object["input_seconds"] = summary.input_seconds;
   object["compute_seconds"] = summary.compute_seconds;
   object["waiting_seconds"] = summary.waiting_seconds;
+  for (const WorkerTimes& times : summary.workers > 1 ? summary.worker_times : std::vector<WorkerTimes>()) {
+    object["worker_times"].push_back({{"rank", times.rank},
+                                      {"input_seconds", times.input_seconds},
+                                      {"compute_seconds", times.compute_seconds},
+                                      {"waiting_seconds", times.waiting_seconds}});
+  }
   if (summary.servers) {
     object["staleness"] = summary.servers->staleness;
     object["late_gradients"] = summary.servers->late_gradients;
     object["lost_updates"] = summary.servers->lost_updates;
   }
-  replace_file(path_ / kSummary, object.dump(2) + '\n');
+  // With early stopping, the figures may be those of an earlier step.
+  if (!finished_ && summary.validation && validated_ != summary.steps &&
+      summary.best_step.value_or(summary.steps) == summary.steps) {
+    Scalars scalars;
+    add_validation(scalars, *summary.validation);
+    events_.value().add(summary.steps, scalars);
+  }
+  replace_file(path_ / kSummaryFile, object.dump(2) + '\n');
   finished_ = true;
 }
 
 void RunFolder::mark_unfinished() {
   if (!std::exchange(finished_, false)) return;
   std::error_code ignored;
-  fs::remove(path_ / kSummary, ignored);
+  for (const char* name : {kSummaryFile, kFitFile}) fs::remove(path_ / name, ignored);
 }
 
 }  // namespace detail
@@ -179,7 +220,7 @@ Weights load_run(const std::filesystem::path& folder, const Log& log) {
                  error ? error.message() : "it is not a folder");
   }
   const bool has_model = detail::holds(folder, detail::kModel);
-  if (!has_model || !detail::holds(folder, detail::kSummary)) {
+  if (!has_model || !detail::holds(folder, detail::kSummaryFile)) {
     const Log warn = detail::log_or_default(log);
     if (auto checkpoint = detail::CheckpointStore(folder / detail::kCheckpoints).load(warn)) {
       warn(fmt::format("{} is unfinished; using its checkpoint of step {}.", folder.string(),

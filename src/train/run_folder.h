@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <optional>
@@ -7,8 +8,13 @@
 #include "data/file.h"
 #include "shoal/trainer.h"
 #include "train/checkpoint.h"
+#include "train/events.h"
 
 namespace shoal::detail {
+
+inline constexpr const char* kConfigFile = "config.toml";
+inline constexpr const char* kSummaryFile = "summary.json";
+inline constexpr const char* kFitFile = "fit.json";
 
 /// The folder of a run, for the holder of its FolderLock.
 class RunFolder {
@@ -29,7 +35,8 @@ class RunFolder {
   void begin(std::int64_t step, const Settings& settings, const Log& log);
 
   /// A step that has its line already gets no second one.
-  void record(const StepReport& report);
+  void record(const StepReport& report, bool is_last = false);
+  void record_group(std::int64_t step, int workers, std::int64_t recoveries);
   void save_checkpoint(const Checkpoint& checkpoint);
   /// Sets the checkpoint of `step` aside if there is an earlier one. Gives the step of the newest that is
   /// left.
@@ -41,12 +48,18 @@ class RunFolder {
 
  private:
   [[nodiscard]] bool has_results() const;
+  /// Since the last call that gave any. Nothing if that was under `least` ago.
+  Scalars measure_throughput(std::int64_t examples, std::chrono::duration<double> least);
 
   std::filesystem::path path_;
 
   CheckpointStore checkpoints_;
   std::optional<File> metrics_;
-  std::int64_t recorded_ = 0;
+  std::optional<EventWriter> events_;
+  /// When the run had seen that many examples.
+  std::optional<std::pair<std::chrono::steady_clock::time_point, std::int64_t>> paced_;
+  /// The last steps that were recorded, and recorded with a validation.
+  std::int64_t recorded_ = 0, validated_ = 0;
   bool finished_;
 };
 

@@ -6,36 +6,16 @@
 #include <sstream>
 
 #include <fmt/format.h>
-#include <toml++/toml.h>
 
 #include "base/fail.h"
 #include "base/text.h"
 #include "data/file.h"
+#include "train/toml.h"
 
 namespace shoal {
 namespace {
 
 namespace fs = std::filesystem;
-
-Setting to_setting(const toml::node& node, const fs::path& file, std::string_view key) {
-  if (const auto* value = node.as_boolean()) return value->get();
-  if (const auto* value = node.as_integer()) return value->get();
-  if (const auto* value = node.as_floating_point()) return value->get();
-  if (const auto* value = node.as_string()) return value->get();
-  if (!node.is_array()) {
-    detail::fail(
-        "{}:{}: \"{}\" is a table or a date. Write `key = value` lines of numbers, quoted text or lists, "
-        "with no [section].",
-        file.string(), node.source().begin.line, key);
-  }
-  std::vector<std::int64_t> numbers;
-  std::vector<std::string> texts;
-  for (const toml::node& element : *node.as_array()) {
-    if (const auto* number = element.as_integer()) numbers.push_back(number->get());
-    texts.push_back(to_string(to_setting(element, file, key)));
-  }
-  return numbers.size() == texts.size() ? Setting(numbers) : Setting(texts);
-}
 
 /// The library prints 17 digits, which turns 0.1 into 0.10000000000000001.
 std::string to_toml(double value) {
@@ -77,16 +57,39 @@ std::string to_string(const Setting& setting) {
       setting);
 }
 
+Setting detail::to_setting(const toml::node& node, const fs::path& file, std::string_view key) {
+  if (const auto* value = node.as_boolean()) return value->get();
+  if (const auto* value = node.as_integer()) return value->get();
+  if (const auto* value = node.as_floating_point()) return value->get();
+  if (const auto* value = node.as_string()) return value->get();
+  if (!node.is_array()) {
+    fail(
+        "{}:{}: \"{}\" is a table or a date. Write `key = value` lines of numbers, quoted text or lists, "
+        "with no [section].",
+        file.string(), node.source().begin.line, key);
+  }
+  std::vector<std::int64_t> numbers;
+  std::vector<std::string> texts;
+  for (const toml::node& element : *node.as_array()) {
+    if (const auto* number = element.as_integer()) numbers.push_back(number->get());
+    texts.push_back(to_string(to_setting(element, file, key)));
+  }
+  return numbers.size() == texts.size() ? Setting(numbers) : Setting(texts);
+}
+
+toml::table detail::read_toml(const fs::path& file) {
+  try {
+    return toml::parse(read_file(file));
+  } catch (const toml::parse_error& error) {
+    fail("{}:{}: {}. Write TOML in UTF-8: one `key = value` per line, with text in quotes.", file.string(),
+         error.source().begin.line, error.description());
+  }
+}
+
 Settings read_settings(const fs::path& file) {
   Settings settings;
-  try {
-    for (const auto& [key, node] : toml::parse(detail::read_file(file))) {
-      settings.emplace(key.str(), to_setting(node, file, key.str()));
-    }
-  } catch (const toml::parse_error& error) {
-    detail::fail("{}:{}: {}. Write TOML in UTF-8: one `key = value` per line, with text in quotes.",
-                 file.string(), error.source().begin.line, error.description());
-  }
+  for (const auto& [key, node] : detail::read_toml(file))
+    settings.emplace(key.str(), detail::to_setting(node, file, key.str()));
   return settings;
 }
 

@@ -8,6 +8,7 @@
 
 #include "base/fail.h"
 #include "base/numeric.h"
+#include "cluster/collectives.h"
 #include "cluster/job.h"
 #include "cluster/lockstep.h"
 #include "train/advisor.h"
@@ -26,6 +27,11 @@ constexpr unsigned kWishToSave = 2;
 /// For a cancelled worker to reach a checkpoint that needs the others.
 constexpr std::chrono::seconds kGrace{5}, kMeshGrace{120};
 
+std::int64_t last_step(const TrainerOptions& options, std::int64_t examples) {
+  const std::int64_t all = shoal::total_steps(options, examples);
+  return options.stop_after > 0 ? std::min(all, options.stop_after) : all;
+}
+
 }  // namespace
 
 class FlatTrainer::State final : private Replica {
@@ -33,7 +39,7 @@ class FlatTrainer::State final : private Replica {
   State(const FlatModel& model, Objective objective, optim::Optimizer optimizer, TrainerOptions options)
       : options_(complete(std::move(options), objective.source.size)),
         request_(options_.wait.cancellation),
-        total_steps_(shoal::total_steps(options_, objective.source.size)),
+        total_steps_(last_step(options_, objective.source.size)),
         ingredients_({model, std::move(objective), std::move(optimizer)}) {
     if (Job::current() != nullptr && (has_worker_state(options_) || is_split()))
       options_.wait.cancellation = grace_.emplace(request_, is_split() ? kMeshGrace : kGrace).token();
@@ -149,6 +155,7 @@ class FlatTrainer::State final : private Replica {
           drifts() ? "local progress is" : "residuals of compression are"));
     }
     keeper_.begin(*run_);
+    if (Job::current() != nullptr) keeper_.record_group(*run_, lockstep_->recoveries());
     advisor_.reset();
   }
 
@@ -301,9 +308,10 @@ class FlatTrainer::State final : private Replica {
       if (best.step != run_->step()) summary.validation = validate(*validation);
     }
     const NamedArrays weights = learner.name_leaves(leaves());
-    lockstep_->poll(fmt::format("the end of training with weights {}",
-                                process_count() > 1 && !is_split() ? checksum_of(weights) : ""),
-                    0, /*admits=*/false);
+    const std::vector<Lockstep::Vote> votes =
+        lockstep_->poll(fmt::format("the end of training with weights {}",
+                                    process_count() > 1 && !is_split() ? checksum_of(weights) : ""),
+                        0, /*admits=*/false);
     summary.workers = process_count();
     summary.recoveries = lockstep_->recoveries();
     summary.bytes_sent = lockstep_->bytes_sent();
@@ -311,6 +319,11 @@ class FlatTrainer::State final : private Replica {
     summary.waiting_seconds = waiting_seconds_;
     summary.compute_seconds = std::max(0.0, step_seconds_ - summary.input_seconds - waiting_seconds_);
     run_->strategy().summarize(summary);
+    const std::vector<Note> times = with_processes(
+        "sharing the times", {summary.input_seconds, summary.waiting_seconds, summary.compute_seconds},
+        options_.wait, [](const Channel& /*channel*/) {});
+    for (std::size_t i = 0; i < times.size(); ++i)
+      summary.worker_times.push_back({votes[i].rank, times[i][0], times[i][1], times[i][2]});
     keeper_.save_results(weights, summary);
     written = summary;
     // If a writer has died meanwhile, another takes its place.

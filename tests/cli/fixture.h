@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <random>
 #include <sstream>
 #include <string>
@@ -45,6 +46,24 @@ class Command : public ::testing::Test {
   static Words words(const std::string& line) {
     std::istringstream stream(line);
     return {std::istream_iterator<std::string>(stream), {}};
+  }
+
+  /// In the background, with a log to read.
+  [[nodiscard]] std::unique_ptr<Process> start(const std::string& line) const {
+    Words command = words(line);
+    command.insert(command.begin(), SHOAL_COMMAND);
+    return std::make_unique<Process>(folder.path(), Program{command});
+  }
+
+  /// Fish whose size and mass follow from their length.
+  void write_table(const std::string& name, int rows) const {
+    std::string text = "Length,water,mass,size\n";
+    for (int row = 0; row < rows; ++row) {
+      const double length = 1 + row * 37 % 101 * 0.08;
+      text += std::to_string(length) + (row % 3 == 0 ? ",sea," : ",lake,") +
+              std::to_string(1000 + 100 * length) + (length > 5 ? ",<b>big</b>\n" : ",small\n");
+    }
+    write_file(folder / name, text);
   }
 
   [[nodiscard]] Outcome attempt(const std::string& line, const Limits& limits = {}) const {

@@ -59,7 +59,7 @@ TEST_F(Gpt2, TheTokenizerJoinsBytesWithinWords) {
 TEST_F(Gpt2, FineTuningLowersTheLossAndExportsWhatItLearnt) {
   const double before = loss("--init hub", "text.txt");
   run("train gpt2 --init hub --data text.txt --context 8 --steps 30 --lr 0.01 --warmup-steps 0 --frozen "
-      "positions,blocks.0-0 --mesh tensor=2,pipe=2 --out run");
+      "positions,blocks.0-0.attention --mesh tensor=2,pipe=2 --out run");
   run("train --resume --steps 40 --devices 1 --out run");
   EXPECT_LT(loss("run", "text.txt"), before - 1);
   run("export run --out tuned");
@@ -117,12 +117,19 @@ TEST_F(Gpt2, ForeignWeightsAreCheckedByName) {
   EXPECT_THAT(complaint("transformer.wpe.weight", zeros({16, 32})),
               AllOf(HasSubstr("\"wpe.weight\""), HasSubstr("[32, 16]")));
   EXPECT_THAT(complaint("h.2.ln_1.bias", zeros({16})), HasSubstr("\"h.2.ln_1.bias\", which is no part"));
+  EXPECT_THAT(complaint("lm_head.weight", 2 * good.at("transformer.wte.weight")), HasSubstr("differs from"));
+  EXPECT_EQ(complaint("lm_head.weight", good.at("transformer.wte.weight")), "");
   EXPECT_EQ(complaint("h.0.attn.bias", ones({1, 1, 32, 32})), "");
   EXPECT_EQ(complaint("transformer.wte.weight", astype(good.at("transformer.wte.weight"), DType::f16)), "");
-  Json config = Json::parse(read_file(folder / "hub/config.json"));
-  config["activation_function"] = "relu";
-  write_file(folder / "hub/config.json", config.dump());
-  EXPECT_THAT(attempt("generate hub").err, HasSubstr("activation_function is \"relu\""));
+  const Json config = Json::parse(read_file(folder / "hub/config.json"));
+  for (const Json& change :
+       {Json{{"activation_function", "relu"}}, Json{{"n_inner", 32}}, Json{{"eos_token_id", 10}}}) {
+    Json changed = config;
+    changed.update(change);
+    write_file(folder / "hub/config.json", changed.dump());
+    EXPECT_THAT(attempt("generate hub").err,
+                HasSubstr(change.begin().key() + " is " + change.begin()->dump()));
+  }
 }
 
 }  // namespace

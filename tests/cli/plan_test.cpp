@@ -39,5 +39,11 @@ TEST_F(Planning, ItTakesNoMemoryForAHugeModel) {
   EXPECT_THAT(attempt("plan mlp --bandwidth 10").err, HasSubstr("such as 10Gbit"));
 }
 
+TEST_F(Planning, IdleDevicesAreNotCountedAsWorking) {
+  const std::string plan = "plan gpt-tiny --mesh data=256 --batch 8 --gflops 100 --memory-bandwidth 10GB";
+  EXPECT_LT(nlohmann::json::parse(run(plan + " --json").out)["scaling"], 2 * 8.0 / 256);
+  EXPECT_THAT(run(plan).out, HasSubstr("Try --batch"));
+}
+
 }  // namespace
 }  // namespace shoal::test

@@ -47,6 +47,8 @@ class Process {
   void wait_until(const std::function<bool()>& condition);
   void send(int signal) const;
   [[nodiscard]] std::string log() const { return read_file(output_ / "log"); }
+  /// Its stdout so far.
+  [[nodiscard]] std::string output() const { return read_file(output_ / "out"); }
   Outcome finish();
 
  private:

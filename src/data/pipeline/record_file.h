@@ -57,5 +57,6 @@ class KeyedRecords {
 // The framing of TFRecord.
 InputStream open_tfrecords(InputStream file, data::Compression compression);
 std::optional<std::string_view> next_tfrecord(InputStream& input);
+void append_tfrecord(std::string& bytes, std::string_view record);
 
 }  // namespace shoal::detail

@@ -67,8 +67,7 @@ class RecordWriter {
       fail("write_tfrecords: a record has {}, and the limit is {}. Split it.", format_bytes(length),
            format_bytes(data::kMaxRecordBytes));
     }
-    append_checked({reinterpret_cast<const char*>(&length), sizeof(length)});
-    append_checked(record);
+    append_tfrecord(pending_, record);
     if (pending_.size() >= InputStream::kChunk) flush(Z_NO_FLUSH);
   }
 
@@ -86,11 +85,6 @@ class RecordWriter {
   }
 
  private:
-  void append_checked(std::string_view bytes) {
-    const std::uint32_t checksum = masked_checksum(bytes);
-    pending_.append(bytes).append(reinterpret_cast<const char*>(&checksum), sizeof(checksum));
-  }
-
   File& file_;
   bool compressed_;
   z_stream state_{};
@@ -98,6 +92,14 @@ class RecordWriter {
 };
 
 }  // namespace
+
+void append_tfrecord(std::string& bytes, std::string_view record) {
+  const std::uint64_t length = record.size();
+  for (const std::string_view part : {{reinterpret_cast<const char*>(&length), sizeof(length)}, record}) {
+    const std::uint32_t checksum = masked_checksum(part);
+    bytes.append(part).append(reinterpret_cast<const char*>(&checksum), sizeof(checksum));
+  }
+}
 
 InputStream open_tfrecords(InputStream file, Compression compression) {
   if (compression == Compression::automatic) {

@@ -58,7 +58,8 @@ struct ColumnPlan {
 };
 
 struct TablePlan {
-  /// Sorted by name, so that the order of a file's columns does not matter.
+  /// Sorted by name, so that the order of a file's columns does not matter. A joined plan has several such
+  /// runs.
   std::vector<ColumnPlan> columns;
   /// A number for a regression, or else a category.
   ColumnPlan target{};

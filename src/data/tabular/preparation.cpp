@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <set>
 
 #include <nlohmann/json.hpp>
 
@@ -99,9 +100,18 @@ Preparation Preparation::from_json(std::string_view text) {
 }
 
 std::vector<std::string> Preparation::columns() const {
-  std::vector<std::string> names;
-  for (const ColumnPlan& column : plan_->columns) names.push_back(column.name);
-  return names;
+  std::set<std::string> names;
+  for (const ColumnPlan& column : plan_->columns) names.insert(column.name);
+  return {names.begin(), names.end()};
+}
+
+Preparation Preparation::join(const std::vector<Preparation>& parts) {
+  if (parts.empty()) fail("there are no preparations to join. Pass one or more.");
+  detail::TablePlan plan = parts.front().plan();
+  plan.columns.clear();
+  for (const Preparation& part : parts)
+    std::ranges::copy(part.plan().columns, std::back_inserter(plan.columns));
+  return Preparation(std::make_shared<const detail::TablePlan>(std::move(plan)));
 }
 
 bool Preparation::predicts(std::string_view column) const {

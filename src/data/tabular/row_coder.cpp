@@ -19,11 +19,13 @@ std::vector<std::size_t> RowCoder::places_of(const TablePlan& plan, const TableF
   std::vector<std::size_t> places;
   for (const ColumnPlan& column : plan.columns) places.push_back(table.require(column.name, "the model"));
   if (with_target) places.push_back(table.require(plan.target.name, "the target"));
-  std::vector<std::size_t> sorted = places;
-  std::ranges::sort(sorted);
-  if (const auto twice = std::ranges::adjacent_find(sorted); twice != sorted.end())
-    fail("{}: the column {} matches two of the model's. Give each its own.", table.name(),
-         quote(table.columns()[*twice]));
+  std::map<std::size_t, std::string_view> readers;
+  for (std::size_t i = 0; i < places.size(); ++i) {
+    const std::string_view name = i < plan.columns.size() ? plan.columns[i].name : plan.target.name;
+    if (readers.emplace(places[i], name).first->second != name)
+      fail("{}: the column {} matches two of the model's. Give each its own.", table.name(),
+           quote(table.columns()[places[i]]));
+  }
   return places;
 }
 

@@ -87,8 +87,10 @@ bool ColumnSurvey::is_mostly(const Readings& kind) const {
          static_cast<double>(kind.readable()) >= kClearMajority * static_cast<double>(filled - placeholders);
 }
 
-Survey::Survey(TableFiles& table, const std::vector<std::size_t>& wanted)
+Survey::Survey(TableFiles& table, std::vector<std::size_t> wanted)
     : table_(table), columns_(table.columns().size()) {
+  std::ranges::sort(wanted);
+  wanted.erase(std::ranges::unique(wanted).begin(), wanted.end());
   // Whether such numbers repeat shows only among many.
   for (const std::size_t column : wanted) {
     if (fold_text(table.columns()[column]).ends_with("id"))

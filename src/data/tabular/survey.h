@@ -62,7 +62,7 @@ struct ColumnSurvey {
 class Survey {
  public:
   /// Looks at the `wanted` columns alone.
-  Survey(TableFiles& table, const std::vector<std::size_t>& wanted);
+  Survey(TableFiles& table, std::vector<std::size_t> wanted);
 
   [[nodiscard]] std::int64_t rows() const { return rows_; }
   [[nodiscard]] const ColumnSurvey& operator[](std::size_t column) const { return columns_[column]; }

@@ -1,0 +1,37 @@
+#pragma once
+
+// The JSON of TensorFlow Serving's REST API. What a request gets wrong throws InvalidArgument.
+
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shoal/ensemble.h"
+#include "shoal/pretrained.h"
+
+namespace shoal::detail {
+
+struct PredictRequest {
+  /// Whether it has "instances", and not "inputs".
+  bool by_rows = true;
+  std::int64_t rows = 0;
+  /// The examples, as the signature has them.
+  std::vector<std::byte> bytes{};
+};
+PredictRequest read_predict_request(std::string_view body, const serve::Signature& signature);
+/// `missing` names the members that did not answer.
+std::string predict_answer(const PredictRequest& request, const serve::Signature& signature,
+                           std::span<const float> outputs, const std::vector<std::string>& missing);
+
+models::TextRequest read_generate_request(std::string_view body);
+std::string generate_answer(const std::string& text, std::int64_t tokens);
+
+std::string status_answer(std::int64_t version, bool is_available);
+std::string predict_metadata(const std::string& name, std::int64_t version, const serve::Signature& signature,
+                             const std::vector<std::string>& members);
+std::string generate_metadata(const std::string& name, std::int64_t version);
+
+}  // namespace shoal::detail

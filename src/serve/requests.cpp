@@ -1,0 +1,215 @@
+// Reading the bodies of requests.
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include <fmt/format.h>
+
+#include "data/csv.h"
+#include "data/json.h"
+#include "data/tabular/plan.h"
+#include "serve/messages.h"
+
+namespace shoal::detail {
+namespace {
+
+using Json = nlohmann::json;
+using Cells = std::map<std::string, std::string>;
+
+/// A short row of a table may become thousands of features.
+constexpr std::size_t kMostRows = 10'000;
+constexpr std::size_t kLongestPrompt = std::size_t{64} << 10;
+constexpr std::int64_t kMostTokens = 100'000;
+
+std::string kind_of(const Json& value) {
+  if (value.is_array()) return fmt::format("a list of {}", value.size());
+  if (value.is_string()) return "the text " + quote(value.get_ref<const std::string&>());
+  return value.is_object() ? "an object" : value.dump();
+}
+
+void check_row_count(const Json& list, std::string_view name) {
+  if (!list.is_array() || list.empty())
+    fail("{} is {}. Send a list with one entry for each row.", name, kind_of(list));
+  if (list.size() > kMostRows)
+    fail("{} has {} rows. Send at most {} at a time.", name, list.size(), kMostRows);
+}
+
+/// Appends examples to the bytes of a request, checking each number.
+class ExampleReader {
+ public:
+  ExampleReader(const serve::Signature& signature, std::vector<std::byte>& bytes)
+      : signature_(signature), bytes_(bytes) {}
+
+  void read(const Json& given, std::size_t row) {
+    row_ = row;
+    const Json& example = named_or_bare(given);
+    Shape shape;
+    for (const Json* part = &example; part->is_array(); part = &part->front()) {
+      shape.push_back(static_cast<std::int64_t>(part->size()));
+      if (part->empty()) break;
+    }
+    if (!is_spelling(shape)) {
+      fail("row {} has the shape {}, but the model takes {}. Send that shape, or a flat list of {} numbers.",
+           row, to_string(shape), to_string(signature_.shape), element_count(signature_.shape));
+    }
+    read_nested(example, shape);
+  }
+
+  static const Json& named_or_bare(const Json& tensor) {
+    if (!tensor.is_object()) return tensor;
+    if (tensor.size() != 1 || !tensor.contains("inputs"))
+      fail(R"(the model has one input, named "inputs". Send lists of numbers, alone or under that name.)");
+    return tensor["inputs"];
+  }
+
+ private:
+  /// The shape itself, with or without its last axes of 1, or flat.
+  [[nodiscard]] bool is_spelling(Shape shape) const {
+    if (shape == Shape{element_count(signature_.shape)}) return true;
+    shape.resize(std::max(shape.size(), signature_.shape.size()), 1);
+    return shape == signature_.shape;
+  }
+
+  void read_nested(const Json& value, std::span<const std::int64_t> shape) {
+    if (shape.empty()) return read_number(value);
+    if (!value.is_array() || std::cmp_not_equal(value.size(), shape.front()))
+      fail("row {} has {} where its other lists have {} entries. Make them equally long.", row_,
+           kind_of(value), shape.front());
+    for (const Json& part : value) read_nested(part, shape.subspan(1));
+  }
+
+  void read_number(const Json& value) {
+    if (!value.is_number()) fail("row {} has {} where a number belongs.", row_, kind_of(value));
+    const auto number = value.get<double>();
+    if (signature_.dtype == DType::u8) return append<std::uint8_t>(number);
+    if (signature_.dtype == DType::i32) return append<std::int32_t>(number);
+    append<float>(number);
+  }
+
+  template <class Element>
+  void append(double number) {
+    using Limits = std::numeric_limits<Element>;
+    if (number < Limits::lowest() || number > Limits::max() ||
+        (Limits::is_integer && number != std::floor(number))) {
+      fail(
+          "row {} has {}, but the model takes {}numbers from {} to {}. Send the values as training read "
+          "them, unscaled.",
+          row_, number, Limits::is_integer ? "whole " : "", Limits::lowest(), Limits::max());
+    }
+    const auto element = static_cast<Element>(number);
+    for (const std::byte byte : std::as_bytes(std::span(&element, 1))) bytes_.push_back(byte);
+  }
+
+  const serve::Signature& signature_;
+  std::vector<std::byte>& bytes_;
+  std::size_t row_ = 0;
+};
+
+std::string cell_of(const Json& value, std::size_t row, const std::string& column) {
+  if (value.is_structured())
+    fail("row {}: column {} is {}. Send a number, a text, or null if it is missing.", row, quote(column),
+         kind_of(value));
+  return value.is_string() ? value.get<std::string>() : value.is_null() ? "" : value.dump();
+}
+
+std::vector<Cells> rows_of(const Json& instances) {
+  check_row_count(instances, "\"instances\"");
+  std::vector<Cells> rows(instances.size());
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    if (!instances[row].is_object())
+      fail("row {} is {}, but the model reads a table. Send an object with a value for each column.", row,
+           kind_of(instances[row]));
+    for (const auto& [column, value] : instances[row].items())
+      rows[row][column] = cell_of(value, row, column);
+  }
+  return rows;
+}
+
+/// As `plan` spells it, or empty if it does not read that column.
+std::string name_in(const TablePlan& plan, const std::string& column) {
+  const std::string name = fold_text(column);
+  if (std::ranges::count(plan.columns, name, &ColumnPlan::name) > 0) return name;
+  const auto found = std::ranges::find(plan.columns, without_spaces(name),
+                                       [](const ColumnPlan& known) { return without_spaces(known.name); });
+  return found == plan.columns.end() ? "" : found->name;
+}
+
+std::vector<Cells> rows_of_columns(const Json& columns, const TablePlan& plan) {
+  if (!columns.is_object() || columns.empty())
+    fail(R"("inputs" is {}, but the model reads a table. Send an object with a list for each column.)",
+         kind_of(columns));
+  std::vector<Cells> rows;
+  for (const auto& [column, values] : columns.items()) {
+    check_row_count(values, "column " + quote(column));
+    if (!rows.empty() && values.size() != rows.size())
+      fail("column {} has {} rows, but others have {}. Make them equally long.", quote(column), values.size(),
+           rows.size());
+    rows.resize(values.size());
+    // Each row gets a copy of the name, so other columns would take memory without bound.
+    const std::string name = name_in(plan, column);
+    for (std::size_t row = 0; row < rows.size() && !name.empty(); ++row)
+      rows[row][name] = cell_of(values[row], row, column);
+  }
+  return rows;
+}
+
+std::int64_t whole_number(const Json& value, const std::string& name, std::int64_t most) {
+  if (!value.is_number_unsigned() || std::cmp_greater(value.get<std::uint64_t>(), most))
+    fail("\"{}\" is {}. Use a whole number from 0 to {}.", name, kind_of(value), most);
+  return value;
+}
+
+}  // namespace
+
+PredictRequest read_predict_request(std::string_view body, const serve::Signature& signature) {
+  constexpr const char* kForms = R"(Send {"instances": [ROW, ...]} or {"inputs": ...}.)";
+  const Json message = parse_object(body, "the request", kForms);
+  PredictRequest request{.by_rows = message.contains("instances")};
+  if (request.by_rows == message.contains("inputs"))
+    fail(R"(the request has {} "instances" {} "inputs". {})", request.by_rows ? "both" : "neither",
+         request.by_rows ? "and" : "nor", kForms);
+  if (const Json name = message.value("signature_name", Json("")); name != "" && name != "serving_default")
+    fail(R"("signature_name" is {}. The model has only "serving_default".)", kind_of(name));
+  const Json& given = message[request.by_rows ? "instances" : "inputs"];
+  if (signature.table) {
+    const Array features = signature.table->features(
+        request.by_rows ? rows_of(given) : rows_of_columns(given, signature.table->plan()));
+    request.rows = features.shape(0);
+    request.bytes.resize(features.nbytes());
+    features.read(features.dtype(), request.bytes);
+    return request;
+  }
+  const Json& examples = request.by_rows ? given : ExampleReader::named_or_bare(given);
+  check_row_count(examples, request.by_rows ? "\"instances\"" : "\"inputs\"");
+  ExampleReader reader(signature, request.bytes);
+  for (const Json& example : examples) reader.read(example, request.rows++);
+  return request;
+}
+
+models::TextRequest read_generate_request(std::string_view body) {
+  constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
+  const Json message = parse_object(body, "the request", R"(Send {"prompt": "TEXT", "length": 100}.)");
+  models::TextRequest request;
+  for (const auto& [name, value] : message.items()) {
+    if (name == "prompt") {
+      if (!value.is_string() || value.get_ref<const std::string&>().size() > kLongestPrompt)
+        fail("\"prompt\" is {}. Send a text of at most {} bytes.", kind_of(value), kLongestPrompt);
+      request.prompt = value;
+    } else if (name == "temperature") {
+      if (!value.is_number()) fail("\"temperature\" is {}. Use a number.", kind_of(value));
+      request.sampling.temperature = value;
+    } else if (name == "length") {
+      request.length = whole_number(value, name, kMostTokens);
+    } else if (name == "top_k") {
+      request.sampling.top_k = whole_number(value, name, kLargest);
+    } else if (name == "seed") {
+      request.sampling.seed = whole_number(value, name, kLargest);
+    } else {
+      fail("the request has a field {}. Use prompt, length, temperature, top_k and seed.", quote(name));
+    }
+  }
+  return request;
+}
+
+}  // namespace shoal::detail

@@ -1,0 +1,124 @@
+#include <csignal>
+
+#include <nlohmann/json.hpp>
+
+#include "cli/fixture.h"
+
+namespace shoal::test {
+namespace {
+
+namespace fs = std::filesystem;
+using Json = nlohmann::json;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+class Sweeps : public Command {
+ protected:
+  void describe(const std::string& rest, const std::string& steps = "40") const {
+    write_file(folder / "s.toml",
+               "model = \"mlp\"\ndata = \"images\"\nbatch = 16\nsteps = " + steps + '\n' + rest);
+  }
+
+  void expect_same_sweep(const std::string& one, const std::string& other) const {
+    EXPECT_EQ(read_file(folder / one / "leaderboard.csv"), read_file(folder / other / "leaderboard.csv"));
+    for (const auto& trial : fs::directory_iterator(folder / one / "trials"))
+      EXPECT_TRUE(same_file("trials" / trial.path().filename() / "model.safetensors", one, other)) << trial;
+  }
+
+  const std::string space =
+      "[sweep]\nrungs = 2\n[space]\nlr = [0.001, 0.003, 0.01]\nhidden = [[8], [16, 8]]\n";
+};
+
+TEST_F(Sweeps, GiveTheSameOnAnyDevicesOrProcessesAndAsTrainDoes) {
+  describe(space);
+  const Outcome outcome = run("sweep s.toml --devices 3");
+  EXPECT_EQ(lines_of(outcome.out).size(), 7);
+  EXPECT_THAT(outcome.err, HasSubstr("6 trials: 3 stopped, 3 finished."));
+  run("sweep s.toml --devices 1 --threads 2 --out one");
+  expect_same_sweep("runs/s", "one");
+  const Outcome shared = run("launch -n 2 -- " SHOAL_COMMAND " sweep s.toml --devices 1 --out shared");
+  expect_same_sweep("runs/s", "shared");
+  EXPECT_EQ(std::ranges::count_if(lines_of(shared.err),
+                                  [](const std::string& line) { return line.ends_with(" steps."); }),
+            9);
+
+  const std::string best =
+      "one/trials/00" + lines_of(read_file(folder / "one/leaderboard.csv")).at(1).substr(2, 1);
+  run("train --config " + best + "/config.toml --devices 1 --out again");
+  EXPECT_TRUE(same_file("model.safetensors", best, "again"));
+  EXPECT_EQ(run("eval one --data images").out, run("eval again --data images").out);
+}
+
+TEST_F(Sweeps, NeverSeeTheTestSet) {
+  describe(space);
+  run("sweep s.toml --out first");
+  write_images("images/t10k", 33);
+  run("sweep s.toml --out second");
+  expect_same_sweep("first", "second");
+}
+
+TEST_F(Sweeps, ResumeAfterAKillOrAnInterrupt) {
+  describe(space, "3000");
+  run("sweep s.toml --devices 2 --out whole");
+  int trial = 0;
+  for (const int signal : {SIGKILL, SIGINT}) {
+    const auto sweep = start("sweep s.toml --devices 1 --out cut");
+    const std::string result = "cut/results/00" + std::to_string(++trial) + "-1-1.json";
+    sweep->wait_until([&] { return fs::exists(folder / result); });
+    sweep->send(signal);
+    EXPECT_EQ(sweep->finish().status, signal == SIGKILL ? -SIGKILL : 128 + SIGINT);
+  }
+  const std::vector<std::string> log = lines_of(run("sweep s.toml --devices 2 --out cut").err);
+  EXPECT_THAT(log, Not(::testing::Contains(::testing::ContainsRegex("trial [12]: .* 1,500 steps"))));
+  expect_same_sweep("whole", "cut");
+}
+
+TEST_F(Sweeps, RecordFailedAndDivergedTrials) {
+  describe("hidden = [8]\n[space]\nlr = [0.01, 1e30]\noptimizer = [\"sgd\", \"magic\"]\n");
+  EXPECT_THAT(run("sweep s.toml").err, HasSubstr("4 trials: 1 finished, 1 diverged, 2 failed."));
+  EXPECT_THAT(read_file(folder / "runs/s/leaderboard.csv"), HasSubstr("magic"));
+  EXPECT_THAT(attempt("eval runs/s --best 2 --data images").err, HasSubstr("has 1 trial with a score"));
+  describe("[space]\noptimizer = [\"magic\"]\n");
+  const Outcome outcome = attempt("sweep s.toml --out none");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.err, HasSubstr("every trial failed"));
+}
+
+TEST_F(Sweeps, CrossValidateTablesAndText) {
+  write_table("fish.csv", 200);
+  write_file(folder / "t.toml",
+             "model = \"linear\"\ndata = \"fish.csv\"\ntarget = \"mass\"\nepochs = 20\n[sweep]\nfolds = "
+             "3\n[space]\nseed = [1, 2]\n");
+  run("sweep t.toml");
+  const Json scores = Json::parse(run("eval runs/t --best 2 --data fish.csv --json").out);
+  EXPECT_EQ(scores["members"].size(), 6);
+  EXPECT_EQ(scores["examples"], 40);
+  EXPECT_GT(scores["r2"], 0.9);
+
+  write_file(folder / "l.toml",
+             "model = \"lstm\"\ndata = \"text.txt\"\nwidth = 8\ncontext = 8\nsteps = 3\n[sweep]\nfolds = "
+             "2\n[space]\nlayers = [1, 2]\n");
+  EXPECT_THAT(run("sweep l.toml").err, HasSubstr("2 finished"));
+}
+
+TEST_F(Sweeps, RefuseMistakesBeforeAnyTrial) {
+  const std::map<std::string, std::string> causes{
+      {"", "nothing to search"},
+      {"[space]\nrate = [1, 2]\n", "no setting \"rate\""},
+      {"[space]\nlr = [0.1, \"fast\"]\n", "\"fast\" will not do"},
+      {"[space]\nlr = { log = [0, 1], count = 3 }\n", "both above 0"},
+      {"[space]\nlr = { log = [0.1, 1.0] }\n", "Give it a count"},
+      {"[space]\nval_share = [0.1, 0.2]\n", "cannot be compared"},
+      {"[sweep]\nmetric = \"auc\"\n[space]\nlr = [0.1]\n", "the metric is \"auc\""},
+      {"[sweep]\nfolds = 100\ntrails = 3\n", "s.toml:7: \"trails\""}};
+  for (const auto& [text, cause] : causes) {
+    describe(text);
+    const Outcome outcome = attempt("sweep s.toml");
+    EXPECT_EQ(outcome.status, 2) << text;
+    EXPECT_THAT(outcome.err, HasSubstr(cause));
+    EXPECT_FALSE(fs::exists(folder / "runs"));
+  }
+}
+
+}  // namespace
+}  // namespace shoal::test

@@ -1,0 +1,1 @@
+shoal_test(sweep LABELS sanitize)
