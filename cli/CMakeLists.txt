@@ -1,5 +1,3 @@
-find_package(CLI11 REQUIRED)
-
 file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/*.cpp)
 add_executable(shoal_cli ${sources})
 set_target_properties(shoal_cli PROPERTIES OUTPUT_NAME shoal)

@@ -8,7 +8,7 @@
 #include "data_kind.h"
 #include "predictor.h"
 #include "shoal/images.h"
-#include "shoal/numpy.h"
+#include "shoal/npy.h"
 
 namespace shoal::cli {
 namespace {

@@ -10,8 +10,8 @@
 #include "built_in.h"
 #include "commands.h"
 #include "output.h"
+#include "shoal/data.h"
 #include "shoal/ensemble.h"
-#include "shoal/holdout.h"
 #include "train_settings.h"
 
 namespace shoal::cli {

@@ -20,7 +20,7 @@ std::vector<Device> Hardware::start(int wanted) const {
 
 void Hardware::join() const {
   distributed::JobOptions options;
-  if (timeout_seconds > 0) options.timeout = distributed::Seconds(timeout_seconds);
+  if (timeout_seconds > 0) options.timeout = Seconds(timeout_seconds);
   if (min_workers > 0) options.min_workers = min_workers;
   distributed::initialize(options);
 }
@@ -29,7 +29,7 @@ WaitLimit Hardware::wait() const {
   WaitLimit limit;
   // In a job it is the time-out for heartbeats, and a slow step must not count as a lost worker.
   const double least = distributed::is_initialized() ? limit.timeout.count() : 0;
-  if (timeout_seconds > least) limit.timeout = distributed::Seconds(timeout_seconds);
+  if (timeout_seconds > least) limit.timeout = Seconds(timeout_seconds);
   return limit;
 }
 

@@ -10,6 +10,7 @@
 #include <CLI/CLI.hpp>
 
 #include "commands.h"
+#include "help_examples.h"
 #include "output.h"
 #include "train_settings.h"
 #include "values.h"
@@ -21,25 +22,6 @@ constexpr int kFailed = 1;
 constexpr int kBadUsage = 2;
 /// Plus the signal's number, as shells report it.
 constexpr int kSignalled = 128;
-
-constexpr const char* kExample = R"(Example:
-  shoal train cnn --data /usr/share/datasets/fashion-mnist --out runs/cnn
-  shoal eval runs/cnn --data /usr/share/datasets/fashion-mnist
-
-`shoal COMMAND --help` lists a command's flags.)";
-
-constexpr const char* kSweepExample = R"(Example of FILE:
-  model = "mlp"
-  data = "/usr/share/datasets/fashion-mnist"
-
-  [sweep]
-  trials = 12     # Drawn at random; leave it out for the whole grid.
-  rungs = 3       # Successive halving.
-
-  [space]
-  lr = { log = [1e-4, 1e-2] }
-  dropout = { linear = [0.0, 0.3] }
-  hidden = [[256], [512, 256]])";
 
 constexpr const char* kDeviceMemoryHelp = "The most that each device may hold, such as 4GiB";
 constexpr const char* kModelHelp = "The run folder, or one with Hugging Face's GPT-2";
@@ -144,7 +126,7 @@ class CommandLine {
     add_plan();
     add_report();
     add_export();
-    app_.footer(kExample);
+    app_.footer(help_example(""));
   }
 
   int run(int count, const char* const* words) {
@@ -174,7 +156,10 @@ class CommandLine {
 
  private:
   CLI::App& add_command(const char* name, const char* help, std::function<void()> action) {
-    return *app_.add_subcommand(name, help)->group("Commands")->callback(std::move(action));
+    return *app_.add_subcommand(name, help)
+                ->group("Commands")
+                ->footer(help_example(name))
+                ->callback(std::move(action));
   }
 
   void add_hardware(CLI::App& command) {
@@ -213,7 +198,6 @@ class CommandLine {
     add(command, "--out", "DIR", sweep_.out, "The sweep's folder (default: runs/ and the file's name)");
     command.add_flag("--resume")
         ->description("As without it: a sweep always goes on from what its folder holds");
-    command.footer(kSweepExample);
   }
 
   void add_serve() {
@@ -230,9 +214,6 @@ class CommandLine {
     add(command, "--max-queue", "N", serve_.max_queue,
         "The most requests that wait; more get 503 (default: 1024)", 1);
     add(command, "--max-body", "SIZE", serve_.max_body, "A larger request gets 413 (default: 8MiB)");
-    command.footer(
-        "Example:\n  shoal serve runs/mlp --name mlp --port 8501\n  curl "
-        "localhost:8501/v1/models/mlp/metadata");
   }
 
   void add_report() {
@@ -307,8 +288,6 @@ class CommandLine {
         "The shape of an example that is no text (default: 28,28,1)", 1);
     command.add_flag("--json", plan_.json, "Print one JSON object for each layout");
     add_settings(command, plan_.settings, changes_step_time);
-    command.footer(
-        "Example:\n  shoal plan gpt-300m --devices 8 --device-memory 32GiB --hosts 2 --bandwidth 10Gbit");
   }
 
   void add_export() {
@@ -316,7 +295,6 @@ class CommandLine {
                                     [this] { export_model(exported_, export_folder_); });
     add(command, "DIR", "", exported_, "The run folder")->required();
     add(command, "--out", "DIR", export_folder_, "Where to write it")->required();
-    command.footer("Example:\n  shoal export runs/tuned --out tuned-gpt2");
   }
 
   void add_server() {
@@ -352,8 +330,6 @@ class CommandLine {
     command.add_option("PROGRAM", options.command, "After --, the program and its arguments")
         ->type_name("")
         ->required();
-    command.footer(
-        "Example:\n  shoal launch -n 3 -- shoal train mlp --data images --out runs/mlp --shards 6");
   }
 
   CLI::App app_{"Shoal trains neural networks on many devices, with the same result on any number of them.",

@@ -118,13 +118,13 @@ serve::EnsembleOptions ensemble_options(const ModelArguments& arguments, const s
       .between_graph = arguments.between_graph,
       .command = fs::read_symlink("/proc/self/exe"),
       .wait = wait};
-  if (arguments.member_timeout) options.member_timeout = distributed::Seconds(*arguments.member_timeout);
+  if (arguments.member_timeout) options.member_timeout = Seconds(*arguments.member_timeout);
   return options;
 }
 
 flow::ClusterSpec cluster_of(const std::string& file_or_json) {
-  return file_or_json.starts_with('{') ? flow::ClusterSpec::parse(file_or_json)
-                                       : flow::ClusterSpec::load(file_or_json);
+  return file_or_json.starts_with('{') ? flow::ClusterSpec::from_json(file_or_json)
+                                       : flow::ClusterSpec::read(file_or_json);
 }
 
 }  // namespace shoal::cli

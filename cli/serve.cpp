@@ -35,7 +35,7 @@ serve::ServerOptions options_of(const ServeArguments& arguments, const Hardware&
   if (arguments.max_batch > 0) options.max_batch = arguments.max_batch;
   if (arguments.max_queue > 0) options.max_queue = arguments.max_queue;
   if (arguments.max_body.bytes > 0) options.max_body = arguments.max_body.bytes;
-  if (hardware.timeout_seconds > 0) options.timeout = distributed::Seconds(hardware.timeout_seconds);
+  if (hardware.timeout_seconds > 0) options.timeout = Seconds(hardware.timeout_seconds);
   return options;
 }
 

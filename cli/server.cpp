@@ -13,7 +13,7 @@ void server(const ServerArguments& arguments, const Hardware& hardware) {
   flow::ServerOptions options{
       .devices = hardware.start(), .root = arguments.root, .max_memory = arguments.max_memory.bytes};
   if (arguments.max_ops > 0) options.max_ops = arguments.max_ops;
-  if (hardware.timeout_seconds > 0) options.timeout = distributed::Seconds(hardware.timeout_seconds);
+  if (hardware.timeout_seconds > 0) options.timeout = Seconds(hardware.timeout_seconds);
   const StopSignals signals;
   const flow::Server task(cluster_of(arguments.cluster), arguments.job, arguments.task, options);
   print_log(fmt::format("/job:{}/task:{} serves at {}.", arguments.job, arguments.task, task.target()));

@@ -117,13 +117,13 @@ int run_sweep(const SweepArguments& arguments, const Hardware& hardware) {
   const fs::path file = arguments.file;
   sweep::Search search = sweep::Search::read(file);
   fix_validation(search, file);
-  sweep::Options options{.out = arguments.out.empty() ? "runs" / file.stem() : fs::path(arguments.out),
-                         .devices = hardware.start()};
+  sweep::SweepOptions options{.out = arguments.out.empty() ? "runs" / file.stem() : fs::path(arguments.out),
+                              .devices = hardware.start()};
   LiveText display;
   options.fingerprint = inspect(search, file, display);
   const StopSignals signals;
   options.wait.cancellation = signals.token();
-  if (hardware.timeout_seconds > 0) options.wait.timeout = distributed::Seconds(hardware.timeout_seconds);
+  if (hardware.timeout_seconds > 0) options.wait.timeout = Seconds(hardware.timeout_seconds);
   options.on_change = [&](const sweep::Leaderboard& leaderboard) {
     display.show(table_of(leaderboard, kLiveRows) + tally_of(leaderboard));
   };

@@ -110,7 +110,7 @@ void for_each_setting(Settings& settings, const Visitor& visit) {
   visit(Info{"local-steps", "H", group, "local: steps between averages (default: 16)", 1},
         settings.local.steps);
   visit(Info{"outer-lr", "R", group, "local: the rate of the outer step (default: 1)"},
-        settings.local.outer_lr);
+        settings.local.outer_learning_rate);
   visit(Info{"outer-momentum", "R", group, "local: its Nesterov momentum (default: 0)"},
         settings.local.outer_momentum);
   visit(Info{"max-staleness", "N", group,

@@ -1,7 +1,8 @@
 # One shared library: ops and kernels register themselves, and a static link would drop them.
 add_library(shoal SHARED)
 add_library(shoal::shoal ALIAS shoal)
-target_include_directories(shoal PUBLIC ${PROJECT_SOURCE_DIR}/include)
+set_target_properties(shoal PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+target_include_directories(shoal PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(shoal PUBLIC cxx_std_20)
 target_link_options(shoal PRIVATE -Wl,-Bsymbolic-functions)
 

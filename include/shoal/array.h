@@ -45,6 +45,10 @@ class Array {
   /// Lets `fill` write every element in row-major order, which saves a copy.
   static Array build(DType dtype, Shape shape, const std::function<void(std::span<std::byte>)>& fill);
 
+  /// Shares `elements`, which are in host memory in row-major order. Shoal never writes to them, and nothing
+  /// else may while the array or a view of it is in use. The last of those lets go of them, on any thread.
+  static Array from_memory(DType dtype, Shape shape, std::shared_ptr<const std::byte> elements);
+
   [[nodiscard]] bool defined() const { return impl_ != nullptr; }
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] const Shape& shape() const;
@@ -54,6 +58,7 @@ class Array {
   [[nodiscard]] std::int64_t size() const { return element_count(shape()); }
   [[nodiscard]] std::size_t nbytes() const { return static_cast<std::size_t>(size()) * size_of(dtype()); }
   [[nodiscard]] bool weakly_typed() const;
+  [[nodiscard]] bool is_tracer() const;
 
   /// Where the values are: one device, or one per shard.
   [[nodiscard]] std::vector<Device> devices() const;
@@ -82,6 +87,10 @@ class Array {
 
   /// Writes the elements, converted to `dtype`, to `destination`, which must have exactly their size.
   void read(DType dtype, std::span<std::byte> destination) const;
+
+  /// The elements in row-major order, with no copy if they are in one piece in host memory. They outlast
+  /// the array, and its donation.
+  [[nodiscard]] std::shared_ptr<const std::byte> memory() const;
 
   explicit Array(std::shared_ptr<detail::ArrayImpl> impl) : impl_(std::move(impl)) {}
   [[nodiscard]] detail::ArrayImpl& impl() const;

@@ -25,6 +25,8 @@ namespace detail {
 FlatResult scan(const FlatArguments& arguments, const TreeFunction& body, const ScanOptions& options);
 FlatResult cond(const Array& predicate, const Arrays& operands, const TreeFunction& if_true,
                 const TreeFunction& if_false);
+/// `condition` gives one leaf.
+Arrays while_loop(const FlatFunction& condition, const FlatFunction& body, Arrays carry);
 
 }  // namespace detail
 
@@ -40,6 +42,18 @@ auto scan(const Body& body, const Carry& initial, const Xs& xs, const ScanOption
   };
   return detail::unflatten_result<detail::ResultOf<Body, Carry, Xs>>(detail::scan(
       detail::flatten_arguments(initial, xs), detail::flatten_function(checked, initial, xs), options));
+}
+
+/// `carry = body(carry)` for as long as the scalar `condition(carry)` holds. The carry keeps its structure,
+/// dtypes and shapes. It has no gradient, since the number of steps is not known in advance: `scan` has.
+template <class Condition, class Body, class Carry>
+Carry while_loop(const Condition& condition, const Body& body, const Carry& initial) {
+  const detail::StructureVisitor first = detail::describe(initial);
+  const auto holds = [&](const Arrays& leaves) { return Arrays{condition(tree_unflatten(initial, leaves))}; };
+  const auto step = [&](const Arrays& leaves) {
+    return detail::leaves_like("while_loop", first.structure, Carry(body(tree_unflatten(initial, leaves))));
+  };
+  return tree_unflatten(initial, detail::while_loop(holds, step, first.leaves));
 }
 
 /// Runs one branch on `operands`, chosen by a scalar. Both return the same structure, dtypes and shapes.

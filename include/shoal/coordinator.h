@@ -75,7 +75,8 @@ Queue string_input_producer(Coordinator& coordinator, const std::vector<std::str
 Queue range_input_producer(Coordinator& coordinator, std::int64_t count, const InputOptions& options = {});
 
 struct BatchOptions {
-  std::int64_t batch_size = 32;
+  /// Elements in each.
+  std::int64_t batch = 32;
   /// How many threads call each producer. With one in all, `batch` keeps the order.
   int threads = 1;
   /// 0 leaves room for a few batches beyond `min_after_dequeue`.

@@ -62,6 +62,16 @@ Source<Batch> from_arrays(const Batch& arrays) {
           std::move(flat.fingerprint)};
 }
 
+/// Chooses the examples that validate, without knowing how many there are: one at random from each run of
+/// 1 / share. So the share is exact, and data that is sorted by class keeps its proportions.
+struct Holdout {
+  /// From 0, for none, to below 1.
+  double share = 0.2;
+  std::uint64_t seed = 0;
+
+  [[nodiscard]] bool validates(std::int64_t example) const;
+};
+
 /// What the file readers give.
 struct Examples {
   /// u8 images [n, height, width, channels], i32 tokens [n, context], or f32 features [n, ...].

@@ -48,7 +48,7 @@ struct ElementFunction {
   std::function<Result(const Element&)> call;
 };
 
-struct Padding {
+struct PaddingOptions {
   /// One per leaf, where -1 is the longest in the batch. With none, every axis is padded to the longest.
   std::vector<Shape> shapes{};
   /// One number or string per leaf. With none, zeros and empty strings.
@@ -139,7 +139,7 @@ class Dataset {
   [[nodiscard]] Dataset map(ElementFunction<Element> function, int threads = 1) const;
   [[nodiscard]] Dataset filter(ElementFunction<bool> keep) const;
   [[nodiscard]] Dataset batch(std::int64_t size, bool drop_remainder = false) const;
-  [[nodiscard]] Dataset padded_batch(std::int64_t size, Padding padding = {},
+  [[nodiscard]] Dataset padded_batch(std::int64_t size, PaddingOptions padding = {},
                                      bool drop_remainder = false) const;
   [[nodiscard]] Dataset unbatch() const;
   /// Each round shuffles anew. An endless repeat ends after a round without elements.

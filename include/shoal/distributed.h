@@ -18,8 +18,6 @@
 
 namespace shoal::distributed {
 
-using Seconds = std::chrono::duration<double>;
-
 /// Who may talk to a coordinator or a server. An empty field is read from the variable that its comment
 /// names.
 struct Security {

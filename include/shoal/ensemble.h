@@ -77,7 +77,7 @@ struct EnsembleOptions {
   /// again if it dies.
   bool between_graph = false;
   /// How long an answer waits for the others, once one member has given its own.
-  std::chrono::duration<double> member_timeout{1};
+  Seconds member_timeout{1};
   /// The `shoal` command, which those processes run.
   std::string command = "shoal";
   /// Called on any thread.

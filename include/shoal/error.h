@@ -49,4 +49,23 @@ class Diverged : public Error {
   using Error::Error;
 };
 
+/// The input has ended: a queue is closed, and has fewer elements than were asked for.
+class OutOfRange : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A process of the job died, froze, left or failed, so a collective cannot finish. The message names it.
+/// A Trainer and `distributed::run_steps` recover from this by themselves.
+class WorkerLost : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A server cannot be reached, or has lost what it held. The message names it. A later run tries it again.
+class TaskLost : public Error {
+ public:
+  using Error::Error;
+};
+
 }  // namespace shoal

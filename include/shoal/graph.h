@@ -199,7 +199,8 @@ class Queue {
   [[nodiscard]] Arrays dequeue_many(std::int64_t count) const;
   [[nodiscard]] Arrays dequeue_up_to(std::int64_t count) const;
   [[nodiscard]] Array size() const;
-  [[nodiscard]] Array close(bool cancel_pending_enqueues = false) const;
+  [[nodiscard]] Array close() const { return closing(false); }
+  [[nodiscard]] Array close_and_cancel() const { return closing(true); }
 
  protected:
   Queue(const std::string& kind, const QueueOptions& options, std::int64_t min_after_dequeue = 0,
@@ -207,6 +208,7 @@ class Queue {
 
  private:
   friend class Reader;
+  [[nodiscard]] Array closing(bool cancel_pending_enqueues) const;
 
   Array handle_;
   std::vector<Component> components_;

@@ -14,16 +14,6 @@
 #include "shoal/element.h"
 #include "shoal/error.h"
 
-namespace shoal {
-
-/// The input has ended: a queue is closed, and has fewer elements than were asked for.
-class OutOfRange : public Error {
- public:
-  using Error::Error;
-};
-
-}  // namespace shoal
-
 namespace shoal::data {
 
 /// One leaf of a queue's elements.

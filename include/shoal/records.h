@@ -14,7 +14,6 @@
 
 #include "shoal/compression.h"
 #include "shoal/dataset.h"
-#include "shoal/limits.h"
 #include "shoal/queue.h"
 
 namespace shoal::data {

@@ -28,7 +28,7 @@ struct ServerOptions {
   /// In bytes. A larger request gets 413.
   std::int64_t max_body = std::int64_t{8} << 20;
   /// How long a connection may be idle, a request take to arrive, and its answer to be made or read.
-  std::chrono::duration<double> timeout{60};
+  Seconds timeout{60};
   /// Called on any thread.
   Log log{};
 };

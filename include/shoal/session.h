@@ -17,16 +17,6 @@
 #include "shoal/distributed.h"
 #include "shoal/graph.h"
 
-namespace shoal {
-
-/// A server cannot be reached, or has lost what it held. The message names it. A later run tries it again.
-class TaskLost : public Error {
- public:
-  using Error::Error;
-};
-
-}  // namespace shoal
-
 namespace shoal::detail {
 class Client;
 class TaskServer;
@@ -40,8 +30,8 @@ using Datasets = std::map<std::string, data::Dataset>;
 /// The "host:port" of each task of each job.
 struct ClusterSpec {
   /// Takes TF_CONFIG's JSON, or its "cluster" alone: {"ps": ["a:2222"], "worker": ["b:2222", "c:2222"]}.
-  static ClusterSpec parse(std::string_view json);
-  static ClusterSpec load(const std::filesystem::path& file);
+  static ClusterSpec from_json(std::string_view json);
+  static ClusterSpec read(const std::filesystem::path& file);
 
   std::map<std::string, std::vector<std::string>> jobs{};
 };
@@ -60,7 +50,7 @@ struct ServerOptions {
   Datasets datasets{};
   distributed::Security security{};
   /// How long a task may be silent, or take to start. SHOAL_TIMEOUT, or else 30 s.
-  std::optional<distributed::Seconds> timeout{};
+  std::optional<Seconds> timeout{};
 };
 
 /// One task of a cluster. It is the master of the sessions that are opened on it, and a worker for all.
@@ -102,7 +92,7 @@ struct SessionOptions {
   Datasets datasets{};
   // As for a Server.
   distributed::Security security{};
-  std::optional<distributed::Seconds> timeout{};
+  std::optional<Seconds> timeout{};
   Log log{};
 };
 

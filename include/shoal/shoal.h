@@ -13,7 +13,7 @@
 #include "shoal/images.h"
 #include "shoal/models.h"
 #include "shoal/nn.h"
-#include "shoal/numpy.h"
+#include "shoal/npy.h"
 #include "shoal/optim.h"
 #include "shoal/plan.h"
 #include "shoal/pretrained.h"

@@ -102,7 +102,7 @@ struct Leaderboard {
   [[nodiscard]] std::vector<std::vector<std::string>> cells(int digits) const;
 };
 
-struct Options {
+struct SweepOptions {
   /// It is made if need be. Processes that share it share the trials.
   std::filesystem::path out{};
   /// All devices when empty.
@@ -116,7 +116,7 @@ struct Options {
 };
 
 /// Runs what `options.out` has no result of yet. Throws if it holds another sweep.
-Leaderboard run(const Search& search, const Train& train, const Options& options);
+Leaderboard run(const Search& search, const Train& train, const SweepOptions& options);
 
 bool is_sweep(const std::filesystem::path& folder);
 /// As far as the sweep has got.

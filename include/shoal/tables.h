@@ -11,8 +11,6 @@
 #include <vector>
 
 #include "shoal/data.h"
-#include "shoal/holdout.h"
-#include "shoal/limits.h"
 
 namespace shoal::detail {
 struct TablePlan;

@@ -28,7 +28,7 @@ struct LocalOptions {
   /// Between two averages.
   std::int64_t steps = 16;
   /// Of the outer step with Nesterov momentum. The defaults give the plain average.
-  double outer_lr = 1;
+  double outer_learning_rate = 1;
   double outer_momentum = 0;
 };
 

@@ -106,7 +106,7 @@ class Membership final : public Job {
     return servers_;
   }
   [[nodiscard]] const distributed::Security& security() const override { return security_; }
-  [[nodiscard]] distributed::Seconds timeout() const override { return timeout_; }
+  [[nodiscard]] Seconds timeout() const override { return timeout_; }
 
   void insist_on_size() override {
     wire::Report report;
@@ -292,7 +292,7 @@ class Membership final : public Job {
 
   NetworkAddress address_;
   distributed::Security security_;
-  distributed::Seconds timeout_;
+  Seconds timeout_;
   Log log_;
   wire::Hello hello_;
   std::string id_;

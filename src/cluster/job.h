@@ -40,7 +40,7 @@ class Job {
   /// The address of each of the job's parameter servers. It is empty for one that is not there now.
   [[nodiscard]] virtual std::vector<std::string> servers() const = 0;
   [[nodiscard]] virtual const distributed::Security& security() const = 0;
-  [[nodiscard]] virtual distributed::Seconds timeout() const = 0;
+  [[nodiscard]] virtual Seconds timeout() const = 0;
 
   /// From now on no smaller group is formed. Launchers replace the workers that die or freeze, and if one
   /// cannot be replaced the job ends.

@@ -311,7 +311,7 @@ class Launcher {
 
   const LaunchOptions& options_;
   distributed::Security security_;
-  distributed::Seconds timeout_;
+  Seconds timeout_;
   int min_workers_;
   NetworkAddress address_;
   Log log_ = [say = log_or_default({})](const std::string& line) { say("[launch] " + line); };

@@ -15,7 +15,7 @@ namespace {
 
 using Found = std::optional<Placement>;
 
-constexpr distributed::Seconds kDefaultTimeout{30};
+constexpr Seconds kDefaultTimeout{30};
 
 /// Nothing unless both variables are set.
 Found from_variables(const char* launcher, const char* rank, const char* workers, const char* local_workers) {
@@ -169,7 +169,7 @@ distributed::Security security_from(distributed::Security given) {
   return given;
 }
 
-distributed::Seconds timeout_from(std::optional<distributed::Seconds> given) {
+Seconds timeout_from(std::optional<Seconds> given) {
   const std::string text = environment("SHOAL_TIMEOUT");
   double seconds = given.value_or(kDefaultTimeout).count();
   const char* const end = text.data() + text.size();
@@ -178,7 +178,7 @@ distributed::Seconds timeout_from(std::optional<distributed::Seconds> given) {
     fail("SHOAL_TIMEOUT is \"{}\". Set it to a number of seconds, or unset it.", text);
   if (!std::isfinite(seconds) || seconds < 1)
     fail("the time-out for heartbeats is {} s. Use 1 s or more.", seconds);
-  return distributed::Seconds(seconds);
+  return Seconds(seconds);
 }
 
 int min_workers_from(std::optional<int> given) {

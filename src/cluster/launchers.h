@@ -34,7 +34,7 @@ std::optional<Placement> find_placement(const distributed::JobOptions& options);
 
 // Each takes what was given, or else its variable, or else the default.
 distributed::Security security_from(distributed::Security given);
-distributed::Seconds timeout_from(std::optional<distributed::Seconds> given);
+Seconds timeout_from(std::optional<Seconds> given);
 int min_workers_from(std::optional<int> given);
 
 }  // namespace shoal::detail

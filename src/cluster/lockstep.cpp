@@ -123,7 +123,7 @@ bool Lockstep::try_to_synchronize() {
   fresh_ = false;
   loss_.clear();
   voted_at_ = std::chrono::steady_clock::now();
-  voted_traffic_.seconds_waited = traffic().seconds_waited;
+  voted_traffic_.seconds_waited = traffic_counters().seconds_waited;
   return true;
 }
 
@@ -173,7 +173,7 @@ bool Lockstep::attempt(FunctionRef<void()> round) {
 
 std::vector<Lockstep::Vote> Lockstep::poll(const std::string& occasion, unsigned wishes, bool admits) {
   if (job_ == nullptr) return {{0, wishes}};
-  const Traffic before = std::exchange(voted_traffic_, traffic());
+  const TrafficCounters before = std::exchange(voted_traffic_, traffic_counters());
   const auto since = std::exchange(voted_at_, std::chrono::steady_clock::now());
   const Note own{static_cast<double>(wishes | (admits && job_->has_newcomer() ? kNewcomerWish : 0)),
                  std::chrono::duration<double>(voted_at_ - since).count(),

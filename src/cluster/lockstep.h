@@ -87,7 +87,7 @@ class Lockstep {
   /// Why the last group failed, until the next is in step.
   std::string loss_;
   std::int64_t recoveries_ = 0, bytes_sent_ = 0;
-  Traffic voted_traffic_ = traffic();
+  TrafficCounters voted_traffic_ = traffic_counters();
   std::chrono::steady_clock::time_point voted_at_ = std::chrono::steady_clock::now();
 };
 

@@ -17,7 +17,6 @@ namespace shoal::detail {
 namespace {
 
 using namespace std::chrono_literals;
-using distributed::Seconds;
 
 constexpr int kHeartbeatsPerTimeout = 5;
 constexpr Seconds kLongestPause = 1s;

@@ -127,7 +127,7 @@ class Server final : public MembershipServer,
     std::unique_lock lock(mutex_);
     std::condition_variable_any asleep;
     while (!asleep.wait_for(lock, stop, kTick, [&] { return stop.stop_requested(); }))
-      roster_.tick(distributed::Seconds(kTick).count());
+      roster_.tick(Seconds(kTick).count());
   }
 
   distributed::Security security_;

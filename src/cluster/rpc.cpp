@@ -36,12 +36,9 @@ void require_token(const NetworkAddress& address, const distributed::Security& s
 }
 
 /// A process with no call under way reads its sockets only every few seconds, hence `least_patience`.
-std::vector<std::pair<const char*, int>> keepalive_arguments(Keepalive keepalive,
-                                                             distributed::Seconds least_patience) {
+std::vector<std::pair<const char*, int>> keepalive_arguments(Keepalive keepalive, Seconds least_patience) {
   if (!keepalive) return {};
-  const auto milliseconds = [](distributed::Seconds time) {
-    return static_cast<int>(std::min(time.count() * 1000, 1e9));
-  };
+  const auto milliseconds = [](Seconds time) { return static_cast<int>(std::min(time.count() * 1000, 1e9)); };
   return {{GRPC_ARG_KEEPALIVE_TIME_MS, milliseconds(*keepalive / 3)},
           {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, milliseconds(std::max(*keepalive * 2 / 3, least_patience))},
           {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},

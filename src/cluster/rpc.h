@@ -15,7 +15,7 @@ inline constexpr std::size_t kLargestMessage = 1 << 20;
 
 /// With one, a connection whose other end is silent for about that long is closed. For calls with no
 /// heartbeat.
-using Keepalive = std::optional<distributed::Seconds>;
+using Keepalive = std::optional<Seconds>;
 
 /// Starts serving at `address`, and sets its port if that is 0. Null if this host cannot listen there. Throws
 /// if the address needs a token and there is none, or if the TLS files are of no use.

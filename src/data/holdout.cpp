@@ -1,9 +1,8 @@
-#include "shoal/holdout.h"
-
 #include <cmath>
 
 #include "base/fail.h"
 #include "data/permutation.h"
+#include "shoal/data.h"
 
 namespace shoal::data {
 

@@ -1,6 +1,8 @@
 // A .npy file is "\x93NUMPY", a version, the length of a header that is a Python dictionary, then the
 // elements. An .npz file is a zip archive of those.
 
+#include "shoal/npy.h"
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -13,7 +15,6 @@
 #include "data/csv.h"
 #include "data/file.h"
 #include "shoal/manipulation.h"
-#include "shoal/numpy.h"
 
 namespace shoal::data {
 namespace {

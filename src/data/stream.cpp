@@ -11,7 +11,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "data/file.h"
-#include "shoal/limits.h"
+#include "data/limits.h"
 
 namespace shoal::detail {
 namespace {

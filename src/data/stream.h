@@ -61,7 +61,7 @@ class InputStream {
 InputStream decompress(InputStream input, data::Compression compression = data::Compression::automatic);
 bool starts_like_gzip(std::string_view bytes);
 
-/// Throws if `name` expands past the limits in shoal/limits.h.
+/// Throws if `name` expands past the limits in data/limits.h.
 void check_expansion(std::string_view name, std::uint64_t compressed, std::uint64_t expanded);
 
 }  // namespace shoal::detail

@@ -175,7 +175,7 @@ Array Queue::size() const {
   return detail::Builder::current("Queue").add(detail::kSize.name, {}, {handle_}, {{DType::i64}})[0];
 }
 
-Array Queue::close(bool cancel_pending_enqueues) const {
+Array Queue::closing(bool cancel_pending_enqueues) const {
   return detail::Builder::current("Queue").add(detail::kClose.name, {{"cancel", cancel_pending_enqueues}},
                                                {handle_}, {detail::kDoneType})[0];
 }

@@ -42,6 +42,21 @@ Array Array::from_bytes(DType dtype, Shape shape, std::span<const std::byte> byt
                [&](std::span<std::byte> data) { std::copy(bytes.begin(), bytes.end(), data.begin()); });
 }
 
+Array Array::from_memory(DType dtype, Shape shape, std::shared_ptr<const std::byte> elements) {
+  detail::Type type{dtype, std::move(shape)};
+  if (type.size() == 0) return from_bytes(dtype, type.shape, {});
+  if (!elements || reinterpret_cast<std::uintptr_t>(elements.get()) % size_of(dtype) != 0) {
+    fail("Array: the memory for {} is null, or not aligned to its elements. Copy it with from_bytes.",
+         to_string(type));
+  }
+  auto* const first = const_cast<std::byte*>(elements.get());
+  return detail::make_array(std::move(type),
+                            detail::Stored{detail::Buffer(first, detail::Borrowed{std::move(elements)}),
+                                           &detail::default_device()});
+}
+
+std::shared_ptr<const std::byte> Array::memory() const { return detail::contents(*this).data; }
+
 detail::ArrayImpl& Array::impl() const {
   if (!impl_) fail("an undefined Array was used. Assign it a value first, or test it with defined().");
   return *impl_;
@@ -51,6 +66,7 @@ DType Array::dtype() const { return impl().type.dtype; }
 const Shape& Array::shape() const { return impl().type.shape; }
 std::int64_t Array::shape(int axis) const { return shape()[detail::resolve_axis("shape", axis, ndim())]; }
 bool Array::weakly_typed() const { return impl().type.weak; }
+bool Array::is_tracer() const { return detail::held_as<detail::Traced>(*this) != nullptr; }
 
 std::vector<Device> Array::devices() const {
   const auto* sharded = detail::held_as<detail::Sharded>(*this);

@@ -22,6 +22,13 @@ struct Stored {
   DeviceImpl* device = nullptr;
 };
 
+/// The deleter of a Buffer whose memory is the user's, and so is never written.
+struct Borrowed {
+  void operator()(std::byte* /*elements*/) { owner.reset(); }
+
+  std::shared_ptr<const std::byte> owner;
+};
+
 /// One dense part for each index of `axis`; the parts lack that axis.
 struct Sharded {
   int axis = 0;

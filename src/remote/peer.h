@@ -36,7 +36,7 @@ class Peer {
     std::string address;
     distributed::Security security;
     /// For a server that is silent, and for one that has never answered to start.
-    distributed::Seconds timeout;
+    Seconds timeout;
     /// If it is set, the server is known to have started, and this ends the calls once it is true.
     std::function<bool()> is_gone{};
   };

@@ -61,7 +61,7 @@ nlohmann::json parse_with_distinct_keys(std::string_view text) {
 
 }  // namespace
 
-ClusterSpec ClusterSpec::parse(std::string_view json) {
+ClusterSpec ClusterSpec::from_json(std::string_view json) {
   constexpr const char* kForm = R"(Write it as {"ps": ["host:port"], "worker": ["host:port", "host:port"]}.)";
   ClusterSpec cluster;
   try {
@@ -77,11 +77,11 @@ ClusterSpec ClusterSpec::parse(std::string_view json) {
   return cluster;
 }
 
-ClusterSpec ClusterSpec::load(const std::filesystem::path& file) {
+ClusterSpec ClusterSpec::read(const std::filesystem::path& file) {
   const std::string text =
       detail::decode_text(detail::InputStream::open(file), std::make_shared<std::string>()).read_rest();
   try {
-    return parse(text);
+    return from_json(text);
   } catch (const InvalidArgument& error) {
     fail("{}: {}", file.string(), error.what());
   }

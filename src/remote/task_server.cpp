@@ -148,8 +148,7 @@ class Server final : public TaskServer, public grpc::Service {
       if (!link.send(probe) || !link.receive(answer, limits_.bytes) || !answer.here())
         fail<Cancelled>("cancelled, as the client has gone.");
     };
-    Exchange exchange{
-        request, std::move(*values), {distributed::Seconds(request.timeout_seconds())}, confirm, opened};
+    Exchange exchange{request, std::move(*values), {Seconds(request.timeout_seconds())}, confirm, opened};
     Values results;
     try {
       const Watch watch([&, start = std::chrono::steady_clock::now()] {
@@ -245,7 +244,7 @@ class Server final : public TaskServer, public grpc::Service {
   }
 
   distributed::Security security_;
-  distributed::Seconds timeout_;
+  Seconds timeout_;
   GraphLimits limits_;
   NetworkAddress address_;
   std::shared_ptr<TaskState> task_;

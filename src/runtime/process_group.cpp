@@ -86,6 +86,6 @@ int process_count() {
   return group ? group->size() : 1;
 }
 
-Traffic traffic() { return {detail::bytes_sent, detail::seconds_waited}; }
+TrafficCounters traffic_counters() { return {detail::bytes_sent, detail::seconds_waited}; }
 
 }  // namespace shoal

@@ -85,7 +85,7 @@ std::shared_ptr<ProcessGroup> group_of_several();
 /// Call it from a handler.
 void abandon_for_current_exception(ProcessGroup& group);
 
-// These feed `traffic()`.
+// These feed `traffic_counters()`.
 void count_bytes_sent(std::size_t bytes);
 void count_wait(std::chrono::steady_clock::time_point since);
 

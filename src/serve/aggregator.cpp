@@ -10,8 +10,6 @@
 namespace shoal::detail {
 namespace {
 
-using Seconds = std::chrono::duration<double>;
-
 /// How often an idle member's process is looked at.
 constexpr Seconds kLookInterval{0.1};
 constexpr Seconds kRestartDelay{0.5};

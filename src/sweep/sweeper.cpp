@@ -18,7 +18,7 @@ constexpr std::chrono::milliseconds kTick{100};
 
 class Sweeper {
  public:
-  Sweeper(const sweep::Search& search, const sweep::Train& train, const sweep::Options& options)
+  Sweeper(const sweep::Search& search, const sweep::Train& train, const sweep::SweepOptions& options)
       : search_(search),
         train_(train),
         options_(options),
@@ -171,7 +171,7 @@ class Sweeper {
 
   const sweep::Search& search_;
   const sweep::Train& train_;
-  const sweep::Options& options_;
+  const sweep::SweepOptions& options_;
   const std::vector<Settings> choices_;
   const CancellationToken stop_;
 
@@ -189,7 +189,7 @@ class Sweeper {
 }  // namespace
 }  // namespace detail
 
-sweep::Leaderboard sweep::run(const Search& search, const Train& train, const Options& options) {
+sweep::Leaderboard sweep::run(const Search& search, const Train& train, const SweepOptions& options) {
   if (options.out.empty()) detail::fail("sweep: out is empty. Name a folder for the sweep.");
   const std::vector<Device> devices = detail::distinct_devices("sweep", options.devices);
   return detail::Sweeper(search, train, options).run(devices);

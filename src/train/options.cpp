@@ -30,7 +30,7 @@ Settings strategy_settings(const TrainerOptions& options) {
   settings["strategy"] = options.strategy;
   if (uses_servers(options)) return settings;
   settings["local-steps"] = options.local.steps;
-  settings["outer-lr"] = options.local.outer_lr;
+  settings["outer-lr"] = options.local.outer_learning_rate;
   settings["outer-momentum"] = options.local.outer_momentum;
   return settings;
 }

@@ -220,7 +220,7 @@ class OnServers final : public Strategy {
           }
           return true;
         },
-        {std::max<distributed::Seconds>(Job::current()->timeout(), 10s), token});
+        {std::max<Seconds>(Job::current()->timeout(), 10s), token});
     if (is_enough) return;
     const std::vector<std::string> now = Job::current()->servers();
     fail<JobEnded>("parameter server {} is not there.", std::ranges::find(now, "") - now.begin());
@@ -255,7 +255,7 @@ class OnServers final : public Strategy {
         gradient = exchange_.contribute(
             client, *part, step,
             even_part(*part % standing.quorum, standing.quorum, learner_.batches().length(step)));
-        part_seconds_ = distributed::Seconds(Clock::now() - start).count();
+        part_seconds_ = Seconds(Clock::now() - start).count();
       }
       const wire::ShardReply reply =
           client.consult(gradient, kLeastPatienceSeconds + kPatienceFactor * part_seconds_);

@@ -111,10 +111,10 @@ class Local final : public Strategy {
   }
 
   Array outer_step(std::size_t parameter, const Array& gradient) {
-    if (options_.outer_momentum == 0) return options_.outer_lr * gradient;
+    if (options_.outer_momentum == 0) return options_.outer_learning_rate * gradient;
     Array& momentum = state.shared[fmt::format("momentum.{}", parameter)];
     momentum = momentum.defined() ? options_.outer_momentum * momentum + gradient : gradient;
-    return options_.outer_lr * (gradient + options_.outer_momentum * momentum);
+    return options_.outer_learning_rate * (gradient + options_.outer_momentum * momentum);
   }
 
   Learner& learner_;
@@ -163,8 +163,8 @@ void check_strategy(const TrainerOptions& options) {
   if (servers.snapshot_every < 1) fail("snapshot_every is {}. Use 1 or more.", servers.snapshot_every);
   const LocalOptions& local = options.local;
   if (local.steps < 1) fail("the number of local steps is {}. Use 1 or more.", local.steps);
-  if (!std::isfinite(local.outer_lr) || local.outer_lr <= 0)
-    fail("the outer learning rate is {}. Use a positive number, such as 0.7.", local.outer_lr);
+  if (!std::isfinite(local.outer_learning_rate) || local.outer_learning_rate <= 0)
+    fail("the outer learning rate is {}. Use a positive number, such as 0.7.", local.outer_learning_rate);
   if (!(local.outer_momentum >= 0 && local.outer_momentum < 1))
     fail("the outer momentum is {}. Use a number from 0 to below 1, such as 0.9.", local.outer_momentum);
 }

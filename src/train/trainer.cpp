@@ -207,10 +207,10 @@ class FlatTrainer::State final : private Replica {
       if (run_->needs_validation() && !run_->needs_merge())
         return run_->finish_validation(try_to_validate(validation));
       const Clock::time_point start = Clock::now();
-      const double waited = traffic().seconds_waited;
+      const double waited = traffic_counters().seconds_waited;
       run_->needs_merge() ? run_->merge() : train(validation != nullptr, may_stop);
       step_seconds_ += std::chrono::duration<double>(Clock::now() - start).count();
-      waiting_seconds_ += traffic().seconds_waited - waited;
+      waiting_seconds_ += traffic_counters().seconds_waited - waited;
     });
     report();
   }

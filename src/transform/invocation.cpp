@@ -9,7 +9,7 @@ namespace shoal::detail {
 namespace {
 
 bool is_sole_owner(const Buffer& buffer) {
-  if (buffer.use_count() != 1) return false;
+  if (buffer.use_count() != 1 || std::get_deleter<Borrowed>(buffer) != nullptr) return false;
   // Changing the count synchronises with the owners that let go, as merely reading it does not.
   const Buffer copy = buffer;  // NOLINT(performance-unnecessary-copy-initialization)
   return true;

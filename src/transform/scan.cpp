@@ -83,9 +83,8 @@ Types ScanForm::output_types() const {
   return types;
 }
 
-Arrays scan_arrays(const Steps& steps, Arrays carry, const Arrays& xs,
-                   FunctionRef<Arrays(const Arrays&)> body) {
-  const Types rows = row_types(xs);
+Closure trace_loop_body(std::string_view caller, Arrays& carry, const Types& rows,
+                        FunctionRef<Arrays(const Arrays&)> body) {
   // A weak carry, such as a plain 0, takes the dtype that the body gives it, which calls for another trace.
   Closure closure;
   for (bool settled = false; !settled;) {
@@ -109,11 +108,17 @@ Arrays scan_arrays(const Steps& steps, Arrays carry, const Arrays& xs,
         }
       }
       if (!type_of(carry[i]).matches(results[i])) {
-        fail("scan: leaf {} of the carry goes in as {} and comes out as {}. Keep its dtype and shape.", i,
-             to_string(type_of(carry[i])), to_string(results[i]));
+        fail("{}: leaf {} of the carry goes in as {} and comes out as {}. Keep its dtype and shape.", caller,
+             i, to_string(type_of(carry[i])), to_string(results[i]));
       }
     }
   }
+  return closure;
+}
+
+Arrays scan_arrays(const Steps& steps, Arrays carry, const Arrays& xs,
+                   FunctionRef<Arrays(const Arrays&)> body) {
+  const Closure closure = trace_loop_body("scan", carry, row_types(xs), body);
   const Attributes attributes{{"length", steps.length},
                               {"reverse", steps.reverse},
                               {"carried", std::ssize(carry)},

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "base/function_ref.h"
-#include "ops/op.h"
+#include "ops/trace.h"
 
 namespace shoal::detail {
 
@@ -12,6 +12,11 @@ struct Steps {
   std::int64_t length = 0;
   bool reverse = false;
 };
+
+/// Traces a step that takes the carry, then values of the types `rows`, and whose first results are the next
+/// carry. It converts the weak leaves of `carry` to the dtypes that the step gives them.
+Closure trace_loop_body(std::string_view caller, Arrays& carry, const Types& rows,
+                        FunctionRef<Arrays(const Arrays&)> body);
 
 /// `body` maps the carry, then one row of each of `xs`, to the carry, then the outputs. Gives the last carry,
 /// then the stacked outputs.

@@ -159,7 +159,6 @@ class ShardSumEngine::State::Call {
     const Clock::time_point computed = std::ranges::max(ends);
     count_wait(computed);
     if (balanced) {
-      using Seconds = std::chrono::duration<double>;
       const auto shards = static_cast<double>(std::max<std::int64_t>(own_.end - own_.begin, 1));
       state_.speeds.learn(notes, {compiled_ ? 0 : Seconds(computed - start).count() / shards,
                                   Seconds(Clock::now() - computed).count()});

@@ -17,6 +17,7 @@ namespace {
 
 constexpr int kPipeBytes = 4096;
 constexpr int kCannotStart = 127;
+constexpr std::chrono::minutes kPatience{2};
 
 bool limit_file_size(std::optional<std::uint64_t> bytes) {
   const rlimit limit{bytes.value_or(0), bytes.value_or(0)};
@@ -65,7 +66,10 @@ Process::~Process() {
 }
 
 void Process::wait_until(const std::function<bool()>& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + kPatience;
   while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline)
+      throw std::runtime_error("the command did not get there in time: " + (log_pipe_ < 0 ? log() : ""));
     siginfo_t ended{};
     ::waitid(P_PID, static_cast<id_t>(id_), &ended, WEXITED | WNOHANG | WNOWAIT);
     if (ended.si_pid != 0) throw std::runtime_error("the command ended too early: " + finish().err);

@@ -43,7 +43,7 @@ class Process {
   /// Kills the process if it still runs.
   ~Process();
 
-  /// Throws if the process ends first.
+  /// Throws if the process ends first, or after two minutes.
   void wait_until(const std::function<bool()>& condition);
   void send(int signal) const;
   [[nodiscard]] std::string log() const { return read_file(output_ / "log"); }

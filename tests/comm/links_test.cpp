@@ -94,13 +94,13 @@ TEST(Links, TheLastOperandGoesOutBeforeTheFirstIsWritten) {
   const std::vector<std::byte> zeros(types[0].bytes());
   const std::vector<const std::byte*> operands(2, zeros.data());
   const std::vector<std::int64_t> starts{0, 1, 2};
-  const std::int64_t before = traffic().bytes_sent;
+  const std::int64_t before = traffic_counters().bytes_sent;
   groups.each([&](LinkedGroup& group) {
     const Subtree own{{group.index(), group.index() + 1}, operands};
     const auto ready = [&](std::size_t first, bool wait) {
       if (first == 0 && wait) {
         // Each sends two halves, and the other may not have counted its second yet.
-        EXPECT_GE(traffic().bytes_sent - before, 3 * std::ssize(zeros) / 2);
+        EXPECT_GE(traffic_counters().bytes_sent - before, 3 * std::ssize(zeros) / 2);
       }
       return first == 1 || wait;
     };

@@ -5,10 +5,11 @@
 #include <numeric>
 #include <random>
 
+#include "data/limits.h"
 #include "input/helpers.h"
 #include "input/parsers.h"
 #include "shoal/math.h"
-#include "shoal/numpy.h"
+#include "shoal/npy.h"
 #include "shoal/tables.h"
 #include "shoal/tfrecord.h"
 

@@ -8,7 +8,7 @@
 
 #include <zlib.h>
 
-#include "shoal/numpy.h"
+#include "shoal/npy.h"
 #include "shoal/pretrained.h"
 #include "shoal/random.h"
 #include "shoal/records.h"

@@ -356,15 +356,15 @@ TEST(Coordinator, ProducersGiveEachEpochWholeAndBatchesKeepOrPad) {
 
   const InputOptions once{.epochs = 1, .shuffle = false};
   const auto rows = [&] { return dequeuer(slice_input_producer(coordinator, arange(7, DType::i64), once)); };
-  EXPECT_EQ(numbers_in(drain(batch(coordinator, rows(), {.batch_size = 3}))), iota(6));
+  EXPECT_EQ(numbers_in(drain(batch(coordinator, rows(), {.batch = 3}))), iota(6));
   const auto ragged = [next = rows()](const WaitLimit& limit) {
     return arange(next(limit).array().item<std::int64_t>(), DType::i64);
   };
-  EXPECT_THAT(numbers_in(std::vector{batch(coordinator, ragged, {.batch_size = 3, .dynamic_pad = true})({})}),
+  EXPECT_THAT(numbers_in(std::vector{batch(coordinator, ragged, {.batch = 3, .dynamic_pad = true})({})}),
               ElementsAre(0, 0, 0, 0, 0, 1));
-  const Numbers mixed = numbers_in(drain(shuffle_batch(
-      coordinator, rows(),
-      {.batch_size = 3, .threads = 2, .allow_smaller_final_batch = true, .min_after_dequeue = 5})));
+  const Numbers mixed = numbers_in(drain(
+      shuffle_batch(coordinator, rows(),
+                    {.batch = 3, .threads = 2, .allow_smaller_final_batch = true, .min_after_dequeue = 5})));
   EXPECT_EQ(sorted(mixed), iota(7));
   EXPECT_NE(mixed, iota(7));
   coordinator.join();
@@ -388,7 +388,7 @@ TEST(Coordinator, FiveReadersTakeFilesFromAQueueAndGiveEachRowOnce) {
   }
   const std::vector<Element> batches = drain(shuffle_batch_join(
       coordinator, readers,
-      {.batch_size = 16, .enqueue_many = true, .allow_smaller_final_batch = true, .min_after_dequeue = 20}));
+      {.batch = 16, .enqueue_many = true, .allow_smaller_final_batch = true, .min_after_dequeue = 20}));
   EXPECT_EQ(sorted(numbers_in(batches)), iota(210));
   EXPECT_EQ(strings_in(batches, 1), Strings(210, "two\nlines"));
   coordinator.join();

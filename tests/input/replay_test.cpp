@@ -135,7 +135,7 @@ Dataset add(const Dataset& input, const Json& stage, bool parallel) {
     });
   }
   EXPECT_EQ(op, "padded_batch");
-  Padding padding{stage.value("padded_shapes", std::vector<Shape>())};
+  PaddingOptions padding{stage.value("padded_shapes", std::vector<Shape>())};
   for (const std::int64_t value : stage.value("padding_values", Numbers()))
     padding.values.emplace_back(Array(value));
   return input.padded_batch(stage["batch_size"], padding, stage["drop_remainder"]);

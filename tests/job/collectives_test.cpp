@@ -123,10 +123,10 @@ TEST_F(Job, ShardSumSendsWhatARingWould) {
   constexpr std::int64_t kElements = 1 << 20;
   const auto spread =
       shard_sum([](const Array& x, const Array& rows) { return x * sum(rows); }, {.shards = kAll});
-  const std::int64_t before = traffic().bytes_sent;
+  const std::int64_t before = traffic_counters().bytes_sent;
   spread(ones({kElements}), ones({kAll}));
   const double ring = 2.0 * (kWorkers - 1) / kWorkers * kElements * sizeof(float);
-  EXPECT_NEAR(static_cast<double>(traffic().bytes_sent - before), ring, ring / 50);
+  EXPECT_NEAR(static_cast<double>(traffic_counters().bytes_sent - before), ring, ring / 50);
 }
 
 TEST_F(Job, EvaluationCountsEachExampleOnce) {

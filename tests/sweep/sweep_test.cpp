@@ -89,7 +89,7 @@ TEST(Sweep, RecordsFailuresAndAveragesFolds) {
 
 TEST(Sweep, GoesOnWithoutRedoingATrialAndOnlyWithTheSameSearch) {
   const ScratchFolder folder;
-  const sweep::Options options{.out = folder.path(), .devices = {devices().front()}};
+  const sweep::SweepOptions options{.out = folder.path(), .devices = {devices().front()}};
   std::vector<std::int64_t> started;
   const auto train = [&](const Task& task) {
     started.push_back(task.trial);

@@ -11,7 +11,7 @@
 #include "data/labelled.h"
 #include "shoal/manipulation.h"
 #include "shoal/math.h"
-#include "shoal/numpy.h"
+#include "shoal/npy.h"
 #include "shoal/records.h"
 
 namespace shoal::data {

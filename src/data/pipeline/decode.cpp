@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "data/csv.h"
 #include "data/file.h"
+#include "data/limits.h"
 #include "data/pipeline/record_file.h"
 
 namespace shoal::data {

@@ -27,9 +27,9 @@ Queue produce_epochs(Coordinator& coordinator, const char* caller, std::int64_t 
 }
 
 QueueOptions queue_for(const char* caller, const BatchOptions& options, std::int64_t reserve) {
-  detail::check_positive(caller, "batch_size", options.batch_size);
+  detail::check_positive(caller, "batch", options.batch);
   detail::check_positive(caller, "threads", options.threads);
-  const std::int64_t ample = reserve + (options.threads + 2) * options.batch_size;
+  const std::int64_t ample = reserve + (options.threads + 2) * options.batch;
   return {.capacity = options.capacity != 0 ? options.capacity : ample, .name = caller};
 }
 
@@ -44,8 +44,8 @@ Producer batches_of(Coordinator& coordinator, const Queue& queue, const std::vec
   }
   runner.start(coordinator);
   return [queue, options](const WaitLimit& limit) {
-    return options.allow_smaller_final_batch ? queue.dequeue_up_to(options.batch_size, limit)
-                                             : queue.dequeue_many(options.batch_size, limit);
+    return options.allow_smaller_final_batch ? queue.dequeue_up_to(options.batch, limit)
+                                             : queue.dequeue_many(options.batch, limit);
   };
 }
 

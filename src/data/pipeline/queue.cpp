@@ -114,7 +114,7 @@ class Queue::State {
     }
     take(request, lock, limit, approve);
     lock.unlock();
-    const Padding to_longest;
+    const PaddingOptions to_longest;
     return detail::stack_elements("dequeue_many", request.elements,
                                   kind_ == Kind::padding ? &to_longest : nullptr);
   }

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "data/limits.h"
 
 namespace shoal::detail {
 namespace {

@@ -36,7 +36,7 @@ void copy_block(const T* from, std::span<const std::int64_t> shape, T* to, std::
 
 /// The shape of one row of the batch.
 Shape room_for(std::string_view caller, std::span<const Element> elements, std::size_t leaf,
-               const data::Padding* padding) {
+               const data::PaddingOptions* padding) {
   const Shape& first = shape_of(elements.front().values()[leaf]);
   Shape room = first;
   for (const Element& element : elements) {
@@ -127,7 +127,7 @@ void check_alike(std::string_view caller, const Element& first, const Element& o
        to_string(other));
 }
 
-void check_padding(std::string_view caller, const data::Padding& padding, const Element& element) {
+void check_padding(std::string_view caller, const data::PaddingOptions& padding, const Element& element) {
   const auto same_rank = [](const Shape& shape, const Value& value) {
     return shape.size() == shape_of(value).size();
   };
@@ -145,7 +145,7 @@ void check_padding(std::string_view caller, const data::Padding& padding, const 
 }
 
 Element stack_elements(std::string_view caller, std::span<const Element> elements,
-                       const data::Padding* padding) {
+                       const data::PaddingOptions* padding) {
   const Element& first = elements.front();
   for (const Element& element : elements) check_alike(caller, first, element);
   if (padding != nullptr) check_padding(caller, *padding, first);

@@ -10,7 +10,7 @@
 #include "shoal/element.h"
 
 namespace shoal::data {
-struct Padding;
+struct PaddingOptions;
 }
 
 namespace shoal::detail {
@@ -23,9 +23,10 @@ void check_alike(std::string_view caller, const data::Element& first, const data
 
 /// `elements`, which are one or more, along a new first axis. Without `padding` their shapes must be equal.
 data::Element stack_elements(std::string_view caller, std::span<const data::Element> elements,
-                             const data::Padding* padding = nullptr);
+                             const data::PaddingOptions* padding = nullptr);
 /// Throws unless `padding` has the leaves, ranks and types of `element`.
-void check_padding(std::string_view caller, const data::Padding& padding, const data::Element& element);
+void check_padding(std::string_view caller, const data::PaddingOptions& padding,
+                   const data::Element& element);
 
 /// The length of the first axis, which all leaves must share.
 std::int64_t count_rows(std::string_view caller, const data::Element& batch);

@@ -63,7 +63,7 @@ class Selected final : public Cursor {
 
 class Batched final : public Cursor {
  public:
-  Batched(CursorPointer input, std::int64_t size, bool drop_remainder, std::optional<Padding> padding)
+  Batched(CursorPointer input, std::int64_t size, bool drop_remainder, std::optional<PaddingOptions> padding)
       : input_(std::move(input)),
         size_(size),
         drop_remainder_(drop_remainder),
@@ -94,7 +94,7 @@ class Batched final : public Cursor {
   CursorPointer input_;
   std::int64_t size_;
   bool drop_remainder_;
-  std::optional<Padding> padding_;
+  std::optional<PaddingOptions> padding_;
   std::vector<Element> gathered_;
 };
 
@@ -173,10 +173,10 @@ Dataset Dataset::shard(std::int64_t count, std::int64_t index) const {
 Dataset Dataset::batch(std::int64_t size, bool drop_remainder) const {
   check_positive("batch", "the size", size);
   return add_stage<Batched>(*this, fmt::format("batch({}, {})", size, drop_remainder), size, drop_remainder,
-                            std::optional<Padding>());
+                            std::optional<PaddingOptions>());
 }
 
-Dataset Dataset::padded_batch(std::int64_t size, Padding padding, bool drop_remainder) const {
+Dataset Dataset::padded_batch(std::int64_t size, PaddingOptions padding, bool drop_remainder) const {
   check_positive("padded_batch", "the size", size);
   if (const auto first = detail::preview(*this)) detail::check_padding("padded_batch", padding, *first);
   return add_stage<Batched>(*this, fmt::format("padded_batch({}, {})", size, drop_remainder), size,

@@ -12,6 +12,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "data/file.h"
+#include "data/limits.h"
 #include "data/pipeline/record_file.h"
 
 namespace shoal {

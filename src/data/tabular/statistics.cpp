@@ -8,6 +8,7 @@
 
 #include "base/fail.h"
 #include "data/csv.h"
+#include "data/limits.h"
 #include "data/tabular/fitting.h"
 #include "data/tabular/row_coder.h"
 

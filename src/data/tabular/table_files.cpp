@@ -9,6 +9,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "data/csv.h"
+#include "data/limits.h"
 #include "data/tabular/cells.h"
 #include "data/tabular/decoding.h"
 
