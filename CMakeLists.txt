@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.22)
-project(shoal VERSION 0.1.0 LANGUAGES CXX)
+project(shoal VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Trains neural networks on many devices and machines")
 
 option(SHOAL_BUILD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(SHOAL_BUILD_PYTHON "Build the Python module, which needs nanobind" OFF)
 option(SHOAL_WERROR "Treat warnings as errors" OFF)
 set(SHOAL_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
@@ -12,6 +13,12 @@ include(cmake/Protocols.cmake)
 
 add_subdirectory(src)
 add_subdirectory(cli)
+if(SHOAL_BUILD_PYTHON)
+  add_subdirectory(python)
+endif()
+if(PROJECT_IS_TOP_LEVEL AND NOT SKBUILD)
+  include(cmake/Install.cmake)
+endif()
 
 if(SHOAL_BUILD_TESTS)
   enable_testing()

@@ -7,6 +7,9 @@ DEMO_DATA ?= /usr/share/datasets/fashion-mnist
 DEMO_ARGS ?=
 FUZZ_SECONDS ?= 60
 FUZZ_PARSERS ?=
+PYTEST_ARGS ?=
+PREFIX ?= /usr/local
+ROUTES ?=
 BENCH_ARGS ?=
 BENCH_PYTHON ?= .cache/venv/bench/bin/python
 SERVING_BENCH_ARGS ?=
@@ -15,6 +18,8 @@ INPUT_BENCH_PYTHON ?= .cache/venv/bench-input/bin/python
 
 BUILD := build/release
 SHOAL := $(BUILD)/bin/shoal
+PYTHON := .cache/venv/python/bin/python
+WITH_MODULE := PYTHONPATH=$(abspath $(BUILD)/python)
 LINT_BIN := .cache/venv/lint/bin
 COMPILE = cmake --build $(BUILD) --parallel $(JOBS)
 CTEST = ctest --output-on-failure --no-tests=error $(CTEST_ARGS)
@@ -23,7 +28,8 @@ CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
 .PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers bench-mesh \
-  bench-serving check-gpt2 clean help configure lint-tools peers tensorflow
+  bench-serving check-gpt2 check-jax check-install python stubs install deb wheel clean help configure \
+  configure-python lint-tools peers tensorflow
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
 
@@ -34,17 +40,41 @@ demo: all ## Train the cnn on Fashion-MNIST over all cores, and print its test a
 	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
 	@scripts/demo.sh $(SHOAL) "$(DEMO_DATA)" $(DEMO_ARGS)
 
-test: configure ## Build and run all tests
+test: configure-python ## Build and run all tests
 	@scripts/setup.sh test
 	$(COMPILE)
 	$(CTEST) --test-dir $(BUILD) --parallel $(JOBS)
 
-lint: configure lint-tools ## Check the format, and run ruff, mypy, shellcheck and clang-tidy
+python: configure-python ## Build the Python module, for PYTHONPATH=build/release/python
+	$(COMPILE) --target _core bin/shoal
+
+stubs: python ## Write python/shoal/_core.pyi anew, after a change to the bindings
+	$(PYTHON) scripts/stubs.py $(BUILD)/python/shoal >$(BUILD)/_core.pyi
+	mv $(BUILD)/_core.pyi python/shoal/
+
+install: all ## Install the command, the library and its headers under PREFIX
+	cmake --install $(BUILD) --prefix "$(PREFIX)" --strip
+
+deb: all ## Make a Debian package of the same in dist/
+	@scripts/setup.sh package
+	cpack --config $(BUILD)/CPackConfig.cmake
+
+wheel: configure-python ## Make a wheel that carries its libraries in dist/
+	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
+
+check-install: all ## Install by each route into a temporary folder, and train a model there. ROUTES picks some
+	@scripts/setup.sh package && scripts/setup.sh python
+	scripts/check_install.sh $(ROUTES)
+
+check-jax: python peers ## Compare the Python module with JAX, and run it beside JAX and PyTorch
+	$(WITH_MODULE) $(BENCH_PYTHON) -m pytest -q tests/jax --hypothesis-seed=0 $(PYTEST_ARGS)
+
+lint: configure-python lint-tools ## Check the format, and run ruff, mypy, shellcheck and clang-tidy
 	@clang-format-19 --dry-run --Werror $(CPP_FILES)
 	$(LINT_BIN)/ruff format --check $(PYTHON_FILES)
 	$(LINT_BIN)/ruff check $(PYTHON_FILES)
 	$(LINT_BIN)/mypy $(filter-out tests/%,$(PYTHON_FILES))
-	shellcheck .ci/run $(call sources,-name '*.sh')
+	shellcheck .ci/run $(call sources,\( -name '*.sh' -o -name '*.bash' \))
 	$(COMPILE) --target protocols
 	$(LINT_BIN)/python scripts/tidy.py $(BUILD) --jobs $(JOBS)
 
@@ -57,9 +87,9 @@ sanitize: ## Run the tests labelled `sanitize` under ASan with UBSan, then under
 	scripts/sanitize.sh asan $(JOBS) $(CTEST)
 	scripts/sanitize.sh tsan $(JOBS) $(CTEST)
 
-bench: all peers ## Time Shoal against JAX and PyTorch, and against the machine's FMA peak
+bench: python peers ## Time Shoal against JAX and PyTorch, and against the machine's FMA peak
 	$(COMPILE) --target fma_peak user_models
-	$(BENCH_PYTHON) bench/compare.py --bin $(BUILD)/bin $(BENCH_ARGS)
+	$(WITH_MODULE) $(BENCH_PYTHON) bench/compare.py --bin $(BUILD)/bin $(BENCH_ARGS)
 	@$(MAKE) --no-print-directory bench-serving bench-input bench-session
 
 bench-serving: all peers ## Time sweeps, and serving against FastAPI; part of `make bench`
@@ -99,7 +129,7 @@ check-gpt2: all peers ## Download GPT-2, and compare with transformers. TEXT=FIL
 	$(BENCH_PYTHON) bench/gpt2_check.py --bin $(BUILD)/bin $(if $(TEXT),--text "$(TEXT)") $(BENCH_ARGS)
 
 clean: ## Remove the builds. Runs and the Python environments in .cache/ stay
-	rm -rf build
+	rm -rf build dist
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -107,6 +137,12 @@ help: ## List the targets
 configure:
 	@scripts/setup.sh build
 	@cmake --preset release --log-level=WARNING $(CMAKE_ARGS) >/dev/null
+
+configure-python:
+	@scripts/setup.sh build && scripts/setup.sh python
+	@scripts/venv.sh python python/requirements.txt
+	@cmake --preset release --log-level=WARNING -DSHOAL_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(PYTHON)" \
+	  $(CMAKE_ARGS) >/dev/null
 
 lint-tools:
 	@scripts/setup.sh lint

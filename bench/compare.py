@@ -20,6 +20,8 @@ HERE = Path(__file__).resolve().parent
 PEERS = ["jax-jit", "jax-pmap", "torch-eager", "torch-compile", "torch-ddp"]
 # Shoal with a process for each core, as PyTorch's DDP has.
 PROCESSES = "shoal-processes"
+# The JAX program of the same name, on the Python module.
+FROM_PYTHON = "shoal-pmap"
 FIGURES = ["step_ms", "first_step_s", "peak_rss_mib"]
 TIMEOUT_SECONDS = 1200
 # The peers free and allocate in every step. These keep glibc from returning that memory to the kernel.
@@ -59,7 +61,8 @@ def run_once(contestant: str, workload: str, options: argparse.Namespace) -> Any
             [shoal, "launch", "-n", str(options.devices), "--", shoal, "bench", workload, "--json"], {}
         )
     framework, mode = contestant.split("-")
-    return run_json([sys.executable, str(HERE / f"peer_{framework}.py"), mode, *arguments], PEER_ENVIRONMENT)
+    environment = {} if contestant == FROM_PYTHON else PEER_ENVIRONMENT
+    return run_json([sys.executable, str(HERE / f"peer_{framework}.py"), mode, *arguments], environment)
 
 
 def contestants(workload: str, peers: list[str]) -> list[str]:
@@ -67,6 +70,7 @@ def contestants(workload: str, peers: list[str]) -> list[str]:
     races_ddp = "torch-ddp" in peers and not isinstance(WORKLOADS[workload], UserModel | Linreg)
     return [
         "shoal",
+        FROM_PYTHON,
         *[PROCESSES] * races_ddp,
         *(peer for peer in peers if peer.startswith("jax") or not only_jax),
     ]
@@ -104,6 +108,9 @@ def print_table(workload: str, results: dict[str, Figures], peak_gflops: float) 
     if PROCESSES in results and "torch-ddp" in results:
         lead = results["torch-ddp"]["step_ms"] / results[PROCESSES]["step_ms"]
         print(f"\nWith a process for each core, Shoal is {lead:.2f}x as fast as torch-ddp.")
+    if FROM_PYTHON in results and "jax-pmap" in results:
+        lead = results["jax-pmap"]["step_ms"] / results[FROM_PYTHON]["step_ms"]
+        print(f"\nFrom Python, Shoal is {lead:.2f}x as fast as jax-pmap on the same program.")
     sys.stdout.flush()
 
 

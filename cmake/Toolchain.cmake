@@ -16,6 +16,8 @@ endif()
 
 # Without contraction, a sum rounds the same wherever the compiler inlines it; kernels ask for FMA by name.
 add_compile_options(-Wall -Wextra -ffp-contract=off -fno-semantic-interposition)
+# A project that sets no build type still gets fast kernels.
+add_compile_options($<$<CONFIG:>:-O2>)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 13)
   add_compile_options(-Wno-restrict) # GCC 12 reports overlaps inside std::string that cannot happen.
 endif()

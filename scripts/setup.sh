@@ -10,12 +10,14 @@ case "${1:-}" in
       libpcre2-dev libboost-dev libgloo-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc)
     ;;
   test) packages=(openmpi-bin iproute2 openssl) ;;
+  python) packages=(python3-venv python3-dev) ;;
+  package) packages=(dpkg-dev file git) ;;
   demo) packages=(dataset-fashion-mnist) ;;
   lint) packages=(clang-format-19 clang-tidy-22 clang-tools-22 libomp-22-dev shellcheck python3-venv) ;;
   fuzz) packages=(clang-22 libclang-rt-22-dev libomp-22-dev) ;;
   bench) packages=(python3-venv python3-dev iproute2 wrk) ;;
   *)
-    echo "usage: setup.sh build|test|demo|lint|fuzz|bench" >&2
+    echo "usage: setup.sh build|test|python|package|demo|lint|fuzz|bench" >&2
     exit 2
     ;;
 esac

@@ -17,6 +17,18 @@ function(shoal_test name)
     ENVIRONMENT SHOAL_CPU_DEVICES=8)
 endfunction()
 
+# shoal_pytest(<name>)
+#
+# Runs pytest on the calling folder as one test, with this build's module and command.
+function(shoal_pytest name)
+  if(NOT SHOAL_BUILD_PYTHON)
+    return()
+  endif()
+  add_test(NAME ${name} COMMAND ${Python_EXECUTABLE} -m pytest -q ${CMAKE_CURRENT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES
+    TIMEOUT 900 ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;CXX=${CMAKE_CXX_COMPILER}")
+endfunction()
+
 file(GLOB suites CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/*/CMakeLists.txt)
 foreach(suite IN LISTS suites)
   cmake_path(GET suite PARENT_PATH folder)

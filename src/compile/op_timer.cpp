@@ -20,6 +20,14 @@ constexpr double kMostBytes = 256 << 20;
 /// An op that takes longer gains nothing from warm caches.
 constexpr double kLongSeconds = 0.1;
 
+/// A loop that ends on the run's values need not end on zeros.
+bool may_not_end(const Node& node) {
+  return node.op == "while_loop" ||
+         std::ranges::any_of(nested_graphs(node.attributes), [](const GraphPtr& graph) {
+           return std::ranges::any_of(graph->nodes(), may_not_end);
+         });
+}
+
 double measure(const Graph& alone, const WaitLimit& limit) {
   DeviceImpl& device = default_device();
   const Program program = compile(alone, device.backend());
@@ -52,7 +60,7 @@ double OpTimer::seconds(const Graph& graph, const Node& node) {
   double estimate = 0;
   for (const ValueId output : node.outputs)
     estimate += static_cast<double>(known_bytes(graph.type(output))) / kBytesPerSecond;
-  if (is_host_op(node) || has_effects(node)) return estimate;
+  if (is_host_op(node) || has_effects(node) || may_not_end(node)) return estimate;
   if (find_op(node.op).view) return 0;
   double bytes = estimate * kBytesPerSecond;
   for (const ValueId input : node.inputs) bytes += static_cast<double>(known_bytes(graph.type(input)));

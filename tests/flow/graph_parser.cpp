@@ -56,6 +56,10 @@ std::vector<std::function<Arrays()>> small_graphs() {
                 x[0] > 0, [](const Array& y) { return -y; }, remat([](const Array& y) { return exp(y); }), x);
           },
           {3}),
+      [] {
+        return Arrays{while_loop([](const Array& x) { return max(x) < 9; },
+                                 [](const Array& x) { return 2 * x; }, filled({3}))};
+      },
       [] { return Arrays{random::normal(random::split(random::key(1))[1], {5})}; },
       [] {
         const flow::Variable weight(filled({3}), {"weight"});
@@ -72,8 +76,12 @@ std::vector<std::function<Arrays()>> small_graphs() {
   };
 }
 
-void run_received(const wire::Graph& message, const detail::Values& blobs,
-                  const std::filesystem::path& root) {
+}  // namespace
+
+detail::Values run_received(const std::string& encoded, const detail::Values& blobs,
+                            const std::filesystem::path& root) {
+  wire::Graph message;
+  if (!message.ParseFromString(encoded)) throw InvalidArgument("it is no graph");
   constexpr std::int64_t kMostBytes = 1 << 20;
   const detail::Flow flow = detail::decode(message, blobs, {.ops = 2000, .bytes = kMostBytes});
   const auto task =
@@ -87,12 +95,11 @@ void run_received(const wire::Graph& message, const detail::Values& blobs,
   const detail::ValueIds& outputs = flow.graph.outputs();
   // The last output initializes the variables.
   if (!outputs.empty()) master->run({.graph = graph, .fetches = {outputs.back()}, .wait = {200ms}});
-  const detail::Values results = master->run({.graph = graph, .fetches = outputs, .wait = {200ms}});
+  detail::Values results = master->run({.graph = graph, .fetches = outputs, .wait = {200ms}});
   if (!std::ranges::equal(results, flow.graph.output_types(), detail::conforms))
     throw std::logic_error("a result has another type than the graph declares");
+  return results;
 }
-
-}  // namespace
 
 Parser graph_parser(const std::filesystem::path& scratch) {
   Parser parser;
@@ -102,10 +109,8 @@ Parser graph_parser(const std::filesystem::path& scratch) {
         detail::encode(flow::Graph(build).blueprint()->first().flow, blobs).SerializeAsString());
   parser.read = [blobs, root = std::filesystem::canonical(scratch)](std::string_view input,
                                                                     const std::filesystem::path& /*file*/) {
-    wire::Graph message;
-    if (!message.ParseFromString(std::string(input))) throw InvalidArgument("it is no graph");
     try {
-      run_received(message, blobs, root);
+      run_received(std::string(input), blobs, root);
     } catch (const Error& error) {
       // A well-formed graph may wait, or miss a file.
       throw InvalidArgument(error.what());

@@ -58,6 +58,33 @@ TEST(ReceivedGraphs, AreRunOrRefusedAndNeverCrash) {
   }
 }
 
+TEST(ReceivedGraphs, OfTheFirstFormatGiveWhatTheyGave) {
+  const ScratchFolder folder;
+  write_file(folder / "input", "text");
+  const NamedArrays stored = load_weights("compatibility/graphs-1.safetensors").arrays;
+  const auto numbered = [&](const std::string& prefix) {
+    detail::Values values;
+    while (stored.contains(prefix + std::to_string(values.size())))
+      values.emplace_back(stored.at(prefix + std::to_string(values.size())));
+    return values;
+  };
+  int compared = 0;
+  const detail::Values graphs = numbered("graph.");
+  for (std::size_t graph = 0; graph < graphs.size(); ++graph) {
+    const auto bytes = std::get<Array>(graphs[graph]).to_vector<std::uint8_t>();
+    const detail::Values results = run_received({bytes.begin(), bytes.end()}, numbered("blob."),
+                                                std::filesystem::canonical(folder.path()));
+    for (std::size_t output = 0; output < results.size(); ++output) {
+      const Array* const numbers = std::get_if<Array>(&results[output]);
+      if (numbers == nullptr) continue;
+      const std::string name = "result." + std::to_string(graph) + "." + std::to_string(output);
+      EXPECT_TRUE(all_close(*numbers, stored.at(name), 1e-4)) << name;
+      ++compared;
+    }
+  }
+  EXPECT_GT(compared, 40);
+}
+
 TEST(ReceivedGraphs, HaveAVersionAndABoundedDepth) {
   wire::Graph graph;
   graph.set_version(detail::kGraphVersion + 1);

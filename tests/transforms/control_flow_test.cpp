@@ -146,5 +146,48 @@ TEST(Cond, RefusesBranchesThatDisagree) {
   EXPECT_TRUE(throws([&] { cond(ones({2}) > 0, same, same, ones({2})); }, {"cond", "scalar"}));
 }
 
+/// Doubles `x` until it reaches `bound`.
+const Binary kDoubleUpTo = [](const Array& x, const Array& bound) {
+  return while_loop(Unary([&](const Array& y) { return y < bound; }),
+                    Unary([](const Array& y) { return 2 * y; }), x);
+};
+
+TEST(WhileLoop, TakesAnyNumberOfSteps) {
+  const Binary compiled = jit(kDoubleUpTo);
+  for (const auto& [bound, expected] : {std::pair{0, 3}, {4, 6}, {7, 12}, {100, 192}}) {
+    EXPECT_EQ(kDoubleUpTo(full({}, 3), full({}, bound)).item<float>(), expected);
+    EXPECT_EQ(compiled(full({}, 3), full({}, bound)).item<float>(), expected);
+  }
+}
+
+TEST(WhileLoop, InstancesStopByThemselves) {
+  const Array x = floats({1, 3, 50});
+  const Array bound = floats({10, 5, 5});
+  EXPECT_THAT(values_of(vmap(kDoubleUpTo)(x, bound)), ElementsAre(16, 6, 50));
+  EXPECT_THAT(values_of(pmap(kDoubleUpTo)(x, bound)), ElementsAre(16, 6, 50));
+  EXPECT_THAT(values_of(vmap(kDoubleUpTo, {.in_axes = {kBroadcast, 0}})(ones({}), bound)),
+              ElementsAre(16, 8, 8));
+}
+
+TEST(WhileLoop, EndsWhenItIsCancelled) {
+  const CancellationToken token;
+  const Unary cancel = probe([&](auto) { token.cancel(); });
+  const Unary endless = [&](const Array& x) { return while_loop(Unary(isfinite), cancel, x); };
+  EXPECT_THROW(jit(endless, {.wait = {.cancellation = token}})(ones({})), Cancelled);
+}
+
+TEST(WhileLoop, IsPlacedWithoutBeingRunOnZeros) {
+  const Unary up_to_ten = [](const Array& x) {
+    return while_loop(Unary([](const Array& y) { return y < 10; }), Unary(square), x);
+  };
+  const Unary placed = jit(up_to_ten, {.devices = first_devices(2), .placement = {.automatic = true}});
+  EXPECT_EQ(placed(full({}, 2)).item<float>(), 16);
+}
+
+TEST(WhileLoop, RefusesAGradientAndSeveralVerdicts) {
+  EXPECT_TRUE(throws([] { grad(kDoubleUpTo)(ones({}), ones({})); }, {"while_loop", "scan"}));
+  EXPECT_TRUE(throws([] { kDoubleUpTo(ones({2}), ones({})); }, {"bool[2]", "one scalar"}));
+}
+
 }  // namespace
 }  // namespace shoal::test

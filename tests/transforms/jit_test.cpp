@@ -227,6 +227,20 @@ TEST(Donation, OfAnArrayThatIsAlsoReadGivesTheRightResult) {
   EXPECT_TRUE(same_bits(jit(mix, {.donate_argnums = {0}})(x, x), full({50000}, 49999)));
 }
 
+TEST(Donation, SparesMemoryThatIsLentOrBorrowed) {
+  const auto step = jit(kAdd, {.donate_argnums = {0}});
+  const auto own = std::make_shared<std::vector<float>>(1000, 1);
+  const std::shared_ptr<const std::byte> elements(own, std::as_bytes(std::span(*own)).data());
+  const Array borrowed = Array::from_memory(DType::f32, {1000}, elements);
+  EXPECT_EQ(borrowed.memory(), elements);
+  const Array lender = step(borrowed, ones({1000}));
+  EXPECT_EQ(own->back(), 1);
+
+  const Array view = Array::from_memory(DType::f32, {1000}, lender.memory());
+  EXPECT_TRUE(same_bits(step(lender, ones({1000})), full({1000}, 3)));
+  EXPECT_TRUE(same_bits(view, full({1000}, 2)));
+}
+
 TEST(Donation, RefusesAnArgumentThatIsNotThere) {
   const Array x = counting({2});
   EXPECT_TRUE(throws([&] { jit(kAdd, {.donate_argnums = {0, 2}})(x, x); }, {"donate_argnums", "2"}));

@@ -1,0 +1,30 @@
+# What `cmake --install` and the Debian package hold.
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+# A relative path to the library lets the installed tree be moved.
+file(RELATIVE_PATH library_from_program ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(shoal_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${library_from_program}")
+install(TARGETS shoal_cli)
+install(TARGETS shoal EXPORT shoal INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/shoal TYPE INCLUDE)
+install(FILES cli/shoal.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions RENAME shoal)
+install(FILES README.md TYPE DOC)
+install(DIRECTORY docs examples TYPE DOC USE_SOURCE_PERMISSIONS
+  PATTERN CMakeLists.txt EXCLUDE PATTERN __pycache__ EXCLUDE)
+
+# The headers name no other library, so the exported target is all of the package file.
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shoal)
+install(EXPORT shoal NAMESPACE shoal:: FILE shoal-config.cmake DESTINATION ${package_folder})
+write_basic_package_version_file(shoal-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/shoal-config-version.cmake DESTINATION ${package_folder})
+
+set(CPACK_GENERATOR DEB)
+set(CPACK_PACKAGE_CONTACT "The Shoal project")
+set(CPACK_PACKAGE_DESCRIPTION "The shoal command, and the C++ library with its headers.")
+set(CPACK_PACKAGE_DIRECTORY ${PROJECT_SOURCE_DIR}/dist)
+set(CPACK_STRIP_FILES ON)
+set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
+set(CPACK_DEBIAN_PACKAGE_SECTION science)
+set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+include(CPack)

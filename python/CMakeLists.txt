@@ -1,0 +1,27 @@
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/bindings/*.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${sources})
+target_link_libraries(_core PRIVATE shoal)
+set_source_files_properties(bindings/module.cpp PROPERTIES COMPILE_DEFINITIONS SHOAL_VERSION="${PROJECT_VERSION}")
+
+if(SKBUILD)
+  # build_backend.py follows this path, and puts the library and all that it needs into the wheel.
+  set_target_properties(_core shoal_cli PROPERTIES INSTALL_RPATH ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+  install(TARGETS _core DESTINATION shoal)
+  install(TARGETS shoal_cli DESTINATION shoal/bin)
+  install(FILES _shoal_command.py DESTINATION .)
+  return()
+endif()
+
+# With links to the sources beside the module, PYTHONPATH=<build>/python is all that it takes.
+set(package ${PROJECT_BINARY_DIR}/python/shoal)
+set_target_properties(_core PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
+file(MAKE_DIRECTORY ${package})
+file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/shoal shoal/*.py shoal/*/__init__.py)
+list(TRANSFORM entries REPLACE "/__init__.py$" "")
+foreach(entry IN LISTS entries)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/shoal/${entry} ${package}/${entry} SYMBOLIC)
+endforeach()

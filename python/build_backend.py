@@ -1,0 +1,26 @@
+"""scikit-build-core's build, after which auditwheel copies the shared libraries into the wheel.
+
+auditwheel also renames them, so that they cannot be mistaken for those of another package in the process.
+"""
+
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from scikit_build_core import build
+from scikit_build_core.build import build_sdist, get_requires_for_build_sdist, get_requires_for_build_wheel
+
+__all__ = ["build_sdist", "build_wheel", "get_requires_for_build_sdist", "get_requires_for_build_wheel"]
+
+
+def build_wheel(
+    wheel_directory: str, config_settings: dict[str, Any] | None = None, metadata_directory: str | None = None
+) -> str:
+    with tempfile.TemporaryDirectory() as bare, tempfile.TemporaryDirectory(dir=wheel_directory) as whole:
+        name = build.build_wheel(bare, config_settings, metadata_directory)
+        repair = ["repair", "--wheel-dir", whole, "--zip-compression-level", "4", str(Path(bare, name))]
+        subprocess.run([sys.executable, "-m", "auditwheel", *repair], check=True)
+        (wheel,) = Path(whole).iterdir()
+        return wheel.replace(Path(wheel_directory, wheel.name)).name

@@ -1,0 +1,37 @@
+"""Objects with threads that may run Python functions. Those have to end before the interpreter does."""
+
+import atexit
+import weakref
+from typing import Generic, Protocol, Self, TypeVar
+
+
+class _HasClose(Protocol):
+    def close(self) -> None: ...
+
+
+_Engine = TypeVar("_Engine", bound=_HasClose)
+_open: weakref.WeakSet[_HasClose] = weakref.WeakSet()
+
+
+class Closing(Generic[_Engine]):
+    """It is closed at the end of a `with` block, when it is dropped, or at the exit."""
+
+    def __init__(self, engine: _Engine) -> None:
+        self._engine = engine
+        _open.add(self)
+
+    def close(self) -> None:
+        """Ends its threads, and lets go of what it holds."""
+        self._engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+@atexit.register
+def _close_all() -> None:
+    for each in list(_open):
+        each.close()

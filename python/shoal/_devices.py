@@ -1,0 +1,98 @@
+"""Devices, and moving trees to and from them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shoal import _core, tree
+from shoal._convert import flatten_arrays, operand, to_numpy
+from shoal._core import Array, Device
+from shoal.errors import InvalidArgument
+from shoal.tree import Tree
+
+
+def check_backend(backend: str | None) -> None:
+    if backend not in (None, "cpu"):
+        raise InvalidArgument(f'there is no back end {backend!r}. This build has "cpu".')
+
+
+def default_backend() -> str:
+    """The kind of the default device."""
+    return devices()[0].platform
+
+
+def devices(backend: str | None = None) -> list[Device]:
+    """The devices of this process: one for each core, unless SHOAL_CPU_DEVICES or `config` says otherwise."""
+    check_backend(backend)
+    return _core.devices()
+
+
+def local_devices(*, backend: str | None = None) -> list[Device]:
+    """The same as `devices`."""
+    return devices(backend)
+
+
+def device_count(backend: str | None = None) -> int:
+    """Over all processes of the job."""
+    check_backend(backend)
+    return _core.device_count()
+
+
+def local_device_count(backend: str | None = None) -> int:
+    """In this process."""
+    return len(devices(backend))
+
+
+def process_index() -> int:
+    """From 0 to `process_count() - 1`. Both change when the job loses or gains a process."""
+    return _core.process_index()
+
+
+def process_count() -> int:
+    """1 outside a job."""
+    return _core.process_count()
+
+
+def device_put(x: Tree, device: Device | str | None = None) -> Any:
+    """`x` with its leaves as arrays on `device`, which may be a name such as "cpu:1"."""
+    if device is None:
+        return tree.map(operand, x)
+    target = _core.find_device(device) if isinstance(device, str) else device
+    return tree.map(lambda leaf: _core.device_put(operand(leaf), target), x)
+
+
+def device_get(x: Tree) -> Any:
+    """`x` with its arrays as NumPy's, which cannot be written to."""
+    return tree.map(lambda leaf: to_numpy(leaf) if isinstance(leaf, Array) else leaf, x)
+
+
+def device_put_replicated(x: Tree, devices: Sequence[Device]) -> Any:
+    """Gives each leaf a first axis with one copy on each device, ready for `pmap`."""
+    return tree.map(lambda leaf: _core.replicate(operand(leaf), devices), x)
+
+
+def device_put_sharded(shards: Sequence[Tree], devices: Sequence[Device]) -> Any:
+    """Stacks one tree for each device, ready for `pmap`."""
+    if len(shards) != len(devices):
+        raise InvalidArgument(
+            f"there are {len(shards)} shards for {len(devices)} devices. Give one for each."
+        )
+    leaves, structure = flatten_arrays(
+        tree.map(lambda *parts: _core.stack([operand(x) for x in parts], 0), *shards)
+    )
+    deal = _core.pmap([len(leaves)], [], devices, "", [0], 0, len(devices), None)
+    return structure.unflatten(deal(leaves, lambda rows: (rows, 0))[0])
+
+
+def replicate(x: Tree) -> Any:
+    """`device_put_replicated` over all devices."""
+    return device_put_replicated(x, devices())
+
+
+def shard(x: Tree) -> Any:
+    """Turns each leaf [n, ...] into [devices, n / devices, ...], with one part on each device."""
+    return tree.map(lambda leaf: _core.shard(operand(leaf), devices()), x)
+
+
+def block_until_ready(x: Tree) -> Any:
+    """Gives `x`. Every call of Shoal's has finished its work when it returns."""
+    return x

@@ -1,0 +1,299 @@
+"""Training whose result is a function of model, data, seed, batch and shards alone."""
+
+import inspect
+import os
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from typing import Any, TypedDict, Unpack
+
+from shoal import _core, tree
+from shoal._convert import as_float, flatten_arrays, named_arrays, operand
+from shoal._core import Array, Device, Evaluation, Pass, StepReport, TensorSplits, TrainingSummary
+from shoal._tracing import Results, check_same_structure
+from shoal.data import Source, from_arrays
+from shoal.errors import InvalidArgument
+from shoal.nn import Loss
+from shoal.numpy import float32
+from shoal.optim import Optimizer
+from shoal.tree import PyTreeDef, Tree
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """A grid of the devices: replicas, devices that share each layer, and stages of a pipeline."""
+
+    data: int = 0
+    """0 takes as many as the devices allow."""
+    tensor: int = 1
+    pipe: int = 1
+    zero: str = "none"
+    """What the replicas share out: "none", "optimizer" or "parameters"."""
+    schedule: str = "1f1b"
+    splits: TensorSplits = field(default_factory=TensorSplits)
+
+
+@dataclass(frozen=True)
+class LocalOptions:
+    """For the strategy "local": the steps between two averages, and the outer step."""
+
+    steps: int = 16
+    outer_learning_rate: float = 1.0
+    outer_momentum: float = 0.0
+
+
+@dataclass(frozen=True)
+class ParameterServerOptions:
+    """For the strategies "ps-async" and "ps-sync"."""
+
+    max_staleness: int = -1
+    backups: int = 0
+    replicas: int = 1
+    snapshot_every: int = 200
+
+
+class TrainerOptions(TypedDict, total=False):
+    """The fields of the C++ `TrainerOptions`, with the same defaults. `batch_size` is the global batch."""
+
+    batch_size: int
+    shards: int
+    steps: int
+    epochs: int
+    seed: int
+    frozen: Sequence[str]
+    devices: Sequence[Device]
+    mesh: Mesh
+    remat: bool
+    out: str | os.PathLike[str]
+    resume: bool
+    checkpoint_every: int
+    log_every: int
+    eval_every: int
+    patience: int
+    metadata: Mapping[str, str]
+    log: Callable[[str], None]
+    timeout: float
+    strategy: str
+    local: LocalOptions
+    compress: str
+    servers: ParameterServerOptions
+
+
+def _engine_options(options: TrainerOptions) -> _core.TrainerOptions:
+    engine = _core.TrainerOptions()
+    for name, value in options.items():
+        if name not in TrainerOptions.__annotations__:
+            raise TypeError(
+                f"there is no option {name!r}. Choose from {', '.join(TrainerOptions.__annotations__)}."
+            )
+        if isinstance(value, Mesh):
+            engine.mesh = _core.Mesh(
+                value.data, value.tensor, value.pipe, value.zero, value.schedule, value.splits
+            )
+        elif isinstance(value, LocalOptions | ParameterServerOptions):
+            setattr(engine, name, getattr(_core, type(value).__name__)(*astuple(value)))
+        elif name != "timeout" and value is not None:
+            try:
+                setattr(engine, "batch" if name == "batch_size" else name, value)
+            except TypeError:
+                raise TypeError(
+                    f"{name} is {value!r}, but has to be {TrainerOptions.__annotations__[name]}."
+                ) from None
+    return engine
+
+
+def _source(x: Tree, y: Tree = None) -> Source:
+    return x if isinstance(x, Source) and y is None else from_arrays(x if y is None else (x, y))
+
+
+def _caller(function: Function) -> Callable[[Tree, Tree, Pass], Any]:
+    """`function` gets the pass if it has a parameter `pass_`, and the parts of a tuple if it has room for them."""
+    parameters = dict(inspect.signature(function).parameters)
+    takes_pass = parameters.pop("pass_", None) is not None
+    needed = [p for p in parameters.values() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+
+    def call(model: Tree, batch: Tree, pass_: Pass) -> Any:
+        parts = batch if len(needed) > 2 and isinstance(batch, tuple) else (batch,)
+        return function(model, *parts, **({"pass_": pass_} if takes_pass else {}))
+
+    return call
+
+
+def _as_loss(result: Any, rows: int) -> Loss:
+    if isinstance(result, Loss):
+        return Loss(as_float(result.sum), as_float(result.count), tree.map(as_float, result.metrics))
+    if isinstance(result, tuple | list | dict | None):
+        raise TypeError(
+            f"the loss is a {type(result).__name__}. Return an nn.Loss, each example's loss, or their mean."
+        )
+    losses = as_float(result)
+    return (
+        Loss(losses * rows, float32(rows)) if losses.ndim == 0 else Loss(losses.sum(), float32(losses.size))
+    )
+
+
+def _flat_loss(loss: Function, structure: PyTreeDef, source: Source) -> Function:
+    call = _caller(loss)
+
+    def flat(leaves: list[Array], batch: list[Array], pass_: Pass) -> tuple[Any, ...]:
+        model = structure.unflatten(leaves)
+        result = _as_loss(call(model, source.structure.unflatten(batch), pass_), len(batch[0]))
+        after, changed = flatten_arrays(model)
+        check_same_structure("the model before and after the loss", structure, changed)
+        return after, result.sum, result.count, result.metrics
+
+    return flat
+
+
+def evaluate(model: Tree, loss: Function, x: Tree, y: Tree = None, *, batch_size: int = 128) -> Evaluation:
+    """Scores each example once, in an evaluation pass. The loss and the data are as for a Trainer."""
+    leaves, structure = flatten_arrays(model)
+    source = _source(x, y)
+    return _core.evaluate(leaves, _flat_loss(loss, structure, source), source.engine, batch_size)
+
+
+def predict(model: Tree, function: Function, x: Tree, *, batch_size: int = 128) -> Any:
+    """`function(model, batch)` for every example, in order. It returns a tree with one row for each."""
+    leaves, structure = flatten_arrays(model)
+    source, call, results = _source(x), _caller(function), Results()
+
+    def flat(inputs: Sequence[Array]) -> tuple[list[Array], int]:
+        own, batch = (
+            structure.unflatten(inputs[: len(leaves)]),
+            source.structure.unflatten(inputs[len(leaves) :]),
+        )
+        return results.flatten(call(own, batch, Pass.evaluation()))
+
+    return results.unflatten(_core.predict(leaves, flat, source.engine, batch_size))
+
+
+class Trainer:
+    """Trains any tree of arrays, on all devices and processes. Use it from one thread at a time.
+
+    The loss is `loss(model, batch)`, or `loss(model, x, y)` for a batch that is a tuple, and gets an `nn.Pass`
+    if it has a parameter `pass_`. It sees one shard of a batch, and returns an `nn.Loss`, each example's loss,
+    or their mean. Leaves that it reassigns, such as running statistics, are state and get no gradient.
+
+    `data` is a `data.Source` or a tree of arrays. It can be left for `fit`.
+    """
+
+    def __init__(
+        self,
+        model: Tree,
+        loss: Function,
+        optimizer: Optimizer,
+        data: Tree = None,
+        **options: Unpack[TrainerOptions],
+    ) -> None:
+        _engine_options(options)
+        self._model = tree.map(operand, model)
+        self._structure = tree.structure(model)
+        self._loss = loss
+        self._optimizer = optimizer
+        self._options = options
+        self._callbacks: list[Callable[[StepReport], object]] = []
+        self._engine: _core.Trainer | None = None
+        self._source = None if data is None else _source(data)
+        if self._source is not None:
+            self._start(self._source, options)
+
+    def _start(self, source: Source, options: TrainerOptions) -> None:
+        """Begins a run from the current weights."""
+        engine_options = _engine_options(options)
+        self.close()
+        named, structure = named_arrays(self._model)
+        statics = {
+            path: str(value) for path, value in structure.static_fields().items() if not callable(value)
+        }
+        loss = _flat_loss(self._loss, structure, source)
+        self._engine = _core.trainer(
+            list(named.values()), list(named), statics, loss, source.engine, self._optimizer.engine, engine_options,
+            options.get("timeout"),
+        )  # fmt: skip
+        self._source = source
+        # The engine's reference is hidden from the garbage collector, so it must not close a cycle.
+        report = weakref.WeakMethod(self._report)
+        self._engine.on_step(lambda step: method(step) if (method := report()) else None)
+
+    def _report(self, step: StepReport) -> None:
+        try:
+            for callback in self._callbacks:
+                callback(step)
+        except KeyboardInterrupt:
+            self.save_checkpoint()
+            raise
+
+    def _running(self) -> _core.Trainer:
+        if self._engine is None:
+            raise InvalidArgument("the Trainer has no data, or is closed. Pass data to it, or to its fit.")
+        return self._engine
+
+    def fit(
+        self, x: Tree = None, y: Tree = None, *, validation: Tree = None, **options: Unpack[TrainerOptions]
+    ) -> TrainingSummary:
+        """Takes the remaining steps, then writes a checkpoint, the final weights and the summary to `out`.
+
+        With data or options, it begins a new run from the current weights, with a new optimizer state. Ctrl-C
+        saves a checkpoint, and a call without them then goes on.
+        """
+        if x is not None or (options and self._source is not None):
+            self._start(_source(self._source if x is None else x, y), self._options | options)
+        held_out = None if validation is None else _source(validation)
+        loss = _flat_loss(self._loss, self._structure, held_out) if held_out else self._loss
+        return self._running().fit(loss, held_out.engine if held_out else None)
+
+    def step(self) -> StepReport:
+        """Trains on the next batch. Raises Diverged, with the model unchanged, if the loss is not finite."""
+        return self._running().step()
+
+    def on_step(self, callback: Callable[[StepReport], object]) -> None:
+        """Adds a function to call after each step. It may use the Trainer, except to train."""
+        self._callbacks.append(callback)
+
+    def stop(self) -> None:
+        """From a callback: makes `fit` finish now, as if this were the last step."""
+        self._running().stop()
+
+    def save_checkpoint(self) -> None:
+        """For loops around `step`. It does nothing without `out`."""
+        self._running().save_checkpoint()
+
+    @property
+    def model(self) -> Any:
+        """The current weights, which later steps leave alone."""
+        return self._model if self._engine is None else self._structure.unflatten(self._engine.leaves())
+
+    def evaluate(self, x: Tree, y: Tree = None) -> Evaluation:
+        """`shoal.evaluate` with the current weights."""
+        if self._engine is None:
+            return evaluate(self._model, self._loss, x, y)
+        source = _source(x, y)
+        return self._engine.evaluate(_flat_loss(self._loss, self._structure, source), source.engine)
+
+    def predict(self, function: Function, x: Tree) -> Any:
+        """`shoal.predict` with the current weights."""
+        return predict(self.model, function, x)
+
+    @property
+    def steps_done(self) -> int:
+        """Since the run began."""
+        return self._running().progress()[0]
+
+    @property
+    def total_steps(self) -> int:
+        """Where `fit` ends."""
+        return self._running().progress()[1]
+
+    @property
+    def shards(self) -> int:
+        """How many parts a batch is cut into. Equal shards give the same bits on any devices."""
+        return self._running().progress()[2]
+
+    def close(self) -> None:
+        """Unlocks the run folder, and keeps only the weights."""
+        if self._engine is not None:
+            self._model = self.model
+            self._engine.close()
+            self._engine = None

@@ -1,0 +1,44 @@
+"""Trees in safetensors files, with the paths of their leaves as names."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shoal import _core
+from shoal._convert import named_arrays
+from shoal._core import Array
+from shoal.errors import InvalidArgument
+from shoal.tree import Tree
+
+Path = str | os.PathLike[str]
+
+
+def _shaped_like(like: Tree, stored: dict[str, Array], path: Path) -> Any:
+    if like is None:
+        return stored
+    wanted, structure = named_arrays(like)
+    for name in sorted(wanted.keys() | stored.keys()):
+        own, other = (
+            f"{side[name].dtype}{list(side[name].shape)}" if name in side else "missing"
+            for side in (stored, wanted)
+        )
+        if own != other:
+            raise InvalidArgument(
+                f'{path}: "{name}" is {own} there, and {other} in the model. Pass the model that was saved.'
+            )
+    return structure.unflatten([stored[name] for name in wanted])
+
+
+def save_weights(file: Path, model: Tree, metadata: Mapping[str, str] | None = None) -> None:
+    """Replaces `file` in one step, so a crash leaves the old file or the new one."""
+    _core.save_weights(file, named_arrays(model)[0], metadata or {})
+
+
+def load_weights(file: Path, like: Tree = None) -> Any:
+    """The arrays by name, or in a tree built as `like` is."""
+    return _shaped_like(like, _core.load_weights(file, False)[0], file)
+
+
+def load_run(folder: Path, like: Tree = None) -> Any:
+    """The same from a run folder: its final weights, or while it is unfinished its newest checkpoint."""
+    return _shaped_like(like, _core.load_weights(folder, True)[0], folder)

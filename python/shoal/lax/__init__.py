@@ -1,0 +1,83 @@
+"""The collectives, control flow and lower-level ops of `jax.lax`."""
+
+from shoal import numpy as _numpy
+from shoal.numpy import (
+    abs,
+    add,
+    ceil,
+    concatenate,
+    cos,
+    dot,
+    exp,
+    expm1,
+    floor,
+    full,
+    full_like,
+    log,
+    log1p,
+    pow,
+    sign,
+    sin,
+    sqrt,
+    square,
+    tan,
+    tanh,
+)
+from shoal.numpy._products import dot_general
+from shoal.lax._collectives import (
+    axis_size,
+    axis_index,
+    psum,
+    pmean,
+    pmax,
+    pmin,
+    all_gather,
+    psum_scatter,
+    all_to_all,
+    ppermute,
+    pshuffle,
+)
+from shoal.lax._control import scan, map, while_loop, fori_loop, cond, switch
+from shoal.lax._ops import (
+    erf,
+    erf_inv,
+    rsqrt,
+    logistic,
+    stop_gradient,
+    clamp,
+    bitcast_convert_type,
+    top_k,
+    cumsum,
+    associative_scan,
+    cummax,
+    cummin,
+    slice_in_dim,
+    dynamic_slice,
+    dynamic_update_slice,
+    dynamic_slice_in_dim,
+    dynamic_index_in_dim,
+    dynamic_update_slice_in_dim,
+    dynamic_update_index_in_dim,
+)
+from shoal.lax._windows import conv_general_dilated, conv, reduce_window
+
+convert_element_type = _numpy.astype
+max = _numpy.maximum
+min = _numpy.minimum
+mul = _numpy.multiply
+neg = _numpy.negative
+rev = _numpy.flip
+select = _numpy.where
+sub = _numpy.subtract
+
+__all__ = [
+     "abs", "add", "all_gather", "all_to_all",  "associative_scan", "axis_index", "axis_size",
+    "bitcast_convert_type", "ceil", "clamp", "concatenate", "cond", "conv", "conv_general_dilated",
+    "convert_element_type", "cos", "cummax", "cummin", "cumsum", "dot", "dot_general", "dynamic_index_in_dim",
+    "dynamic_slice", "dynamic_slice_in_dim", "dynamic_update_index_in_dim", "dynamic_update_slice",
+    "dynamic_update_slice_in_dim", "erf", "erf_inv", "exp", "expm1", "floor", "fori_loop", "full",
+    "full_like", "log", "log1p", "logistic", "map", "max", "min", "mul", "neg",  "pmax", "pmean",
+    "pmin", "pow", "ppermute", "pshuffle", "psum", "psum_scatter", "reduce_window", "rev", "rsqrt", "scan",
+    "select", "sign", "sin", "slice_in_dim", "sqrt", "square", "stop_gradient", "sub", "switch", "tan",
+    "tanh", "top_k", "while_loop",
+]  # fmt: skip

@@ -1,0 +1,81 @@
+"""Communication along the named axis of an enclosing pmap or vmap. All of it is differentiable."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from shoal import _core, tree
+from shoal._convert import flatten_arrays, operand
+from shoal._core import Array
+from shoal._tracing import name_of_axis
+from shoal.tree import Tree
+
+
+def _names(axis_name: Hashable | list[Hashable]) -> list[str]:
+    return [
+        name_of_axis(name) for name in (axis_name if isinstance(axis_name, tuple | list) else [axis_name])
+    ]
+
+
+def _reduce(op: Callable[[list[Array], list[str]], list[Array]], x: Tree, axis_name: Hashable) -> Any:
+    leaves, structure = flatten_arrays(x)
+    return structure.unflatten(op(leaves, _names(axis_name)))
+
+
+def axis_size(axis_name: Hashable) -> int:
+    """The number of instances."""
+    return _core.axis_size(_names(axis_name))
+
+
+def axis_index(axis_name: Hashable) -> Array:
+    """This instance's position. Over several axes it is row-major."""
+    return _core.axis_index(_names(axis_name))
+
+
+def psum(x: Tree, axis_name: Hashable) -> Any:
+    """The sum over all instances. Of a Python number it is a Python number, so `psum(1, name)` counts them."""
+    return x * axis_size(axis_name) if isinstance(x, int | float) else _reduce(_core.psum, x, axis_name)
+
+
+def pmean(x: Tree, axis_name: Hashable) -> Any:
+    """The mean over all instances."""
+    return _reduce(_core.pmean, x, axis_name)
+
+
+def pmax(x: Tree, axis_name: Hashable) -> Any:
+    """The maximum over all instances."""
+    return _reduce(_core.pmax, x, axis_name)
+
+
+def pmin(x: Tree, axis_name: Hashable) -> Any:
+    """The minimum over all instances."""
+    return _reduce(_core.pmin, x, axis_name)
+
+
+def all_gather(x: Tree, axis_name: Hashable, *, axis: int = 0, tiled: bool = False) -> Any:
+    """Every instance's `x`, along a new `axis`, or with `tiled` along one that it has."""
+    return tree.map(lambda leaf: _core.all_gather(operand(leaf), name_of_axis(axis_name), axis, tiled), x)
+
+
+def psum_scatter(x: Tree, axis_name: Hashable, *, scatter_dimension: int = 0, tiled: bool = False) -> Any:
+    """This instance's part of `psum(x)`."""
+    name = name_of_axis(axis_name)
+    return tree.map(lambda leaf: _core.psum_scatter(operand(leaf), name, scatter_dimension, tiled), x)
+
+
+def all_to_all(
+    x: Tree, axis_name: Hashable, split_axis: int, concat_axis: int, *, tiled: bool = False
+) -> Any:
+    """Sends part i of `split_axis` to instance i, and lines up what arrives along `concat_axis`."""
+    name = name_of_axis(axis_name)
+    return tree.map(lambda leaf: _core.all_to_all(operand(leaf), name, split_axis, concat_axis, tiled), x)
+
+
+def ppermute(x: Tree, axis_name: Hashable, perm: Sequence[tuple[int, int]]) -> Any:
+    """Sends `x` along (source, destination) pairs. An instance that no pair reaches gets zeros."""
+    pairs = [(int(source), int(destination)) for source, destination in perm]
+    return tree.map(lambda leaf: _core.ppermute(operand(leaf), name_of_axis(axis_name), pairs), x)
+
+
+def pshuffle(x: Tree, axis_name: Hashable, perm: Sequence[int]) -> Any:
+    """Instance i gets the `x` of instance `perm[i]`."""
+    return ppermute(x, axis_name, [(source, destination) for destination, source in enumerate(perm)])

@@ -1,0 +1,95 @@
+"""Convolution and pooling. The engine has them with the channels last, over one or two axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from shoal import _core
+from shoal._convert import ArrayLike, integers, operand
+from shoal._core import Array
+from shoal.errors import InvalidArgument
+from shoal.numpy import add, maximum, minimum, moveaxis, pad, reshape, transpose
+
+Padding = str | Sequence[tuple[int, int]]
+
+
+def engine_padding(padding: Padding) -> _core.Padding:
+    if not isinstance(padding, str):
+        return _core.Padding(False, [(int(before), int(after)) for before, after in padding])
+    if padding.upper() not in ("SAME", "VALID"):
+        raise InvalidArgument(
+            f'there is no padding {padding!r}. Use "SAME", "VALID", or (before, after) for each axis.'
+        )
+    return _core.Padding(padding.upper() == "SAME", [])
+
+
+def conv_general_dilated(
+    lhs: ArrayLike,
+    rhs: ArrayLike,
+    window_strides: Sequence[int],
+    padding: Padding,
+    lhs_dilation: Sequence[int] | None = None,
+    rhs_dilation: Sequence[int] | None = None,
+    dimension_numbers: Sequence[str] | None = None,
+    feature_group_count: int = 1,
+    *,
+    precision: Any = None,
+) -> Array:
+    """Cross-correlates over one or two axes. The layouts are texts such as ("NHWC", "HWIO", "NHWC"), the quickest."""
+    x, kernel = operand(lhs), operand(rhs)
+    if x.ndim not in (3, 4) or any(step != 1 for step in lhs_dilation or ()):
+        raise InvalidArgument("a convolution has one or two spatial axes, and no lhs_dilation.")
+    default = "HW"[4 - x.ndim :]
+    of_input, of_kernel, of_output = dimension_numbers or ("NC" + default, "OI" + default, "NC" + default)
+    spatial = "".join(letter for letter in of_kernel if letter not in "IO")
+    x = transpose(x, [of_input.index(letter) for letter in f"N{spatial}C"])
+    kernel = transpose(kernel, [of_kernel.index(letter) for letter in f"{spatial}IO"])
+    options = _core.ConvOptions(
+        integers(window_strides), engine_padding(padding), integers(rhs_dilation or 1), feature_group_count
+    )
+    y = (_core.conv1d if x.ndim == 3 else _core.conv2d)(x, kernel, options)
+    return transpose(y, [f"N{spatial}C".index(letter) for letter in of_output])
+
+
+def conv(
+    lhs: ArrayLike, rhs: ArrayLike, window_strides: Sequence[int], padding: str, precision: Any = None
+) -> Array:
+    """`conv_general_dilated` with the channels first."""
+    return conv_general_dilated(lhs, rhs, window_strides, padding)
+
+
+def _same_widths(extent: int, window: int, stride: int) -> tuple[int, int]:
+    total = max((-(-extent // stride) - 1) * stride + window - extent, 0)
+    return total // 2, total - total // 2
+
+
+def reduce_window(
+    x: ArrayLike,
+    /,
+    init_value: ArrayLike,
+    computation: Callable[..., Array],
+    window_dimensions: Sequence[int],
+    window_strides: Sequence[int] | None = None,
+    padding: Padding = "VALID",
+) -> Array:
+    """Pools with `lax.max`, `lax.min` or `lax.add` over at most two axes. `init_value` is that op's identity."""
+    x = operand(x)
+    strides = window_strides or [1] * x.ndim
+    widths: Sequence[tuple[int, int]] = [(0, 0)] * x.ndim if isinstance(padding, str) else padding
+    if isinstance(padding, str) and padding.upper() != "VALID":
+        engine_padding(padding)
+        widths = [_same_widths(*sizes) for sizes in zip(x.shape, window_dimensions, strides, strict=True)]
+    axes = [axis for axis in range(x.ndim) if window_dimensions[axis] != 1 or strides[axis] != 1] or [0]
+    if len(axes) > 2 or computation not in (maximum, minimum, add):
+        raise InvalidArgument("reduce_window takes lax.max, lax.min or lax.add, over at most two axes.")
+    together = range(axes[0], axes[0] + len(axes))
+    x = moveaxis(pad(x, widths, constant_values=init_value), axes, together)
+    before, after = x.shape[: together.start], x.shape[together.stop :]
+    x = reshape(x, (math.prod(before), *(x.shape[axis] for axis in together), math.prod(after)))
+    window = [window_dimensions[axis] for axis in axes]
+    options = _core.PoolOptions(window, [strides[axis] for axis in axes], engine_padding("VALID"))
+    if computation is add:
+        y = _core.avg_pool(x, options) * math.prod(window)
+    else:
+        y = _core.max_pool(x, options) if computation is maximum else -_core.max_pool(-x, options)
+    return moveaxis(reshape(y, (*before, *y.shape[1:-1], *after)), together, axes)

@@ -1,0 +1,50 @@
+"""The functions of `jax.nn`, and layers and losses.
+
+A layer is a dataclass of arrays, so a dataclass or a dict of layers is a model. The first axis of an input
+counts examples, and the last one features.
+"""
+
+from shoal._core import Pass
+from shoal.nn import initializers
+from shoal.numpy import tanh
+from shoal.nn._functions import (
+    relu,
+    sigmoid,
+    silu,
+    softplus,
+    gelu,
+    leaky_relu,
+    elu,
+    log_sigmoid,
+    softmax,
+    log_softmax,
+    logsumexp,
+    one_hot,
+    dot_product_attention,
+    Loss,
+    cross_entropy,
+    squared_error,
+    binary_cross_entropy,
+)
+from shoal.nn._layers import (
+    Dense,
+    Conv,
+    max_pool,
+    avg_pool,
+    Embedding,
+    Dropout,
+    LayerNorm,
+    RmsNorm,
+    BatchNorm,
+    MultiHeadAttention,
+    Lstm,
+)
+
+swish = silu
+
+__all__ = [
+    "BatchNorm", "Conv", "Dense", "Dropout", "Embedding", "LayerNorm", "Loss", "Lstm", "MultiHeadAttention",
+    "Pass", "RmsNorm", "avg_pool", "binary_cross_entropy", "cross_entropy", "dot_product_attention", "elu",
+    "gelu", "initializers", "leaky_relu", "log_sigmoid", "log_softmax", "logsumexp", "max_pool", "one_hot",
+    "relu", "sigmoid", "silu", "softmax", "softplus", "squared_error", "swish", "tanh",
+]  # fmt: skip

@@ -1,0 +1,198 @@
+"""Optimizers and learning-rate schedules, with optax's names, defaults and numbers."""
+
+from collections.abc import Callable
+from typing import Any
+
+from shoal import _core, tree
+from shoal._convert import ArrayLike, flatten_arrays, named_arrays, operand
+from shoal._core import Array
+from shoal._tracing import check_same_structure
+from shoal.errors import InvalidArgument
+from shoal.numpy import square
+from shoal.tree import Tree
+
+Named = dict[str, Array]
+
+
+class Schedule:
+    """A number that depends on the step. The first update uses step 0."""
+
+    def __init__(self, engine: _core.Schedule) -> None:
+        self.engine = engine
+
+    def __call__(self, step: ArrayLike) -> Array:
+        return self.engine(operand(step))
+
+
+Rate = float | Callable[[Array], ArrayLike]
+
+
+def _schedule(rate: Rate) -> _core.Schedule:
+    if isinstance(rate, Schedule):
+        return rate.engine
+    return _core.Schedule(lambda step: operand(rate(step))) if callable(rate) else _core.Schedule(float(rate))
+
+
+def constant_schedule(value: float) -> Schedule:
+    """Always `value`."""
+    return Schedule(_schedule(value))
+
+
+def linear_schedule(
+    init_value: float, end_value: float, transition_steps: int, transition_begin: int = 0
+) -> Schedule:
+    """Stays at `init_value` until `transition_begin`, and at `end_value` after the transition."""
+    return Schedule(_core.linear_schedule(init_value, end_value, transition_steps, transition_begin))
+
+
+def cosine_decay_schedule(
+    init_value: float, decay_steps: int, alpha: float = 0.0, exponent: float = 1.0
+) -> Schedule:
+    """Falls along half a cosine wave to `alpha * init_value`."""
+    return Schedule(_core.cosine_decay_schedule(init_value, decay_steps, alpha, exponent))
+
+
+def warmup_cosine_decay_schedule(
+    init_value: float,
+    peak_value: float,
+    warmup_steps: int,
+    decay_steps: int,
+    end_value: float = 0.0,
+    exponent: float = 1.0,
+) -> Schedule:
+    """A linear rise, then a cosine decay. `decay_steps` includes the warm-up."""
+    return Schedule(
+        _core.warmup_cosine_decay_schedule(
+            init_value, peak_value, warmup_steps, decay_steps, end_value, exponent
+        )
+    )
+
+
+def exponential_decay(
+    init_value: float,
+    transition_steps: int,
+    decay_rate: float,
+    transition_begin: int = 0,
+    staircase: bool = False,
+) -> Schedule:
+    """init_value * decay_rate ** (step / transition_steps)."""
+    return Schedule(
+        _core.exponential_decay(init_value, transition_steps, decay_rate, transition_begin, staircase)
+    )
+
+
+class Optimizer:
+    """Turns gradients into updates. It is immutable: all that changes is in its state, a dict of arrays."""
+
+    def __init__(self, engine: _core.Optimizer, needs_params: bool = False) -> None:
+        self.engine = engine
+        self.needs_params = needs_params
+
+    def init(self, params: Tree) -> Named:
+        """The first state."""
+        return self.engine.init(named_arrays(params)[0])
+
+    def update(self, updates: Tree, state: Named, params: Tree = None) -> tuple[Any, Named]:
+        """From gradients to what `apply_updates` adds to the parameters, and the next state."""
+        if params is None and self.needs_params:
+            raise InvalidArgument(
+                "this optimizer reads the parameters. Pass them: update(grads, state, params)."
+            )
+        gradients, structure = named_arrays(updates)
+        current, like = (gradients, structure) if params is None else named_arrays(params)
+        check_same_structure("the gradients and the parameters", structure, like)
+        changes, state = self.engine.update(gradients, tree.map(operand, state), current)
+        return structure.unflatten([changes[path] for path in gradients]), state
+
+
+def custom(
+    init: Callable[[Named], Named], update: Callable[[Named, Named, Named], tuple[Named, Named]]
+) -> Optimizer:
+    """A rule of your own, on dicts by path: `init(params)`, and `update(grads, state, params)`."""
+    return Optimizer(_core.Optimizer(init, update), needs_params=True)
+
+
+def apply_updates(params: Tree, updates: Tree) -> Any:
+    """The sums, in the dtypes of the parameters."""
+    return tree.map(
+        lambda param, update: _core.apply_updates(operand(param), operand(update)), params, updates
+    )
+
+
+def global_norm(updates: Tree) -> Array:
+    """The L2 norm of all leaves together."""
+    return _core.global_norm(flatten_arrays(updates)[0])
+
+
+def chain(*stages: Optimizer) -> Optimizer:
+    """Each stage takes the updates of the one before it as its gradients."""
+    return Optimizer(
+        _core.chain([stage.engine for stage in stages]), any(stage.needs_params for stage in stages)
+    )
+
+
+def clip(max_delta: float) -> Optimizer:
+    """Limits every element to [-max_delta, max_delta]."""
+    return Optimizer(_core.clip(max_delta))
+
+
+def clip_by_global_norm(max_norm: float) -> Optimizer:
+    """Scales all gradients by one factor, so that their joint norm is at most `max_norm`."""
+    return Optimizer(_core.clip_by_global_norm(max_norm))
+
+
+def sgd(learning_rate: Rate, momentum: float | None = None, nesterov: bool = False) -> Optimizer:
+    """Gradient descent."""
+    return Optimizer(_core.sgd(_schedule(learning_rate), momentum or 0.0, nesterov))
+
+
+def adagrad(learning_rate: Rate, initial_accumulator_value: float = 0.1, eps: float = 1e-7) -> Optimizer:
+    """Divides by the root of the sum of all squared gradients."""
+    return Optimizer(_core.adagrad(_schedule(learning_rate), initial_accumulator_value, eps))
+
+
+def rmsprop(
+    learning_rate: Rate,
+    decay: float = 0.9,
+    eps: float = 1e-8,
+    initial_scale: float = 0.0,
+    eps_in_sqrt: bool = True,
+    centered: bool = False,
+    momentum: float | None = None,
+    nesterov: bool = False,
+) -> Optimizer:
+    """Divides by the root of a moving mean of squared gradients."""
+    rate = _schedule(learning_rate)
+    return Optimizer(
+        _core.rmsprop(rate, decay, eps, initial_scale, eps_in_sqrt, centered, momentum or 0.0, nesterov)
+    )
+
+
+def adam(learning_rate: Rate, b1: float = 0.9, b2: float = 0.999, eps: float = 1e-8) -> Optimizer:
+    """Adam."""
+    return Optimizer(_core.adam(_schedule(learning_rate), b1, b2, eps))
+
+
+def adamw(
+    learning_rate: Rate,
+    b1: float = 0.9,
+    b2: float = 0.999,
+    eps: float = 1e-8,
+    *,
+    weight_decay: float = 1e-4,
+    decays: Callable[[str, Array], bool] | None = None,
+) -> Optimizer:
+    """Adam with weight decay, for the parameters where `decays(path, param)` holds, or for all."""
+    return Optimizer(
+        _core.adamw(_schedule(learning_rate), b1, b2, eps, weight_decay, decays), needs_params=True
+    )
+
+
+def softmax_cross_entropy_with_integer_labels(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """The loss of each label [...] under logits [..., classes]. A label out of range raises."""
+    return _core.softmax_cross_entropy(operand(logits), operand(labels))
+
+
+def squared_error(predictions: ArrayLike, targets: ArrayLike) -> Array:
+    """The square of each difference."""
+    return square(operand(predictions) - targets)

@@ -1,0 +1,144 @@
+"""Threefry keys. For the same key these give the float32 numbers that `jax.random` gives.
+
+A key is a uint32 array of shape (2,). Other float dtypes are float32 numbers, converted.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from shoal import _core
+from shoal import numpy as snp
+from shoal._convert import ArrayLike, DTypeLike, Shape, as_float, engine_dtype, integers, operand
+from shoal._core import Array
+from shoal.errors import InvalidArgument
+
+
+def key(seed: int | Array) -> Array:
+    """The key of an integer."""
+    if isinstance(seed, Array):
+        return snp.stack([snp.uint32(0), seed.astype(snp.uint32)])
+    return _core.random_key(operator.index(seed) % 2 ** (64 if seed >= 0 else 32))
+
+
+PRNGKey = key
+
+
+def key_data(keys: ArrayLike) -> Array:
+    """The words of keys, which is what keys are."""
+    return operand(keys)
+
+
+def split(key: ArrayLike, num: Shape = 2) -> Array:
+    """Independent keys, along new leading axes."""
+    return snp.reshape(_core.random_split(operand(key), math.prod(integers(num))), (*integers(num), 2))
+
+
+def fold_in(key: ArrayLike, data: ArrayLike) -> Array:
+    """A key that depends on `key` and on the low 32 bits of an integer."""
+    return _core.random_fold_in(operand(key), operand(data))
+
+
+def bits(key: ArrayLike, shape: Shape = ()) -> Array:
+    """Random uint32."""
+    return _core.random_bits(operand(key), integers(shape))
+
+
+def uniform(
+    key: ArrayLike,
+    shape: Shape = (),
+    dtype: DTypeLike = None,
+    minval: ArrayLike = 0.0,
+    maxval: ArrayLike = 1.0,
+) -> Array:
+    """Floats from `minval` up to `maxval`."""
+    if isinstance(minval, int | float) and isinstance(maxval, int | float):
+        return snp.astype(_core.random_uniform(operand(key), integers(shape), minval, maxval), dtype)
+    return snp.astype(snp.maximum(minval, uniform(key, shape) * snp.subtract(maxval, minval) + minval), dtype)
+
+
+def normal(key: ArrayLike, shape: Shape = (), dtype: DTypeLike = None) -> Array:
+    """With mean 0 and variance 1."""
+    return snp.astype(_core.random_normal(operand(key), integers(shape)), dtype)
+
+
+def truncated_normal(
+    key: ArrayLike, lower: ArrayLike, upper: ArrayLike, shape: Shape | None = None, dtype: DTypeLike = None
+) -> Array:
+    """`normal`, between two bounds."""
+    low, high = snp.broadcast_arrays(as_float(lower), as_float(upper))
+    unit = uniform(
+        key, low.shape if shape is None else shape, None, *(_core.erf(x / 2**0.5) for x in (low, high))
+    )
+    return snp.astype(snp.clip(2**0.5 * _core.erf_inv(unit), low, high), dtype)
+
+
+def exponential(key: ArrayLike, shape: Shape = (), dtype: DTypeLike = None) -> Array:
+    """With mean 1."""
+    return snp.astype(-snp.log1p(-uniform(key, shape)), dtype)
+
+
+def gumbel(key: ArrayLike, shape: Shape = (), dtype: DTypeLike = None) -> Array:
+    """The standard Gumbel distribution."""
+    return snp.astype(-snp.log(-snp.log(uniform(key, shape, minval=float(np.finfo(np.float32).tiny)))), dtype)
+
+
+def bernoulli(key: ArrayLike, p: ArrayLike = 0.5, shape: Shape | None = None) -> Array:
+    """True with probability `p`."""
+    return _core.random_bernoulli(operand(key), operand(p), integers(() if shape is None else shape))
+
+
+def randint(key: ArrayLike, shape: Shape, minval: int, maxval: int, dtype: DTypeLike = None) -> Array:
+    """Integers from `minval` up to `maxval`. The bounds fit int32, and cannot be tracers."""
+    values = _core.random_randint(
+        operand(key), integers(shape), operator.index(minval), operator.index(maxval)
+    )
+    return _core.astype(values, engine_dtype(dtype, _core.DType.i32))
+
+
+def categorical(
+    key: ArrayLike, logits: ArrayLike, axis: int = -1, shape: Sequence[int] | None = None
+) -> Array:
+    """Indices drawn from softmax(logits) along `axis`. `shape` may add leading axes."""
+    logits = operand(logits)
+    axis = axis - logits.ndim if axis >= 0 else axis
+    full = list(logits.shape)
+    if shape is not None:
+        full = list(shape)
+        full.insert(len(full) + 1 + axis, logits.shape[axis])
+    return snp.argmax(gumbel(key, full) + logits, axis)
+
+
+def permutation(key: ArrayLike, x: ArrayLike, axis: int = 0) -> Array:
+    """`x` shuffled along `axis`, or for an integer, `arange(x)` shuffled."""
+    if np.ndim(x) == 0:
+        return _core.random_permutation(operand(key), integers(x)[0])
+    x = operand(x)
+    return _core.take(x, permutation(key, x.shape[axis]), axis)
+
+
+def choice(
+    key: ArrayLike,
+    a: ArrayLike,
+    shape: Shape = (),
+    replace: bool = True,
+    p: ArrayLike | None = None,
+    axis: int = 0,
+) -> Array:
+    """Draws from `a` along `axis`, or for an integer from `arange(a)`, with the probabilities `p`."""
+    pool = snp.arange(a) if np.ndim(a) == 0 else operand(a)
+    count, draws = pool.shape[axis], math.prod(integers(shape))
+    if not replace and draws > count:
+        raise InvalidArgument(
+            f"cannot draw {draws} of {count} without replacement. Draw fewer, or set replace."
+        )
+    if p is None:
+        indices = randint(key, shape, 0, count) if replace else permutation(key, count)[:draws]
+    elif replace:
+        bounds = snp.cumsum(p)
+        indices = snp.sum(bounds < bounds[-1] * (1 - uniform(key, shape))[..., None], -1)
+    else:
+        indices = _core.top_k(gumbel(key, count) + snp.log(p), draws)[1]
+    return _core.take(pool, snp.reshape(indices, shape), axis)

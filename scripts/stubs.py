@@ -1,0 +1,21 @@
+"""stubs.py FOLDER: prints the type stub of the module `_core` that was built into FOLDER."""
+
+import importlib
+import sys
+
+from nanobind.stubgen import StubGen
+
+HEADER = "# Written by `make stubs`.\n\nfrom shoal.numpy._methods import ArrayMethods\n"
+
+
+def main() -> None:
+    # By itself the module lacks the methods that the package sets, whose types are in their own source.
+    sys.path.append(sys.argv[1])
+    module = importlib.import_module("_core")
+    generator = StubGen(module)
+    generator.put(module)
+    print(HEADER + generator.get().replace("class Array:", "class Array(ArrayMethods):"), end="")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,39 @@
+"""What the Python suites share. They test the module on PYTHONPATH, and the command that was built with it."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+import shoal
+
+TIMEOUT = 240
+
+os.environ["SHOAL_CPU_DEVICES"] = "8"
+os.environ["PATH"] = f"{Path(shoal._core.__file__).parents[2] / 'bin'}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Runs a command in the test's folder, expects it to succeed, and gives its stdout."""
+
+    def output_of(*words):
+        done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return output_of
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Saves a Python program, and gives the words that run it."""
+
+    def saved(source):
+        (tmp_path / "program.py").write_text(textwrap.dedent(source))
+        return sys.executable, "-u", str(tmp_path / "program.py")
+
+    return saved

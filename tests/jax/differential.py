@@ -1,0 +1,76 @@
+"""Runs one function on JAX and on Shoal, and compares the results. Its first argument is the library."""
+
+import jax
+import numpy as np
+from hypothesis import HealthCheck, reject, settings
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as hnp
+
+import shoal
+
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 8)
+slow = [HealthCheck.too_slow, HealthCheck.data_too_large]
+settings.register_profile("quick", max_examples=20, deadline=None, database=None, suppress_health_check=slow)
+settings.load_profile("quick")
+
+FLOATS = [np.float32, np.float32, np.float16, jax.numpy.bfloat16.dtype]
+INTEGERS = [np.int32, np.uint8, np.uint32]
+DTYPES = [*FLOATS, *INTEGERS, np.bool_]
+TOLERANCES = {"float32": 2e-5, "float16": 1e-2, "bfloat16": 6e-2}
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, 2.5, np.inf, -np.inf, np.nan]
+
+
+def shapes(min_dims=0, max_dims=3, min_side=1):
+    return hnp.array_shapes(min_dims=min_dims, max_dims=max_dims, min_side=min_side, max_side=4)
+
+
+@st.composite
+def arrays(draw, shape, dtypes=(np.float32,), special=False):
+    """Without `special`, floats are distinct and finite, so that gradients are well defined."""
+    shape = shape if isinstance(shape, tuple) else draw(shape)
+    dtype = np.dtype(draw(st.sampled_from(dtypes)))
+    random = np.random.default_rng(draw(st.integers(0, 2**32)))
+    if dtype.kind in "biu":
+        return np.asarray(
+            random.integers(-9 if dtype.kind == "i" else 0, 2 if dtype.kind == "b" else 10, shape), dtype
+        )
+    values = random.uniform(-3, 3, shape)
+    return np.where(random.random(shape) < 0.4 * special, random.choice(SPECIAL, shape), values).astype(dtype)
+
+
+def axes(x):
+    return st.integers(-x.ndim, x.ndim - 1)
+
+
+def agree(function, *args, tolerance=0.0):
+    """Equal trees, shapes, dtypes and values, eagerly and compiled. What JAX refuses is no case."""
+
+    def own(library):
+        return jax.tree.map(lambda x: library.numpy.asarray(x) if isinstance(x, np.ndarray) else x, args)
+
+    try:
+        expected = function(jax, *own(jax))
+    except (TypeError, ValueError, IndexError, NotImplementedError, OverflowError):
+        reject()
+    wanted, structure = jax.tree.flatten(expected)
+    for run in (
+        function,
+        lambda library, *given: shoal.jit(lambda *inputs: function(library, *inputs))(*given),
+    ):
+        actual = structure.flatten_up_to(run(shoal, *own(shoal)))
+        for got, want in zip(map(np.asarray, actual), map(np.asarray, wanted), strict=True):
+            assert (got.shape, got.dtype) == (want.shape, want.dtype)
+            bound = max(tolerance, TOLERANCES[want.dtype.name]) if want.dtype.name in TOLERANCES else 0
+            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=bound, atol=bound)
+
+
+def gradients_agree(function, *args, tolerance=1e-4):
+    """The result, and what an uneven cotangent becomes."""
+
+    def pulled_back(library, *inputs):
+        result, pullback = library.vjp(lambda *own: function(library, *own), *inputs)
+        ramp = library.tree.map(lambda y: np.cos(np.arange(y.size)).reshape(y.shape).astype(y.dtype), result)
+        return result, pullback(ramp)
+
+    agree(pulled_back, *args, tolerance=tolerance)

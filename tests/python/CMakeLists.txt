@@ -1,0 +1,1 @@
+shoal_pytest(python)

@@ -1,0 +1,120 @@
+"""Life in a Python process: signals, threads, forks and the exit."""
+
+import select
+import signal
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import shoal
+import shoal.numpy as jnp
+
+PRELUDE = "import shoal, threading, shoal.numpy as jnp; from shoal import data, flow, lax\n"
+BLOCKED_GRAPH = "graph = flow.Graph(lambda: flow.FIFOQueue(1, [float]).dequeue())"
+WAITS = {
+    "a queue": ("queue = data.FIFOQueue()", "queue.dequeue()"),
+    "a dataset": ("rows = iter(data.Dataset.range(2**60).filter(lambda x: False).prefetch(1))", "next(rows)"),
+    "a loop": ("", "lax.while_loop(lambda x: x > 0, lambda x: x, 1)"),
+    "a pmap": (
+        "",
+        "shoal.pmap(lambda x: lax.psum(lax.while_loop(lambda x: x > 0, abs, x), 0), 0)(jnp.arange(2))",
+    ),
+    "a session": (f"{BLOCKED_GRAPH}; session = flow.Session(graph)", "session.run(graph.handles)"),
+    "a remote session": (
+        f"{BLOCKED_GRAPH}; server = flow.Server.local(); session = flow.Session(graph, server.target)",
+        "session.run(graph.handles)",
+    ),
+    "a server": ("server = flow.Server.local()", "server.join()"),
+    "a trainer": (
+        "trainer = shoal.Trainer(1.0, lambda w, x: w * x, shoal.optim.sgd(0), jnp.ones(128), steps=10**12)",
+        "trainer.fit()",
+    ),
+}
+
+
+@pytest.mark.parametrize("wait", WAITS)
+def test_ctrl_c_interrupts(wait, script):
+    setup, call = WAITS[wait]
+    # The signal is meant for a call that is under way, which the timer's delay makes all but certain.
+    source = f"""{PRELUDE}{setup}
+try:
+    threading.Timer(0.3, print, ["waiting"]).start()
+    {call}
+except KeyboardInterrupt:
+    print(shoal.jit(jnp.square)(3))
+"""
+    with subprocess.Popen(script(source), stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert select.select([process.stdout], [], [], 60)[0]
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=60)[0].split() == ["waiting", "9"]
+            assert process.returncode == 0
+        finally:
+            process.kill()
+
+
+def test_python_runs_while_the_engine_computes(run, script):
+    # The loop never ends by itself, so only a thread that gets the GIL meanwhile can end the program.
+    source = """
+        import os, threading, shoal
+        forever = shoal.jit(lambda x: shoal.lax.while_loop(lambda x: x > 0, abs, x))
+        forever(0)
+        threading.Timer(0.3, lambda: (print("ran"), os._exit(0))).start()
+        forever(1)
+    """
+    assert run(*script(source)) == "ran\n"
+
+
+def test_threads_share_a_compiled_function():
+    function = shoal.jit(shoal.grad(lambda x: (x**2).sum()))
+    together = threading.Barrier(4)
+
+    def work(size):
+        together.wait(60)
+        return all(function(jnp.ones(size % 3 + 1) * i).sum() == 2 * i * (size % 3 + 1) for i in range(50))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(4)))
+
+
+def test_a_fork_gets_an_error_instead_of_a_hang(run, script):
+    source = """
+        import os, shoal
+        double = shoal.pmap(lambda x: 2 * x)
+        x = double(shoal.numpy.ones(4))
+        if os.fork() == 0:
+            try:
+                double(x)
+            except shoal.Error as error:
+                print(error)
+        else:
+            assert os.wait()[1] == 0
+    """
+    assert '"spawn"' in run(*script(source))
+
+
+def test_the_exit_is_clean_with_work_in_the_background(run, script):
+    source = f"""{PRELUDE}{BLOCKED_GRAPH}
+rows = iter(data.Dataset.range(10**9).map(lambda x: x + 1, 2).prefetch(10**6))
+server = flow.Server.local()
+session = flow.Session(graph, server.target)
+threading.Thread(target=data.FIFOQueue().dequeue, daemon=True).start()
+print(next(rows))
+"""
+    assert run(*script(source)) == "1\n"
+
+
+def test_dropped_iterators_leave_no_threads():
+    def threads():
+        return len(list(Path("/proc/self/task").iterdir()))
+
+    rows = shoal.data.Dataset.range(1000).map(lambda x: x + 1, 2).prefetch(4)
+    assert next(iter(rows)) == 1
+    before, deadline = threads(), time.monotonic() + 60
+    assert [next(iter(rows)) for _ in range(20)] == [1] * 20
+    while threads() > before:
+        assert time.monotonic() < deadline

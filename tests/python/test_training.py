@@ -1,0 +1,167 @@
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import shoal
+import shoal.numpy as jnp
+from shoal import Trainer, nn, optim, random, tree
+
+X = np.random.default_rng(0).standard_normal((256, 4), np.float32)
+Y = (X[:, 0] * X[:, 1] > 0).astype(np.int32)
+KEYS = random.split(random.key(0), 3)
+
+
+@dataclasses.dataclass
+class Net:
+    hidden: nn.Dense
+    head: nn.Dense
+    dropout: nn.Dropout
+
+    def __call__(self, x, pass_):
+        return self.head(self.dropout(nn.relu(self.hidden(x)), pass_))
+
+
+NET = Net(nn.Dense.init(KEYS[0], 4, 32), nn.Dense.init(KEYS[1], 32, 2), nn.Dropout(0.1))
+
+
+def loss(net, x, y, pass_):
+    return nn.cross_entropy(net(x, pass_), y)
+
+
+def trainer(**options):
+    return Trainer(
+        NET, loss, optim.adam(0.02), (X, Y), **{"batch_size": 32, "shards": 4, "steps": 20} | options
+    )
+
+
+def trained(**options):
+    own = trainer(**options)
+    own.fit()
+    return own.model
+
+
+def test_fit_learns_from_numpy_arrays():
+    own = Trainer(NET, loss, optim.adam(0.02))
+    summary = own.fit(X, Y, batch_size=32, epochs=30, validation=(X, Y))
+    assert summary.steps == 240
+    assert summary.validation.metrics["accuracy"] > 0.95
+    predicted = own.predict(lambda net, x, pass_: net(x, pass_).argmax(-1), X)
+    assert (predicted == Y).mean() == pytest.approx(own.evaluate(X, Y).metrics["accuracy"])
+
+
+def test_the_bits_do_not_depend_on_the_devices_or_on_an_interruption(tmp_path):
+    expected = trained(devices=shoal.devices()[:1])
+    tree.map(assert_array_equal, trained(), expected)
+
+    def interrupt(report):
+        if report.step == 7:
+            raise KeyboardInterrupt
+
+    first = trainer(out=tmp_path)
+    first.on_step(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        first.fit()
+    first.close()
+    second = trainer(out=tmp_path, resume=True)
+    assert second.steps_done == 7
+    second.fit()
+    tree.map(assert_array_equal, shoal.load_run(tmp_path, NET), expected)
+
+
+def test_a_mesh_splits_a_python_model():
+    mesh = shoal.Mesh(data=2, tensor=2, splits=shoal.TensorSplits().columns("hidden").rows("head"))
+    split = trained(mesh=mesh, devices=shoal.devices()[:4])
+    tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4), split, trained())
+
+
+def test_a_mean_loss_and_a_loop_of_ones_own_agree():
+    def mean_loss(model, x, y):
+        return jnp.mean((x @ model["w"] - y) ** 2)
+
+    model, optimizer = (
+        {"w": jnp.zeros(4)},
+        optim.chain(optim.clip(0.5), optim.adamw(lambda step: 0.1 / (1 + step))),
+    )
+    own = Trainer(model, mean_loss, optimizer)
+    own.fit(X, X[:, 0], batch_size=len(X), steps=5)
+    state = optimizer.init(model)
+    for _ in range(5):
+        updates, state = optimizer.update(shoal.grad(mean_loss)(model, X, X[:, 0]), state, model)
+        model = optim.apply_updates(model, updates)
+    assert_allclose(own.model["w"], model["w"], atol=1e-5)
+
+
+def test_batch_norm_keeps_its_statistics():
+    own = Trainer(nn.BatchNorm.init(4), lambda norm, x, pass_: norm(x, pass_) ** 2, optim.sgd(0))
+    own.fit(X + 5, batch_size=64, steps=100)
+    assert_allclose(own.model.running_mean, 5, atol=0.3)
+
+
+def test_layers_compose_and_all_get_gradients():
+    model = {
+        "embed": nn.Embedding.init(KEYS[0], 10, 8),
+        "conv": nn.Conv.init(KEYS[1], 8, 8, 3, padding="SAME"),
+        "attention": nn.MultiHeadAttention.init(KEYS[2], 8, 2),
+        "lstm": nn.Lstm.init(KEYS[0], 8, 8),
+        "norms": [nn.LayerNorm.init(8), nn.RmsNorm.init(8)],
+    }
+
+    def total(m, ids):
+        x = m["norms"][0](nn.max_pool(m["conv"](m["embed"](ids))))
+        x = m["norms"][1](m["lstm"](m["attention"](x, causal=True)))
+        return nn.cross_entropy(m["embed"].attend(x), ids[:, ::2]).mean()
+
+    gradients = shoal.jit(shoal.grad(total))(model, np.arange(12).reshape(2, 6) % 10)
+    assert tree.all(tree.map(lambda g: jnp.isfinite(g).all() & (g != 0).any(), gradients))
+
+
+def test_mistakes_name_their_cause(tmp_path):
+    with pytest.raises(TypeError, match="'batchsize'.*batch_size"):
+        trainer(batchsize=3)
+    with pytest.raises(ValueError, match="255"):
+        Trainer(NET, loss, optim.sgd(0.1)).fit(X, Y[1:], steps=1)
+    with pytest.raises(shoal.Diverged):
+        Trainer(NET, loss, optim.sgd(0.1)).fit(X * np.nan, Y, steps=1)
+    shoal.save_weights(tmp_path / "w", NET)
+    with pytest.raises(ValueError, match=r"head\.bias"):
+        shoal.load_weights(tmp_path / "w", dataclasses.replace(NET, head=nn.Dense.init(KEYS[0], 32, 3)))
+
+
+JOB = """
+    import os, signal, sys
+    import numpy as np
+    import shoal
+
+    shoal.distributed.initialize()
+    count = shoal.pmap(lambda x: shoal.lax.psum(x, "all"), "all")(np.ones(1))[0]
+    assert count == shoal.process_count() == shoal.distributed.all_sum(1)
+    x = np.random.default_rng(0).standard_normal((256, 4))
+    trainer = shoal.Trainer(np.zeros(4), lambda w, x: (x @ w - x[:, 0]) ** 2, shoal.optim.adam(0.1), x,
+                            batch_size=48, shards=6, steps=30, out=sys.argv[1])
+    if shoal.process_index() == 2:
+        trainer.on_step(lambda report: report.step == 10 and os.kill(os.getpid(), signal.SIGKILL))
+    trainer.fit()
+"""
+
+
+def test_a_launched_job_loses_a_worker_and_keeps_the_bits(run, script, tmp_path):
+    run(*script(JOB), "alone")
+    run("shoal", "launch", "-n", "3", "--", *script(JOB), "job")
+    assert json.loads((tmp_path / "job/summary.json").read_text())["recoveries"] == 1
+    tree.map(assert_array_equal, shoal.load_run(tmp_path / "job"), shoal.load_run(tmp_path / "alone"))
+
+
+def test_a_launched_job_trains_on_parameter_servers(run, script, tmp_path):
+    source = """
+        import numpy as np
+        import shoal
+
+        shoal.distributed.initialize()
+        trainer = shoal.Trainer({"w": 0.0}, lambda m, x: (m["w"] - x) ** 2, shoal.optim.sgd(0.05))
+        trainer.fit(np.full(64, 3.0), batch_size=8, steps=100, strategy="ps-async", out="run")
+    """
+    run("shoal", "launch", "-n", "2", "--ps", "1", "--", *script(source))
+    assert_allclose(shoal.load_run(tmp_path / "run", {"w": 0.0})["w"], 3, atol=0.01)
