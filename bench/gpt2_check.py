@@ -11,9 +11,10 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
-from job import output_of
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from job import output_of
 
 MODEL = "openai-community/gpt2"
 TOLERANCE = 1e-3
@@ -45,9 +46,9 @@ def compare(probe: list[str], folder: str, texts: list[str], results: Path) -> I
     equal = sum(own[f"ids.{index}"].tolist() == expected for index, expected in enumerate(ids))
     yield f"equal tokens for {equal} of {len(texts)} texts", equal == len(texts)
 
-    @torch.no_grad()
     def logits(index: int) -> torch.Tensor:
-        return torch.as_tensor(model(torch.tensor([ids[index][: model.config.n_positions]])).logits)
+        with torch.no_grad():
+            return torch.as_tensor(model(torch.tensor([ids[index][: model.config.n_positions]])).logits)
 
     def distance(first: torch.Tensor, second: torch.Tensor) -> float:
         return float((first - second).abs().max())
@@ -58,7 +59,8 @@ def compare(probe: list[str], folder: str, texts: list[str], results: Path) -> I
     in_f32 = logits(0)
     model.double()
     worst, rounding = distance(in_f32, own["logits.0"]), distance(in_f32, logits(0))
-    line = f"logits of a full context differ by at most {worst:.1e}; transformers' from its own f64 by {rounding:.1e}"
+    line = f"logits of a full context differ by at most {worst:.1e}"
+    line += f"; transformers' from its own f64 by {rounding:.1e}"
     yield line, worst <= TOLERANCE + 2 * rounding
 
 
@@ -94,7 +96,7 @@ def all_checks(options: argparse.Namespace, scratch: Path) -> Iterator[Check]:
         return float(json.loads(output_of([shoal, "eval", model, "--data", sample, "--json"]))["loss"])
 
     Path(sample).write_text(book[:100_000])
-    recipe = "--steps 50 --batch 2 --context 128 --warmup-steps 5".split()
+    recipe = ["--steps", "50", "--batch", "2", "--context", "128", "--warmup-steps", "5"]
     output_of([shoal, "train", "gpt2", "--init", folder, "--data", sample, "--out", run, *recipe])
     before, after = held_out_loss(folder), held_out_loss(run)
     yield f"50 steps take the held-out loss from {before:.3f} to {after:.3f}", after < before

@@ -181,7 +181,8 @@ def rate(options: argparse.Namespace) -> None:
 
 def soak(options: argparse.Namespace) -> None:
     with trained(options) as run, served(options, run) as (server, url):
-        rows, requests, errors = [], 0, 0
+        rows: list[list[str]] = []
+        requests = errors = 0
         while len(rows) < 4 or requests < 2 * SOAK_REQUESTS:
             load = wrk(options, url, 64)
             requests, errors = requests + load.requests, errors + load.errors

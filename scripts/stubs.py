@@ -14,7 +14,8 @@ def main() -> None:
     module = importlib.import_module("_core")
     generator = StubGen(module)
     generator.put(module)
-    print(HEADER + generator.get().replace("class Array:", "class Array(ArrayMethods):"), end="")
+    stub = generator.get().replace("class Array:", "class Array(ArrayMethods):")
+    print(HEADER + stub.replace("os.PathLike", "os.PathLike[str]"), end="")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What the Python suites share. They test the module on PYTHONPATH, and the command that was built with it."""
+"""What the Python suites share. They test the module on PYTHONPATH, and the command built with it."""
 
 import os
 import subprocess

@@ -4,62 +4,62 @@ The transforms, `numpy`, `lax`, `random`, `tree` and `nn` take JAX's arguments, 
 """
 
 from shoal import _core, config, data, distributed, flow, lax, nn, numpy, optim, random, tree, tree_util
+from shoal._compile import Compiled, Placement, jit, pmap, shard_sum
 from shoal._core import Array, Device, Evaluation, StepReport, TensorSplits, TrainingSummary
-from shoal._compile import Placement, Compiled, jit, pmap, shard_sum
 from shoal._devices import (
+    block_until_ready,
     default_backend,
-    devices,
-    local_devices,
     device_count,
-    local_device_count,
-    process_index,
-    process_count,
-    device_put,
     device_get,
+    device_put,
     device_put_replicated,
     device_put_sharded,
+    devices,
+    local_device_count,
+    local_devices,
+    process_count,
+    process_index,
     replicate,
     shard,
-    block_until_ready,
 )
-from shoal._scopes import OpInfo, named_scope, device_scope
+from shoal._scopes import OpInfo, device_scope, named_scope
 from shoal._trainer import (
-    Mesh,
     LocalOptions,
+    Mesh,
     ParameterServerOptions,
+    Trainer,
     TrainerOptions,
     evaluate,
     predict,
-    Trainer,
 )
 from shoal._transforms import (
-    vmap,
-    value_and_grad,
-    grad,
-    vjp,
-    jvp,
-    jacrev,
-    hessian,
-    checkpoint,
-    mixed_precision,
-    custom_vjp,
     ShapeDtypeStruct,
+    checkpoint,
+    custom_vjp,
     eval_shape,
+    grad,
     graph_text,
+    hessian,
+    jacrev,
+    jvp,
+    mixed_precision,
+    value_and_grad,
+    vjp,
+    vmap,
 )
-from shoal._weights import save_weights, load_weights, load_run
+from shoal._weights import load_run, load_weights, save_weights
 from shoal.errors import (
+    Cancelled,
+    DataLoss,
+    DeadlineExceeded,
+    Diverged,
     Error,
     InvalidArgument,
-    DataLoss,
     IoError,
     OutOfMemory,
-    DeadlineExceeded,
-    Cancelled,
-    Diverged,
     OutOfRange,
-    WorkerLost,
     TaskLost,
+    WorkerLost,
 )
 
 jacfwd = jacrev

@@ -96,7 +96,7 @@ class Compiled:
             arguments = _replaced(arguments, dict.fromkeys(statics))
         leaves, structure = tree.flatten(arguments)
         # 1, 1.0 and True are equal, but trace differently.
-        key = structure.node, tuple([(at, type(value), value) for at, value in statics.items()])
+        key: Any = structure.node, tuple([(at, type(value), value) for at, value in statics.items()])
         try:
             engine = self._engines.get(key)
         except TypeError as error:

@@ -28,7 +28,7 @@ def named_scope(name: str) -> Iterator[None]:
 
 @contextmanager
 def device_scope(device: str | _core.Device | Placer | None) -> Iterator[None]:
-    """Pins ops, under `jit` or in a Graph, to a device or a part of a name such as "/job:worker/task:1/cpu:0".
+    """Pins ops, under `jit` or in a Graph, to a device or a part of a name such as "/job:ps/task:1/cpu:0".
 
     Scopes nest, and the inner one wins field by field. A function gives the name for each op. None hides all
     outer scopes.

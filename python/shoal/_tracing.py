@@ -75,7 +75,8 @@ def axes_of_arguments(
         in_axes = [in_axes] * len(args)
     if len(in_axes) != len(args):
         raise InvalidArgument(
-            f"in_axes has {len(in_axes)} entries for {len(args)} positional arguments. Give one for each, or one for all."
+            f"in_axes has {len(in_axes)} entries for {len(args)} positional arguments. "
+            "Give one for each, or one for all."
         )
     return [axes_of_leaves(axes, arg) for axes, arg in zip((*in_axes, 0), (*args, kwargs), strict=True)]
 

@@ -109,7 +109,7 @@ def _source(x: Tree, y: Tree = None) -> Source:
 
 
 def _caller(function: Function) -> Callable[[Tree, Tree, Pass], Any]:
-    """`function` gets the pass if it has a parameter `pass_`, and the parts of a tuple if it has room for them."""
+    """`function` gets the pass if it has a parameter `pass_`, and a tuple's parts if it has room for them."""
     parameters = dict(inspect.signature(function).parameters)
     takes_pass = parameters.pop("pass_", None) is not None
     needed = [p for p in parameters.values() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
@@ -172,9 +172,9 @@ def predict(model: Tree, function: Function, x: Tree, *, batch_size: int = 128) 
 class Trainer:
     """Trains any tree of arrays, on all devices and processes. Use it from one thread at a time.
 
-    The loss is `loss(model, batch)`, or `loss(model, x, y)` for a batch that is a tuple, and gets an `nn.Pass`
-    if it has a parameter `pass_`. It sees one shard of a batch, and returns an `nn.Loss`, each example's loss,
-    or their mean. Leaves that it reassigns, such as running statistics, are state and get no gradient.
+    The loss is `loss(model, batch)`, or `loss(model, x, y)` for a batch that is a tuple, and gets an
+    `nn.Pass` if it has a parameter `pass_`. It sees one shard of a batch, and returns an `nn.Loss`, each
+    example's loss, or their mean. Leaves that it reassigns, such as running statistics, get no gradient.
 
     `data` is a `data.Source` or a tree of arrays. It can be left for `fit`.
     """
@@ -209,9 +209,15 @@ class Trainer:
         }
         loss = _flat_loss(self._loss, structure, source)
         self._engine = _core.trainer(
-            list(named.values()), list(named), statics, loss, source.engine, self._optimizer.engine, engine_options,
+            list(named.values()),
+            list(named),
+            statics,
+            loss,
+            source.engine,
+            self._optimizer.engine,
+            engine_options,
             options.get("timeout"),
-        )  # fmt: skip
+        )
         self._source = source
         # The engine's reference is hidden from the garbage collector, so it must not close a cycle.
         report = weakref.WeakMethod(self._report)

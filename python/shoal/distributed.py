@@ -20,8 +20,8 @@ def initialize(
 ) -> None:
     """Joins the job that `shoal launch`, mpirun, srun, torchrun or TF_CONFIG describes, or the arguments.
 
-    From then on pmap, shard_sum and the Trainer span its processes. Without a launcher it does nothing. Call it
-    once, before making any array. In a parameter server it does not return.
+    From then on pmap, shard_sum and the Trainer span its processes. Without a launcher it does nothing. Call
+    it once, before making any array. In a parameter server it does not return.
     """
     _core.initialize(
         coordinator_address or "",

@@ -105,9 +105,7 @@ class Optimizer:
         return structure.unflatten([changes[path] for path in gradients]), state
 
 
-def custom(
-    init: Callable[[Named], Named], update: Callable[[Named, Named, Named], tuple[Named, Named]]
-) -> Optimizer:
+def custom(init: Callable[..., Named], update: Callable[..., tuple[Named, Named]]) -> Optimizer:
     """A rule of your own, on dicts by path: `init(params)`, and `update(grads, state, params)`."""
     return Optimizer(_core.Optimizer(init, update), needs_params=True)
 

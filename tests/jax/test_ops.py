@@ -19,8 +19,8 @@ def call(name, *extra, **options):
 
 SMOOTH = named(
     "numpy",
-    "abs negative square sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan tanh sinh cosh arcsin arccos arctan "
-    "arctanh reciprocal floor ceil round trunc sign nan_to_num",
+    "abs negative square sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan tanh sinh cosh arcsin "
+    "arccos arctan arctanh reciprocal floor ceil round trunc sign nan_to_num",
 ) + named("nn", "relu sigmoid silu softplus gelu leaky_relu elu log_sigmoid")
 UNARY = SMOOTH + named("numpy", "isnan isinf isfinite logical_not invert")
 ARITHMETIC = named("numpy", "add subtract multiply divide power remainder maximum minimum arctan2 logaddexp")

@@ -60,7 +60,7 @@ struct Batch {
   Array x, y;
   SHOAL_FIELDS(x, y)
 };
-extern Line line, gradient;
+extern Line line;
 extern Batch batch;
 extern Arrays batches;
 Array loss(const Line& line, const Array& x, const Array& y);

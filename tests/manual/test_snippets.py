@@ -1,4 +1,4 @@
-"""The manual's C++ compiles, its Python runs, its commands have the flags that it names, and its links lead somewhere."""
+"""The manual's C++ compiles, its Python runs, and its flags and links exist."""
 
 import os
 import re
@@ -11,7 +11,8 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # What cannot stand inside a function: includes, using-directives, structs and other functions.
 DECLARATION = re.compile(
-    r"^(?:#include [^\n]*|using [^\n]*|struct .*?^\};|(?!for |if )[\w:]+ \w+\([^\n]*\) \{(?:[^\n]*\}$|\n.*?^\}))",
+    r"^(?:#include [^\n]*|using [^\n]*|struct .*?^\};"
+    r"|(?!for |if )[\w:]+ \w+\([^\n]*\) \{(?:[^\n]*\}$|\n.*?^\}))",
     re.MULTILINE | re.DOTALL,
 )
 

@@ -30,7 +30,7 @@ WAITS = {
     ),
     "a server": ("server = flow.Server.local()", "server.join()"),
     "a trainer": (
-        "trainer = shoal.Trainer(1.0, lambda w, x: w * x, shoal.optim.sgd(0), jnp.ones(128), steps=10**12)",
+        "trainer = shoal.Trainer(1.0, lambda w, x: w * x, shoal.optim.sgd(0), jnp.ones(128), steps=10**9)",
         "trainer.fit()",
     ),
 }

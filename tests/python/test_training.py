@@ -119,7 +119,7 @@ def test_layers_compose_and_all_get_gradients():
 
 
 def test_mistakes_name_their_cause(tmp_path):
-    with pytest.raises(TypeError, match="'batchsize'.*batch_size"):
+    with pytest.raises(TypeError, match=r"'batchsize'.*batch_size"):
         trainer(batchsize=3)
     with pytest.raises(ValueError, match="255"):
         Trainer(NET, loss, optim.sgd(0.1)).fit(X, Y[1:], steps=1)

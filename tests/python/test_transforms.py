@@ -136,7 +136,7 @@ def test_a_device_scope_pins_ops_under_jit():
         with shoal.device_scope("/cpu:9"):
             return x + 1
 
-    with pytest.raises(ValueError, match="cpu:9"):
+    with pytest.raises(ValueError, match="CPU:9"):
         jit(pinned)(1.0)
     assert jit(pinned, placement=shoal.Placement(soft=True))(1.0) == 2
 

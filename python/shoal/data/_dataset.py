@@ -38,7 +38,7 @@ class Iterator(Closing[_core.Iterator]):
         return self.get_next()
 
     def get_next(self, timeout: float | None = None) -> Any:
-        """The next element, or StopIteration. An error takes the place of its element; a time-out loses none."""
+        """The next element, or StopIteration. An error replaces its element; a time-out loses none."""
         element = self._engine.next(timeout)
         if element is None:
             raise StopIteration
@@ -101,7 +101,7 @@ class Dataset:
         )
 
     def map(self, map_func: Callable[..., Any], num_parallel_calls: int = 1) -> "Dataset":
-        """`map_func` of each element. Several calls overlap only where they release the GIL, as Shoal's ops do."""
+        """`map_func` of each element. Calls overlap only where they release the GIL, as Shoal's ops do."""
         return Dataset(self.engine.map(_on_element(map_func, to_element), num_parallel_calls))
 
     def filter(self, predicate: Callable[..., Any]) -> "Dataset":
@@ -119,7 +119,7 @@ class Dataset:
         block_length: int = 1,
         parallel: bool = False,
     ) -> "Dataset":
-        """Takes `block_length` elements in turn from `cycle_length` such datasets, which `parallel` reads ahead."""
+        """Takes `block_length` elements in turn from `cycle_length` such datasets. `parallel` reads ahead."""
         return Dataset(
             self.engine.interleave(_on_element(map_func, _engine_of), cycle_length, block_length, parallel)
         )
@@ -135,7 +135,7 @@ class Dataset:
         padding_values: Sequence[Any] = (),
         drop_remainder: bool = False,
     ) -> "Dataset":
-        """Pads to the longest, with zeros. Or give a shape, where None is the longest, and a value for each leaf."""
+        """Pads to the longest, with zeros. Or give each leaf a value and a shape, where None is longest."""
         shapes = [[-1 if extent is None else extent for extent in shape] for shape in padded_shapes]
         return Dataset(
             self.engine.padded_batch(

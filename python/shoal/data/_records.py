@@ -43,9 +43,9 @@ def decode_csv(
     na_value: str = "",
     select_cols: Sequence[int] = (),
 ) -> tuple[Any, ...]:
-    """One array for each column. A default fills empty cells and gives the type; a dtype or `bytes` requires a cell.
+    """One array for each column. Decoding a batch of records is far faster than one at a time.
 
-    Decoding a batch of records is far faster than one at a time.
+    A default fills empty cells and gives the type. A dtype or `bytes` in its place requires a cell.
     """
     columns: list[tuple[_core.DType | None, Array | _core.Bytes | None]] = []
     for default in record_defaults:

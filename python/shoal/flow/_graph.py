@@ -56,7 +56,7 @@ def container(name: str) -> Iterator[None]:
 
 @contextmanager
 def variable_scope(name: str, reuse: bool = False) -> Iterator[None]:
-    """Inside, the names of variables start with "name/". With `reuse`, a name that is taken gives that variable."""
+    """Inside, the names of variables start with "name/". With `reuse`, a taken name gives its variable."""
     with closing(_core.variable_scope(name, reuse)):
         yield
 
@@ -68,7 +68,7 @@ def replica_device_setter(
     merge_devices: bool = True,
     balance_by_size: bool = False,
 ) -> Placer:
-    """For `device_scope`: spreads variables over the parameter servers, and puts all other ops on the worker."""
+    """For `device_scope`: spreads variables over the parameter servers, and puts other ops on the worker."""
     place = _core.replica_device_setter(ps_tasks, ps_device, worker_device, merge_devices, balance_by_size)
     return lambda op: place(*op)
 
@@ -136,7 +136,7 @@ def apply_gradients(optimizer: Optimizer, variables: Tree, gradients: Tree) -> A
 
 
 class Saver:
-    """Keeps variables, by default all so far, in one safetensors file. Return it among the graph's handles."""
+    """Keeps variables, by default all so far, in one safetensors file. Return it among the handles."""
 
     def __init__(self, variables: Sequence[Variable] | None = None) -> None:
         self.engine = _core.Saver() if variables is None else _core.Saver([each.engine for each in variables])
@@ -145,8 +145,8 @@ class Saver:
 class Graph:
     """The ops that `build()` makes. It returns a tree of what runs will fetch or feed: the `handles`.
 
-    As under jit, `build` is called again for each new set of unknown extents, and sees them as known. It has to
-    make the same variables and queues each time.
+    As under jit, `build` is called again for each new set of unknown extents, and sees them as known. It has
+    to make the same variables and queues each time.
     """
 
     def __init__(self, build: Callable[[], Tree]) -> None:

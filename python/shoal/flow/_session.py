@@ -93,8 +93,8 @@ def _server_options(
 class Server(Closing[_core.Server]):
     """One task of a cluster, such as {"ps": ["a:2222"], "worker": ["b:2222"]}. It serves from the start.
 
-    It runs what its clients send, so off loopback it needs SHOAL_TOKEN. The options are `devices`, `datasets`,
-    the `root` that files stay under, and the `max_memory` and `max_ops` of a graph.
+    It runs what its clients send, so off loopback it needs SHOAL_TOKEN. The options are `devices`,
+    `datasets`, the `root` that files stay under, and the `max_memory` and `max_ops` of a graph.
     """
 
     def __init__(self, cluster: Mapping[str, Any], job: str, task: int = 0, **options: Any) -> None:
@@ -102,7 +102,7 @@ class Server(Closing[_core.Server]):
 
     @classmethod
     def local_cluster(cls, tasks: Mapping[str, int], **options: Any) -> list[Self]:
-        """A whole cluster in this process, at free ports. For {"ps": 2, "worker": 3}, by job and then by task."""
+        """All of a cluster such as {"ps": 2, "worker": 3} in this process, at free ports, by job and task."""
         servers = []
         for engine in _core.local_cluster(tasks, _server_options(**options)):
             servers.append(cls.__new__(cls))

@@ -1,6 +1,42 @@
 """The collectives, control flow and lower-level ops of `jax.lax`."""
 
 from shoal import numpy as _numpy
+from shoal.lax._collectives import (
+    all_gather,
+    all_to_all,
+    axis_index,
+    axis_size,
+    pmax,
+    pmean,
+    pmin,
+    ppermute,
+    pshuffle,
+    psum,
+    psum_scatter,
+)
+from shoal.lax._control import cond, fori_loop, map, scan, switch, while_loop
+from shoal.lax._ops import (
+    associative_scan,
+    bitcast_convert_type,
+    clamp,
+    cummax,
+    cummin,
+    cumsum,
+    dynamic_index_in_dim,
+    dynamic_slice,
+    dynamic_slice_in_dim,
+    dynamic_update_index_in_dim,
+    dynamic_update_slice,
+    dynamic_update_slice_in_dim,
+    erf,
+    erf_inv,
+    logistic,
+    rsqrt,
+    slice_in_dim,
+    stop_gradient,
+    top_k,
+)
+from shoal.lax._windows import conv, conv_general_dilated, reduce_window
 from shoal.numpy import (
     abs,
     add,
@@ -24,42 +60,6 @@ from shoal.numpy import (
     tanh,
 )
 from shoal.numpy._products import dot_general
-from shoal.lax._collectives import (
-    axis_size,
-    axis_index,
-    psum,
-    pmean,
-    pmax,
-    pmin,
-    all_gather,
-    psum_scatter,
-    all_to_all,
-    ppermute,
-    pshuffle,
-)
-from shoal.lax._control import scan, map, while_loop, fori_loop, cond, switch
-from shoal.lax._ops import (
-    erf,
-    erf_inv,
-    rsqrt,
-    logistic,
-    stop_gradient,
-    clamp,
-    bitcast_convert_type,
-    top_k,
-    cumsum,
-    associative_scan,
-    cummax,
-    cummin,
-    slice_in_dim,
-    dynamic_slice,
-    dynamic_update_slice,
-    dynamic_slice_in_dim,
-    dynamic_index_in_dim,
-    dynamic_update_slice_in_dim,
-    dynamic_update_index_in_dim,
-)
-from shoal.lax._windows import conv_general_dilated, conv, reduce_window
 
 convert_element_type = _numpy.astype
 max = _numpy.maximum

@@ -32,7 +32,7 @@ def axis_index(axis_name: Hashable) -> Array:
 
 
 def psum(x: Tree, axis_name: Hashable) -> Any:
-    """The sum over all instances. Of a Python number it is a Python number, so `psum(1, name)` counts them."""
+    """The sum over all instances. Of a Python number it is a Python number: `psum(1, name)` counts them."""
     return x * axis_size(axis_name) if isinstance(x, int | float) else _reduce(_core.psum, x, axis_name)
 
 

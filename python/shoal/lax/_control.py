@@ -66,7 +66,7 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Tree) -> Any:
 def fori_loop(
     lower: Any, upper: Any, body_fun: Function, init_val: Tree, *, unroll: int | None = None
 ) -> Any:
-    """`value = body_fun(i, value)` for each i in range(lower, upper). It has a gradient unless a bound is a tracer."""
+    """`value = body_fun(i, value)` for i in range(lower, upper). With a traced bound it has no gradient."""
 
     def step(state: tuple[Any, Tree]) -> tuple[Any, Tree]:
         return state[0] + 1, body_fun(*state)

@@ -35,7 +35,7 @@ def conv_general_dilated(
     *,
     precision: Any = None,
 ) -> Array:
-    """Cross-correlates over one or two axes. The layouts are texts such as ("NHWC", "HWIO", "NHWC"), the quickest."""
+    """Cross-correlates over one or two axes. The layouts are texts, and ("NHWC", "HWIO", "NHWC") is quickest."""
     x, kernel = operand(lhs), operand(rhs)
     if x.ndim not in (3, 4) or any(step != 1 for step in lhs_dilation or ()):
         raise InvalidArgument("a convolution has one or two spatial axes, and no lhs_dilation.")
@@ -72,7 +72,7 @@ def reduce_window(
     window_strides: Sequence[int] | None = None,
     padding: Padding = "VALID",
 ) -> Array:
-    """Pools with `lax.max`, `lax.min` or `lax.add` over at most two axes. `init_value` is that op's identity."""
+    """Pools with `lax.max`, `lax.min` or `lax.add` over at most two axes. `init_value` is its identity."""
     x = operand(x)
     strides = window_strides or [1] * x.ndim
     widths: Sequence[tuple[int, int]] = [(0, 0)] * x.ndim if isinstance(padding, str) else padding

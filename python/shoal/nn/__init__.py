@@ -6,39 +6,39 @@ counts examples, and the last one features.
 
 from shoal._core import Pass
 from shoal.nn import initializers
-from shoal.numpy import tanh
 from shoal.nn._functions import (
-    relu,
-    sigmoid,
-    silu,
-    softplus,
+    Loss,
+    binary_cross_entropy,
+    cross_entropy,
+    dot_product_attention,
+    elu,
     gelu,
     leaky_relu,
-    elu,
     log_sigmoid,
-    softmax,
     log_softmax,
     logsumexp,
     one_hot,
-    dot_product_attention,
-    Loss,
-    cross_entropy,
+    relu,
+    sigmoid,
+    silu,
+    softmax,
+    softplus,
     squared_error,
-    binary_cross_entropy,
 )
 from shoal.nn._layers import (
-    Dense,
-    Conv,
-    max_pool,
-    avg_pool,
-    Embedding,
-    Dropout,
-    LayerNorm,
-    RmsNorm,
     BatchNorm,
-    MultiHeadAttention,
+    Conv,
+    Dense,
+    Dropout,
+    Embedding,
+    LayerNorm,
     Lstm,
+    MultiHeadAttention,
+    RmsNorm,
+    avg_pool,
+    max_pool,
 )
+from shoal.numpy import tanh
 
 swish = silu
 

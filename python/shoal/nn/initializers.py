@@ -1,11 +1,11 @@
-"""Functions from a key and a shape to first weights. The last axis counts outputs, and the others the fan-in."""
+"""Functions from a key and a shape to first weights. The last axis counts outputs, the others the fan-in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from shoal import _core
 from shoal._core import Array
 
-Initializer = Callable[[Array, Sequence[int]], Array]
+Initializer = Callable[..., Array]
 
 
 def normal(stddev: float = 0.01) -> Initializer:

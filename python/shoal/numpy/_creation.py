@@ -13,9 +13,10 @@ def asarray(a: Any, dtype: DTypeLike = None) -> Array:
     wanted = None if dtype is None else engine_dtype(dtype)
     if isinstance(a, list | tuple) and any(isinstance(leaf, Array) for leaf in tree.leaves(a)):
         a = _core.stack([asarray(row, dtype) for row in a], 0)
-    if isinstance(a, Array | int | float) or hasattr(a, "__shoal_array__"):
-        if wanted is None or not isinstance(a, np.generic):
-            return operand(a) if wanted is None else _core.astype(operand(a), wanted)
+    is_operand = isinstance(a, Array | int | float) or hasattr(a, "__shoal_array__")
+    # NumPy's float64 is a Python float too, but would lose its digits as an operand.
+    if is_operand and (wanted is None or not isinstance(a, np.generic)):
+        return operand(a) if wanted is None else _core.astype(operand(a), wanted)
     return from_numpy(a, wanted)
 
 
@@ -28,7 +29,7 @@ def array(object: Any, dtype: DTypeLike = None, copy: bool = True, *, ndmin: int
 
 
 def from_dlpack(x: Any, /, *, copy: bool | None = None) -> Array:
-    """Shares the memory of a NumPy array or a PyTorch tensor, which must not change while the result is in use.
+    """Shares the memory of a NumPy array or a PyTorch tensor, which must not change while it is shared.
 
     It is copied if it is not contiguous or Shoal lacks its dtype, unless `copy` is False.
     """

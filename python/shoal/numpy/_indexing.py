@@ -164,7 +164,7 @@ def take(
     mode: str | None = None,
     fill_value: ArrayLike | None = None,
 ) -> Array:
-    """Replaces `axis` by the axes of `indices`. One out of range reads NaN, unless `mode` is "clip" or "wrap"."""
+    """Replaces `axis` by the axes of `indices`. One out of range reads NaN, unless `mode` is clip or wrap."""
     x, axis = along(a, axis)
     indices = asarray(indices)
     if mode == "wrap":

@@ -1,4 +1,4 @@
-"""The operators and methods of Array. They are set on the engine's class, so that no array needs a wrapper."""
+"""The operators and methods of Array. They are set on the engine's class, so no array needs a wrapper."""
 
 import operator
 from collections.abc import Callable, Iterator

@@ -106,7 +106,8 @@ def _parse(subscripts: str, arrays: list[Array]) -> tuple[list[str], str]:
     fits = all(len(term) == x.ndim and (term + "a").isalpha() for term, x in zip(terms, arrays, strict=True))
     if not fits or len(set(output)) < len(output) or not set(output) <= set("".join(terms)):
         raise InvalidArgument(
-            f"einsum: {subscripts!r} does not fit the shapes {[x.shape for x in arrays]}. Give each axis one letter."
+            f"einsum: {subscripts!r} does not fit the shapes {[x.shape for x in arrays]}. "
+            "Give each axis one letter."
         )
     return terms, output
 
@@ -164,7 +165,8 @@ def correlate(a: ArrayLike, v: ArrayLike, mode: str = "valid", *, precision: Any
     widths = {"valid": (0, 0), "same": (v.size // 2, (v.size - 1) // 2), "full": (v.size - 1, v.size - 1)}
     if mode not in widths or np.ndim(a) != 1 or np.ndim(v) != 1:
         raise InvalidArgument(
-            f"cannot slide {v.shape} over {a.shape} in mode {mode!r}. Give vectors, and one of {list(widths)}."
+            f"cannot slide {v.shape} over {a.shape} in mode {mode!r}. "
+            f"Give vectors, and one of {list(widths)}."
         )
     options = _core.ConvOptions([1], _core.Padding(False, [widths[mode]]), [1], 1)
     return ravel(_core.conv1d(a[None, :, None], v[:, None, None], options))

@@ -1,0 +1,62 @@
+"""What the first release stored still opens. tests/flow runs the graphs."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from numpy.testing import assert_allclose
+
+import shoal
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path):
+    shutil.copytree(HERE, tmp_path, dirs_exist_ok=True)
+
+
+def test_a_run_predicts_what_it_did(run):
+    now = run("shoal", "predict", "run-1", "--data", "table.csv")
+    rows, expected = (
+        list(csv.DictReader(io.StringIO(text))) for text in (now, (HERE / "predictions.csv").read_text())
+    )
+    assert len(expected) == 60
+    for row, old in zip(rows, expected, strict=True):
+        assert row["prediction"] == old["prediction"]
+        assert float(row["probability"]) == pytest.approx(float(old["probability"]), abs=1e-4)
+
+
+def test_a_checkpoint_resumes_to_the_same_weights(run, tmp_path):
+    for name in ("model.safetensors", "summary.json", "checkpoints/step-000000020.safetensors"):
+        (tmp_path / "run-1" / name).unlink()
+    run("shoal", "train", "--out", "run-1", "--resume")
+    # Another processor may round differently.
+    now, then = (shoal.load_weights(folder / "run-1/model.safetensors") for folder in (tmp_path, HERE))
+    shoal.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4), now, then)
+    lines = (tmp_path / "run-1/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines] == list(range(1, 21))
+
+
+def test_a_language_model_generates(run):
+    text = run("shoal", "generate", "text-1", "--prompt", "a sh", "--temperature", "0", "--length", "20")
+    assert text.startswith("a shoal swims über\n")
+
+
+def test_a_sweep_has_nothing_left_to_do_and_gives_a_report(run, tmp_path):
+    results = tmp_path / "sweep-1/results"
+    written = {file: file.stat().st_mtime_ns for file in results.iterdir()}
+    run("shoal", "sweep", "sweep.toml", "--out", "sweep-1")
+    assert {file: file.stat().st_mtime_ns for file in results.iterdir()} == written
+    assert (tmp_path / "sweep-1/leaderboard.csv").read_text().splitlines()[1].startswith("1,2,finished,20,")
+    run("shoal", "report", "sweep-1", "run-1", "--out", "report.html")
+    assert all(part in (tmp_path / "report.html").read_text() for part in ("Leaderboard", "<svg", "small"))
+
+
+def test_an_iterator_goes_on():
+    rows = shoal.data.Dataset.range(30).shuffle(8, seed=1).map(lambda x: 2 * x, 2).batch(3).prefetch(2)
+    rest = [batch.tolist() for batch in rows.restore((HERE / "iterator-1.bin").read_bytes())]
+    assert rest == [[36, 40, 28], [12, 20, 26], [42, 46, 48], [50, 0, 58], [52, 56, 54], [38, 32, 44]]
