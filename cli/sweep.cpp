@@ -24,6 +24,8 @@ using sweep::Standing;
 constexpr const char* kDefaultFold = "1/5";
 constexpr std::size_t kLiveRows = 10;
 constexpr int kDigitsShown = 4;
+/// If none of this many trials can start, the mistake is taken to be in what they share.
+constexpr std::size_t kMostInspected = 16;
 
 bool has(const auto& settings, std::string name) {
   const bool with_dashes = settings.contains(name);
@@ -37,6 +39,9 @@ void fix_validation(sweep::Search& search, const fs::path& file) {
     if (has(search.space, name))
       refuse("{}: trials that differ in {} cannot be compared. Move it out of [space].", file.string(), name);
   }
+  if (has(search.space, "class-weights") && search.metric == "loss")
+    refuse("{}: losses with other class-weights cannot be compared. Set metric = \"accuracy\".",
+           file.string());
   const bool is_chosen = has(search.fixed, "val-data") || has(search.fixed, "fold");
   if (is_chosen && search.folds > 1)
     refuse("{}: folds chooses what validates, and so does val-data or fold. Keep one.", file.string());
@@ -48,15 +53,10 @@ std::optional<BuiltIn> origin_of(const Choices& choices) {
   return choices.text("init").empty() ? std::nullopt : std::optional(BuiltIn::load(choices.text("init")));
 }
 
-/// Finds the mistakes that would fail every trial, before any runs. Gives the data's fingerprint.
-std::string inspect(const sweep::Search& search, const fs::path& file, LiveText& display) {
-  std::vector<Settings> trials = search.choices();
-  for (Settings& trial : trials) {
-    trial.insert(search.fixed.begin(), search.fixed.end());
-    std::ignore = Choices(trial, file).over({});
-  }
-  if (search.folds > 1) trials.front()["fold"] = fmt::format("1/{}", search.folds);
-  const Choices choices(trials.front(), file);
+/// Reads the data as `trial` would, and gives its fingerprint.
+std::string inspect(Settings trial, const sweep::Search& search, const fs::path& file, LiveText& display) {
+  if (search.folds > 1) trial["fold"] = fmt::format("1/{}", search.folds);
+  const Choices choices(trial, file);
   const std::optional<BuiltIn> origin = origin_of(choices);
   TrainSettings settings = resolve(choices, origin);
   const auto [model, data] = read_run(settings, choices, origin);
@@ -66,6 +66,22 @@ std::string inspect(const sweep::Search& search, const fs::path& file, LiveText&
            search.metric);
   display.log("Data: " + data.description);
   return data.training.fingerprint + ' ' + data.validation.fingerprint;
+}
+
+/// Finds the mistakes that would fail every trial, before any runs. Gives the data's fingerprint.
+std::string inspect(const sweep::Search& search, const fs::path& file, LiveText& display) {
+  std::vector<Settings> trials = search.choices();
+  for (Settings& trial : trials) {
+    trial.insert(search.fixed.begin(), search.fixed.end());
+    std::ignore = Choices(trial, file).over({});
+  }
+  for (std::size_t next = 1;; ++next) {
+    try {
+      return inspect(trials[next - 1], search, file, display);
+    } catch (const InvalidArgument&) {
+      if (next == std::min(trials.size(), kMostInspected)) throw;
+    }
+  }
 }
 
 sweep::Score run_trial(const sweep::Task& task, const fs::path& file, const Log& log) {

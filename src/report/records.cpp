@@ -116,7 +116,13 @@ Records read_records(const std::vector<fs::path>& folders) {
       add_run(all[i], names[i], records);
       continue;
     }
-    const sweep::Leaderboard leaderboard = sweep::read_leaderboard(all[i]);
+    sweep::Leaderboard leaderboard;
+    try {
+      leaderboard = sweep::read_leaderboard(all[i]);
+    } catch (const InvalidArgument& error) {
+      records.warnings.emplace_back(error.what());
+      continue;
+    }
     records.sweeps.emplace_back(names[i], leaderboard);
     for (const sweep::Standing& trial : leaderboard.best(kTrialsShown)) {
       add_run(trial.runs.front(),

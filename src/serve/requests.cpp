@@ -113,19 +113,6 @@ std::string cell_of(const Json& value, std::size_t row, const std::string& colum
   return value.is_string() ? value.get<std::string>() : value.is_null() ? "" : value.dump();
 }
 
-std::vector<Cells> rows_of(const Json& instances) {
-  check_row_count(instances, "\"instances\"");
-  std::vector<Cells> rows(instances.size());
-  for (std::size_t row = 0; row < rows.size(); ++row) {
-    if (!instances[row].is_object())
-      fail("row {} is {}, but the model reads a table. Send an object with a value for each column.", row,
-           kind_of(instances[row]));
-    for (const auto& [column, value] : instances[row].items())
-      rows[row][column] = cell_of(value, row, column);
-  }
-  return rows;
-}
-
 /// As `plan` spells it, or empty if it does not read that column.
 std::string name_in(const TablePlan& plan, const std::string& column) {
   const std::string name = fold_text(column);
@@ -133,6 +120,21 @@ std::string name_in(const TablePlan& plan, const std::string& column) {
   const auto found = std::ranges::find(plan.columns, without_spaces(name),
                                        [](const ColumnPlan& known) { return without_spaces(known.name); });
   return found == plan.columns.end() ? "" : found->name;
+}
+
+std::vector<Cells> rows_of(const Json& instances, const TablePlan& plan) {
+  check_row_count(instances, "\"instances\"");
+  std::vector<Cells> rows(instances.size());
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    if (!instances[row].is_object())
+      fail("row {} is {}, but the model reads a table. Send an object with a value for each column.", row,
+           kind_of(instances[row]));
+    for (const auto& [column, value] : instances[row].items()) {
+      if (!value.is_structured() || !name_in(plan, column).empty())
+        rows[row][column] = cell_of(value, row, column);
+    }
+  }
+  return rows;
 }
 
 std::vector<Cells> rows_of_columns(const Json& columns, const TablePlan& plan) {
@@ -173,8 +175,9 @@ PredictRequest read_predict_request(std::string_view body, const serve::Signatur
     fail(R"("signature_name" is {}. The model has only "serving_default".)", kind_of(name));
   const Json& given = message[request.by_rows ? "instances" : "inputs"];
   if (signature.table) {
-    const Array features = signature.table->features(
-        request.by_rows ? rows_of(given) : rows_of_columns(given, signature.table->plan()));
+    const Array features =
+        signature.table->features(request.by_rows ? rows_of(given, signature.table->plan())
+                                                  : rows_of_columns(given, signature.table->plan()));
     request.rows = features.shape(0);
     request.bytes.resize(features.nbytes());
     features.read(features.dtype(), request.bytes);

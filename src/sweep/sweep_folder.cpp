@@ -42,6 +42,10 @@ std::string name_of(const Leg& leg) {
   return fmt::format("{:03}-{}-{}", leg.trial + 1, leg.fold + 1, leg.rung + 1);
 }
 
+fs::path trial_folder(const fs::path& sweep, const Leg& leg) {
+  return sweep / "trials" / fmt::format("{:03}", leg.trial + 1);
+}
+
 }  // namespace
 
 SweepFolder::SweepFolder(fs::path path) : path_(std::move(path)) {
@@ -88,7 +92,7 @@ SweepFolder SweepFolder::open(const fs::path& path, const sweep::Search& search,
 }
 
 fs::path SweepFolder::run_of(const Leg& leg) const {
-  const fs::path trial = path_ / "trials" / fmt::format("{:03}", leg.trial + 1);
+  const fs::path trial = trial_folder(path_, leg);
   return rules_.folds == 1 ? trial : trial / fmt::format("fold-{}", leg.fold + 1);
 }
 
@@ -101,7 +105,11 @@ bool SweepFolder::refresh() {
   for (std::size_t before = at_first;; before = results_.size()) {
     for (const Leg& leg : progress_.open) {
       if (std::error_code ignored; !fs::exists(result_of(leg), ignored)) continue;
-      read_object(result_of(leg), "Remove it, and run the sweep again.", [&](const Json& json) {
+      // A trial's folder may be past this rung, so the trial has to start over.
+      const std::string remedy =
+          fmt::format("Remove {} and {}/{:03}-*, and run the sweep again.", trial_folder(path_, leg).string(),
+                      (path_ / kResults).string(), leg.trial + 1);
+      read_object(result_of(leg), remedy, [&](const Json& json) {
         results_[leg] = {json.at("steps"), json.at("scores"), json.at("error"), json.at("diverged")};
       });
     }

@@ -129,7 +129,7 @@ TEST_F(Serving, TakesATablesRowsAndColumnsByName) {
     serve(target + " --devices 1");
     const Json rows =
         predict(
-            R"({"instances": [{"Length": 4.9, "water": "sea"}, {"water": "pond", "length": null, "x": 1}]})")
+            R"({"instances": [{"Length": 4.9, "water": "sea"}, {"water": "pond", "length": null, "x": []}]})")
             .at("predictions");
     EXPECT_EQ(predict(R"({"inputs": {"LENGTH": ["4.9", null], "water": ["sea", "pond"], "x": [1, 2]}})")
                   .at("outputs"),
@@ -146,6 +146,7 @@ TEST_F(Serving, TakesATablesRowsAndColumnsByName) {
   for (const auto& [body, cause] :
        {std::pair{R"({"instances": [{"water": "sea"}]})", "no column"},
         {R"({"instances": [{"water": "sea", "length": "long"}]})", "not a number"},
+        {R"({"instances": [{"water": "sea", "length": "1,234"}]})", "1234.5"},
         {R"({"instances": [[4.9, "sea"]]})", "reads a table"},
         {R"({"inputs": {"length": [1, 2], "water": ["sea"]}})", "equally long"}})
     EXPECT_THAT(predict(body).at("error").get<std::string>(), HasSubstr(cause));

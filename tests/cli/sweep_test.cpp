@@ -84,6 +84,22 @@ TEST_F(Sweeps, RecordFailedAndDivergedTrials) {
   EXPECT_THAT(outcome.err, HasSubstr("every trial failed"));
 }
 
+TEST_F(Sweeps, GoOnPastAFirstTrialThatCannotStartAndMendADamagedResult) {
+  write_table("fish.csv", 100);
+  write_file(folder / "t.toml",
+             "data = \"fish.csv\"\ntarget = \"size\"\nsteps = 8\n[sweep]\nrungs = 2\n[space]\n"
+             "model = [\"cnn\", \"linear\"]\n");
+  EXPECT_THAT(run("sweep t.toml").err, HasSubstr("1 finished, 1 failed"));
+  const std::string leaderboard = read_file(folder / "runs/t/leaderboard.csv");
+  write_file(folder / "runs/t/results/002-1-1.json", "");
+  EXPECT_THAT(attempt("sweep t.toml").err, HasSubstr("Remove runs/t/trials/002 and runs/t/results/002-*"));
+  EXPECT_THAT(run("report runs/t runs/t/trials/002 --out page.html").err, HasSubstr("002-1-1.json"));
+  for (const char* name : {"trials/002", "results/002-1-1.json", "results/002-1-2.json"})
+    fs::remove_all(folder / "runs/t" / name);
+  run("sweep t.toml");
+  EXPECT_EQ(read_file(folder / "runs/t/leaderboard.csv"), leaderboard);
+}
+
 TEST_F(Sweeps, CrossValidateTablesAndText) {
   write_table("fish.csv", 200);
   write_file(folder / "t.toml",
@@ -109,6 +125,7 @@ TEST_F(Sweeps, RefuseMistakesBeforeAnyTrial) {
       {"[space]\nlr = { log = [0, 1], count = 3 }\n", "both above 0"},
       {"[space]\nlr = { log = [0.1, 1.0] }\n", "Give it a count"},
       {"[space]\nval_share = [0.1, 0.2]\n", "cannot be compared"},
+      {"[space]\nclass-weights = [\"balanced\"]\n", "metric = \"accuracy\""},
       {"[sweep]\nmetric = \"auc\"\n[space]\nlr = [0.1]\n", "the metric is \"auc\""},
       {"[sweep]\nfolds = 100\ntrails = 3\n", "s.toml:7: \"trails\""}};
   for (const auto& [text, cause] : causes) {

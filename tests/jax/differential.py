@@ -10,6 +10,7 @@ import shoal
 
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_disable_most_optimizations", True)  # Compiling takes most of the time.
 slow = [HealthCheck.too_slow, HealthCheck.data_too_large]
 settings.register_profile("quick", max_examples=20, deadline=None, database=None, suppress_health_check=slow)
 settings.load_profile("quick")
@@ -49,15 +50,16 @@ def agree(function, *args, tolerance=0.0):
     def own(library):
         return jax.tree.map(lambda x: library.numpy.asarray(x) if isinstance(x, np.ndarray) else x, args)
 
+    def compiled(library, *given):
+        return library.jit(lambda *inputs: function(library, *inputs))(*given)
+
     try:
-        expected = function(jax, *own(jax))
+        expected = compiled(jax, *own(jax))
     except (TypeError, ValueError, IndexError, NotImplementedError, OverflowError):
         reject()
+    jax.clear_caches()
     wanted, structure = jax.tree.flatten(expected)
-    for run in (
-        function,
-        lambda library, *given: shoal.jit(lambda *inputs: function(library, *inputs))(*given),
-    ):
+    for run in (function, compiled):
         actual = structure.flatten_up_to(run(shoal, *own(shoal)))
         for got, want in zip(map(np.asarray, actual), map(np.asarray, wanted), strict=True):
             assert (got.shape, got.dtype) == (want.shape, want.dtype)

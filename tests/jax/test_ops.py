@@ -3,8 +3,8 @@ from operator import attrgetter
 
 import numpy as np
 import pytest
-from differential import DTYPES, FLOATS, INTEGERS, agree, arrays, axes, gradients_agree, shapes
-from hypothesis import given
+from differential import DTYPES, FLOATS, INTEGERS, SPECIAL, agree, arrays, axes, gradients_agree, shapes
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -60,7 +60,14 @@ def test_binary(name, operands):
     # Neither library defines a division of integers by 0, or a negative power of one.
     if y.dtype.kind in "biu" and name.split(".")[1] in ("floor_divide", "remainder", "power"):
         y = np.asarray(np.where(y > 0, y, 1), y.dtype)
+    # These two combine in 64 bits, which JAX then cuts to 32.
+    assume({x.dtype.name, y.dtype.name} != {"int32", "uint32"})
     agree(call(name), x, y)
+
+
+@pytest.mark.parametrize("name", [name for name in BINARY if "bitwise" not in name and "shift" not in name])
+def test_binary_on_all_special_values(name):
+    agree(call(name), np.float32(SPECIAL)[:, None], np.float32(SPECIAL))
 
 
 @pytest.mark.parametrize("name", ARITHMETIC)
@@ -141,10 +148,10 @@ def indices(draw, shape):
     return tuple(item if item is None or item is ... else draw(st.just(item) | picks) for item in items)
 
 
-@pytest.mark.parametrize("round_", range(5))
+@settings(max_examples=100)
 @given(data=st.data(), x=arrays(shapes(1)))
-def test_indexing(round_, data, x):
-    index = data.draw(st.tuples(*[indices(x.shape)] * (round_ + 1)))[-1]
+def test_indexing(data, x):
+    index = data.draw(indices(x.shape))
     agree(lambda _, x: (x[index], x.at[index].get(mode="fill")), x)
     gradients_agree(lambda _, x: x.at[index].get(mode="clip"), x)
 

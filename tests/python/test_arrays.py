@@ -54,6 +54,10 @@ def test_python_numbers_yield_and_numpys_narrow():
         jnp.asarray(np.array([2**40]))
 
 
+def test_floor_division_by_infinity():
+    assert (jnp.array([-2.0, 2.0]) // jnp.inf).tolist() == [-1, 0]
+
+
 def test_methods_agree_with_numpy():
     for use in (
         lambda x: x.reshape(4, -1).T @ x.reshape(4, -1),

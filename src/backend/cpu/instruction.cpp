@@ -80,7 +80,9 @@ T floor_remainder(T a, T b) {
 template <class T>
 T floor_quotient(T a, T b) {
   if constexpr (std::is_floating_point_v<T>) {
-    return b == 0 ? a / b : std::round((a - floor_remainder(a, b)) / b);
+    // Not from `floor_remainder`, which is infinite where b is and has the other sign than a.
+    const T rest = std::fmod(a, b);
+    return b == 0 ? a / b : std::round((a - rest) / b) - (rest != 0 && (rest > 0) != (b > 0) ? 1 : 0);
   } else {
     if (b == 0) return 0;
     if (is_negative(b) && b == static_cast<T>(-1)) return negate(a);

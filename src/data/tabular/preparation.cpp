@@ -136,10 +136,16 @@ Array Preparation::features(const std::vector<std::map<std::string, std::string>
                                  [](const auto& entry) { return detail::without_spaces(entry.first); });
       }
       if (cell == cells.end())
-        fail("row {}: there is no column {}. Give it, empty if its value is missing.", row,
+        fail("row {}: there is no column {}. Give it, null or empty if its value is missing.", row,
              detail::quote(column.name));
-      const std::optional<double> code = column.code_of(cell->second, {});
-      if (!code) fail("row {}: {}. Fix the value.", row, column.complaint(column.name, cell->second));
+      // With no file around it, a comma may be a decimal mark or a separator of thousands.
+      const bool is_number = column.kind == ColumnPlan::Kind::number;
+      const bool is_ambiguous = is_number && cell->second.find(',') != std::string_view::npos;
+      const std::optional<double> code = is_ambiguous ? std::nullopt : column.code_of(cell->second, {});
+      if (!code) {
+        fail("row {}: column {}: {} is not {}.", row, detail::quote(column.name), detail::quote(cell->second),
+             is_number ? "a number. Write it as 1234.5" : "a date. Write it as 2024-11-25");
+      }
       codes.push_back(*code);
     }
   }
