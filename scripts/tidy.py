@@ -80,7 +80,8 @@ def main() -> int:
         source: unit["command"]
         for unit in json.loads(database.read_text())
         if any((source := Path(unit["file"]).resolve()).is_relative_to(p.resolve()) for p in options.paths)
-        and not source.is_relative_to(options.build.resolve())
+        # Generated sources, and those of nanobind, are not the project's.
+        and not any(source.is_relative_to(folder.resolve()) for folder in (options.build, ROOT / ".cache"))
     }
     if not commands:
         parser.error(f"{database} lists no source under the given paths")

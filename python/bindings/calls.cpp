@@ -3,10 +3,12 @@
 #include <atomic>
 #include <cmath>
 #include <csignal>
+#include <exception>
 #include <thread>
 #include <vector>
 
 #include <pthread.h>
+#include <unistd.h>
 
 namespace shoal::python {
 namespace {
@@ -19,6 +21,8 @@ std::atomic<const InterruptWatch*> innermost = nullptr;
 std::atomic<int> running_handlers = 0;
 std::atomic<void (*)(int)> python_handler = nullptr;
 
+std::atomic<int> pending_releases = 0;
+
 bool is_main_thread() { return PyThread_get_thread_ident() == main_thread; }
 
 }  // namespace
@@ -29,6 +33,20 @@ void prepare_calls() {
   pthread_atfork(nullptr, nullptr, [] {
     is_forked = has_run;
     main_thread = PyThread_get_thread_ident();
+  });
+}
+
+void prepare_exit() {
+  {
+    const nb::gil_scoped_release unlocked;
+    for (int left = is_forked ? 0 : pending_releases.load(); left > 0; left = pending_releases)
+      pending_releases.wait(left);
+  }
+  // From now on, Python ends a daemon thread that asks for the GIL by unwinding it, which a destructor on the
+  // way turns into an abort. Such a thread can as well stand still.
+  static const std::terminate_handler earlier = std::set_terminate([] {
+    while (!is_main_thread() && Py_IsInitialized() == 0) pause();
+    earlier();
   });
 }
 
@@ -97,7 +115,12 @@ void release(std::shared_ptr<void> object) {
     object.reset();
   } else {
     // The garbage collector may be running on one of the object's own threads.
-    std::thread([last = std::move(object)] {}).detach();
+    ++pending_releases;
+    std::thread([last = std::move(object)]() mutable {
+      last.reset();
+      --pending_releases;
+      pending_releases.notify_all();
+    }).detach();
   }
 }
 

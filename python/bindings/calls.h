@@ -18,6 +18,8 @@ namespace nb = nanobind;
 
 /// Call it once, at the import.
 void prepare_calls();
+/// Call it at the exit, once all that has threads is closed.
+void prepare_exit();
 
 /// Lets other Python threads run while it lives. Throws in a fork of a process that has used the engine.
 class InEngine {

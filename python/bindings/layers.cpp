@@ -26,7 +26,6 @@ Affine affine_of(const auto& layer) { return {layer.weight, maybe(layer.bias)}; 
 
 void bind_linear(nb::module_& module) {
   module.def("lecun_normal", nn::lecun_normal);
-  module.def("he_normal", nn::he_normal);
   module.def("normal", nn::normal);
   module.def(
       "init_dense",

@@ -6,6 +6,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   module.attr("version") = SHOAL_VERSION;
   prepare_calls();
+  module.def("prepare_exit", prepare_exit);
   bind_errors();
   bind_arrays(module);
   bind_ops(module);

@@ -9,6 +9,7 @@
 #include "bindings.h"
 #include "shoal/autodiff.h"
 #include "shoal/control_flow.h"
+#include "shoal/detail/eager_limit.h"
 #include "shoal/jit.h"
 #include "shoal/maps.h"
 #include "shoal/precision.h"
@@ -21,6 +22,17 @@ namespace {
 using Counts = std::vector<std::size_t>;
 using MappedAxes = std::vector<MappedAxis>;
 using Devices = std::vector<Device>;
+
+/// For transforms whose ops run at once, since those may hold a loop that only Ctrl-C ends.
+template <class Result, class... Arguments>
+auto eager(Result (*transform)(Arguments...)) {
+  return [transform](Arguments... arguments) {
+    return waiting({}, [&](const WaitLimit& limit) {
+      const detail::EagerLimit scope(limit);
+      return transform(std::forward<Arguments>(arguments)...);
+    });
+  };
+}
 
 detail::FlatArguments arguments_of(Arrays leaves, Counts counts) {
   return {std::move(leaves), "", std::move(counts), &typeid(Numbered)};
@@ -127,50 +139,36 @@ struct Pullback {
 void bind_gradients(nb::module_& module) {
   using detail::FlatFunction;
   nb::class_<Pullback>(module, "Pullback")
-      .def("__call__", [](const Pullback& self, const Arrays& seeds) { return self.call(seeds); }, kUnlocked);
-  module.def(
-      "vjp",
-      [](const Arrays& primals, const FlatFunction& function) {
-        detail::FlatVjp flat = detail::vjp(primals, leaves_only(function));
-        return std::pair{std::move(flat.result.leaves), Pullback{std::move(flat.pullback)}};
-      },
-      kUnlocked);
-  module.def(
-      "value_and_grad",
-      [](const Arrays& primals, const FlatFunction& function) {
-        detail::FlatValueAndGrad flat = detail::value_and_grad(primals, leaves_only(function));
-        return std::pair{std::move(flat.value.leaves), std::move(flat.gradients)};
-      },
-      kUnlocked);
-  module.def(
-      "custom_vjp",
-      [](const Arrays& leaves, const FlatFunction& primal, const FlatFunction& forward,
-         const FlatFunction& backward) {
-        return detail::custom_vjp(leaves, leaves_only(primal), forward, backward).leaves;
-      },
-      kUnlocked);
-  module.def("remat", wrapped<detail::Remat>, kUnlocked);
-  module.def("mixed_precision", wrapped<detail::MixedPrecision>, kUnlocked);
+      .def("__call__", eager(+[](const Pullback& self, const Arrays& seeds) { return self.call(seeds); }));
+  module.def("vjp", eager(+[](const Arrays& primals, const FlatFunction& function) {
+               detail::FlatVjp flat = detail::vjp(primals, leaves_only(function));
+               return std::pair{std::move(flat.result.leaves), Pullback{std::move(flat.pullback)}};
+             }));
+  module.def("value_and_grad", eager(+[](const Arrays& primals, const FlatFunction& function) {
+               detail::FlatValueAndGrad flat = detail::value_and_grad(primals, leaves_only(function));
+               return std::pair{std::move(flat.value.leaves), std::move(flat.gradients)};
+             }));
+  module.def("custom_vjp", eager(+[](const Arrays& leaves, const FlatFunction& primal,
+                                     const FlatFunction& forward, const FlatFunction& backward) {
+               return detail::custom_vjp(leaves, leaves_only(primal), forward, backward).leaves;
+             }));
+  module.def("remat", eager(wrapped<detail::Remat>));
+  module.def("mixed_precision", eager(wrapped<detail::MixedPrecision>));
 }
 
 void bind_control_flow(nb::module_& module) {
   using detail::FlatFunction;
-  module.def(
-      "scan",
-      [](Arrays leaves, Counts counts, const FlatFunction& body, std::optional<std::int64_t> length,
-         bool reverse) {
-        return detail::scan(arguments_of(std::move(leaves), std::move(counts)), leaves_only(body),
-                            {length, reverse})
-            .leaves;
-      },
-      kUnlocked);
-  module.def(
-      "cond",
-      [](const Array& predicate, const FlatFunction& if_true, const FlatFunction& if_false) {
-        return detail::cond(predicate, {}, leaves_only(if_true), leaves_only(if_false)).leaves;
-      },
-      kUnlocked);
-  module.def("while_loop", detail::while_loop, kUnlocked);
+  module.def("scan", eager(+[](Arrays leaves, Counts counts, const FlatFunction& body,
+                               std::optional<std::int64_t> length, bool reverse) {
+               return detail::scan(arguments_of(std::move(leaves), std::move(counts)), leaves_only(body),
+                                   {length, reverse})
+                   .leaves;
+             }));
+  module.def("cond",
+             eager(+[](const Array& predicate, const FlatFunction& if_true, const FlatFunction& if_false) {
+               return detail::cond(predicate, {}, leaves_only(if_true), leaves_only(if_false)).leaves;
+             }));
+  module.def("while_loop", eager(detail::while_loop));
 }
 
 }  // namespace
@@ -179,7 +177,7 @@ void bind_transforms(nb::module_& module) {
   bind_compilers(module);
   bind_gradients(module);
   bind_control_flow(module);
-  module.def("vmap", vmap_leaves, kUnlocked);
+  module.def("vmap", eager(vmap_leaves));
   module.def(
       "graph_text",
       [](const Arrays& leaves, const detail::FlatFunction& function) {

@@ -3,7 +3,21 @@
 The transforms, `numpy`, `lax`, `random`, `tree` and `nn` take JAX's arguments, and `optim` takes optax's.
 """
 
-from shoal import _core, config, data, distributed, flow, lax, nn, numpy, optim, random, tree, tree_util
+from shoal import (
+    _core,
+    config,
+    data,
+    distributed,
+    flow,
+    lax,
+    nn,
+    numpy,
+    optim,
+    random,
+    tree,
+    tree_util,
+    typing,
+)
 from shoal._compile import Compiled, Placement, jit, pmap, shard_sum
 from shoal._core import Array, Device, Evaluation, StepReport, TensorSplits, TrainingSummary
 from shoal._devices import (
@@ -77,5 +91,5 @@ __all__ = [
     "evaluate", "flow", "grad", "graph_text", "hessian", "jacfwd", "jacobian", "jacrev", "jit", "jvp", "lax",
     "load_run", "load_weights", "local_device_count", "local_devices", "mixed_precision", "named_scope", "nn",
     "numpy", "optim", "pmap", "predict", "process_count", "process_index", "random", "remat", "replicate",
-    "save_weights", "shard", "shard_sum", "tree", "tree_util", "value_and_grad", "vjp", "vmap",
+    "save_weights", "shard", "shard_sum", "tree", "tree_util", "typing", "value_and_grad", "vjp", "vmap",
 ]  # fmt: skip

@@ -4,6 +4,8 @@ import atexit
 import weakref
 from typing import Generic, Protocol, Self, TypeVar
 
+from shoal import _core
+
 
 class _HasClose(Protocol):
     def close(self) -> None: ...
@@ -35,3 +37,4 @@ class Closing(Generic[_Engine]):
 def _close_all() -> None:
     for each in list(_open):
         each.close()
+    _core.prepare_exit()

@@ -10,6 +10,8 @@ from typing import Any, overload
 
 version: str = '0.1.0'
 
+def prepare_exit() -> None: ...
+
 class DType(enum.Enum):
     bool = 0
 
@@ -400,8 +402,6 @@ def vmap(arg0: Sequence[Array], arg1: Sequence[int], arg2: str, arg3: Sequence[i
 def graph_text(arg0: Sequence[Array], arg1: Callable[[Sequence[Array]], Sequence[Array]], /) -> str: ...
 
 def lecun_normal() -> Callable[[Array, list[int]], Array]: ...
-
-def he_normal() -> Callable[[Array, list[int]], Array]: ...
 
 def normal(arg: float, /) -> Callable[[Array, list[int]], Array]: ...
 

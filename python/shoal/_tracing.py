@@ -3,15 +3,13 @@
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from shoal import _core, tree
+from shoal import tree
 from shoal._convert import flatten_arrays
 from shoal._core import Array
 from shoal.errors import InvalidArgument
 from shoal.tree import PyTreeDef, Tree
 
-FlatFunction = Callable[[Sequence[Array]], list[Array]]
 MappedAxis = int | None
-DEFAULT_PLACEMENT = _core.PlacementOptions(False, False, False, 0, 1e9, 0, 0)
 
 
 class Flattened:
@@ -41,12 +39,6 @@ class Results:
 
     def unflatten(self, numbered: tuple[list[Array], int]) -> Tree:
         return self._known[numbered[1]].unflatten(numbered[0])
-
-
-def run_compiled(function: FlatFunction, leaves: list[Array]) -> list[Array]:
-    """For a loop outside any transform: Ctrl-C stops only compiled programs."""
-    engine = _core.jit([len(leaves)], [], [], DEFAULT_PLACEMENT, None)
-    return engine(leaves, lambda inputs: (function(inputs), 0))[0]
 
 
 def check_same_structure(what: str, expected: PyTreeDef, found: PyTreeDef) -> None:

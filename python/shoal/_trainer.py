@@ -5,13 +5,13 @@ import os
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
-from typing import Any, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 from shoal import _core, tree
 from shoal._convert import as_float, flatten_arrays, named_arrays, operand
 from shoal._core import Array, Device, Evaluation, Pass, StepReport, TensorSplits, TrainingSummary
 from shoal._tracing import Results, check_same_structure
-from shoal.data import Source, from_arrays
+from shoal.data import Dataset, Source, from_arrays
 from shoal.errors import InvalidArgument
 from shoal.nn import Loss
 from shoal.numpy import float32
@@ -105,6 +105,8 @@ def _engine_options(options: TrainerOptions) -> _core.TrainerOptions:
 
 
 def _source(x: Tree, y: Tree = None) -> Source:
+    if isinstance(x, Dataset):
+        raise TypeError("a Dataset cannot give examples by number. Pass arrays, or a data.Source.")
     return x if isinstance(x, Source) and y is None else from_arrays(x if y is None else (x, y))
 
 
@@ -113,9 +115,10 @@ def _caller(function: Function) -> Callable[[Tree, Tree, Pass], Any]:
     parameters = dict(inspect.signature(function).parameters)
     takes_pass = parameters.pop("pass_", None) is not None
     needed = [p for p in parameters.values() if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    takes_parts = len(needed) > 2 or any(p.kind is p.VAR_POSITIONAL for p in needed)
 
     def call(model: Tree, batch: Tree, pass_: Pass) -> Any:
-        parts = batch if len(needed) > 2 and isinstance(batch, tuple) else (batch,)
+        parts = batch if takes_parts and isinstance(batch, tuple) else (batch,)
         return function(model, *parts, **({"pass_": pass_} if takes_pass else {}))
 
     return call
@@ -169,6 +172,10 @@ def predict(model: Tree, function: Function, x: Tree, *, batch_size: int = 128) 
     return results.unflatten(_core.predict(leaves, flat, source.engine, batch_size))
 
 
+# By run folder, those whose `fit` has ended. They yield to a new one, as when a notebook's cell runs again.
+_resting: "weakref.WeakValueDictionary[str, Trainer]" = weakref.WeakValueDictionary()
+
+
 class Trainer:
     """Trains any tree of arrays, on all devices and processes. Use it from one thread at a time.
 
@@ -192,7 +199,8 @@ class Trainer:
         self._structure = tree.structure(model)
         self._loss = loss
         self._optimizer = optimizer
-        self._options = options
+        self._options = self._run_options = options
+        self._folder = ""
         self._callbacks: list[Callable[[StepReport], object]] = []
         self._engine: _core.Trainer | None = None
         self._source = None if data is None else _source(data)
@@ -203,6 +211,10 @@ class Trainer:
         """Begins a run from the current weights."""
         engine_options = _engine_options(options)
         self.close()
+        self._run_options = options
+        self._folder = os.path.realpath(options["out"]) if options.get("out") else ""
+        if (earlier := _resting.get(self._folder)) is not None:
+            earlier.close()
         named, structure = named_arrays(self._model)
         statics = {
             path: str(value) for path, value in structure.static_fields().items() if not callable(value)
@@ -241,14 +253,23 @@ class Trainer:
     ) -> TrainingSummary:
         """Takes the remaining steps, then writes a checkpoint, the final weights and the summary to `out`.
 
-        With data or options, it begins a new run from the current weights, with a new optimizer state. Ctrl-C
-        saves a checkpoint, and a call without them then goes on.
+        With data or options, it begins a new run from the current weights, with a new optimizer state.
+        Options without data amend the last run's. Ctrl-C saves a checkpoint, and a call with neither goes on.
         """
         if x is not None or (options and self._source is not None):
-            self._start(_source(self._source if x is None else x, y), self._options | options)
+            kept = self._run_options if x is None else self._options
+            if options.keys() & {"steps", "epochs"}:
+                kept = kept | {"steps": 0, "epochs": 0}
+            self._start(_source(self._source if x is None else x, y), kept | options)
         held_out = None if validation is None else _source(validation)
         loss = _flat_loss(self._loss, self._structure, held_out) if held_out else self._loss
-        return self._running().fit(loss, held_out.engine if held_out else None)
+        engine = self._running()
+        _resting.pop(self._folder, None)
+        try:
+            return engine.fit(loss, held_out.engine if held_out else None)
+        finally:
+            if self._folder:
+                _resting[self._folder] = self
 
     def step(self) -> StepReport:
         """Trains on the next batch. Raises Diverged, with the model unchanged, if the loss is not finite."""
@@ -303,3 +324,10 @@ class Trainer:
             self._model = self.model
             self._engine.close()
             self._engine = None
+            _resting.pop(self._folder, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

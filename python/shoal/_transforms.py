@@ -1,6 +1,7 @@
 """The transforms that trace on every call."""
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ from shoal.tree import Tree
 
 Function = Callable[..., Any]
 Numbers = int | Sequence[int]
+_CUSTOM_ORDERS = 3
 
 
 def vmap(
@@ -217,7 +219,7 @@ def mixed_precision(fun: Function, *, static_argnums: Numbers = ()) -> Function:
 
 
 class custom_vjp:
-    """A function with a gradient rule of your own, which `defvjp` sets."""
+    """A function with a gradient rule of your own, set by `defvjp`. It holds up to the third derivative."""
 
     def __init__(self, fun: Function, nondiff_argnums: Sequence[int] = ()) -> None:
         functools.update_wrapper(self, fun, updated=())
@@ -231,17 +233,24 @@ class custom_vjp:
         with a cotangent, or None, for each other argument."""
         self._rule = fwd, bwd
 
-    def __call__(self, *args: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self._rule is None:
             raise InvalidArgument("custom_vjp: the function has no rule yet. Call its defvjp first.")
-        # The rule is traced at once, and usually calls the function itself.
-        if getattr(self._thread, "is_inside", False):
+        if kwargs:
+            bound = inspect.signature(self._function).bind(*args, **kwargs)
+            bound.apply_defaults()
+            if bound.kwargs:
+                raise TypeError(f"custom_vjp: {list(bound.kwargs)} are keyword-only. Make them positional.")
+            args = bound.args
+        # The rule is traced at once, and usually calls the function, whose rule the next derivative needs.
+        depth = getattr(self._thread, "depth", 0)
+        if depth == _CUSTOM_ORDERS:
             return self._function(*args)
-        self._thread.is_inside = True
+        self._thread.depth = depth + 1
         try:
             return self._apply(args, *self._rule)
         finally:
-            self._thread.is_inside = False
+            self._thread.depth = depth
 
     def _apply(self, args: tuple[Any, ...], fwd: Function, bwd: Function) -> Any:
         varying = [at for at in range(len(args)) if at not in self._fixed]

@@ -8,6 +8,7 @@ from shoal._convert import ArrayLike, flatten_arrays, named_arrays, operand
 from shoal._core import Array
 from shoal._tracing import check_same_structure
 from shoal.errors import InvalidArgument
+from shoal.nn import log_softmax, softplus
 from shoal.numpy import square
 from shoal.tree import Tree
 
@@ -24,12 +25,14 @@ class Schedule:
         return self.engine(operand(step))
 
 
-Rate = float | Callable[[Array], ArrayLike]
+Rate = ArrayLike | Callable[[Array], ArrayLike]
 
 
 def _schedule(rate: Rate) -> _core.Schedule:
     if isinstance(rate, Schedule):
         return rate.engine
+    if isinstance(rate, Array):
+        return _core.Schedule(lambda _: rate)
     return _core.Schedule(lambda step: operand(rate(step))) if callable(rate) else _core.Schedule(float(rate))
 
 
@@ -103,6 +106,12 @@ class Optimizer:
         check_same_structure("the gradients and the parameters", structure, like)
         changes, state = self.engine.update(gradients, tree.map(operand, state), current)
         return structure.unflatten([changes[path] for path in gradients]), state
+
+
+# optax's names, for annotations.
+GradientTransformation = Optimizer
+OptState = Named
+Params = Updates = Tree
 
 
 def custom(init: Callable[..., Named], update: Callable[..., tuple[Named, Named]]) -> Optimizer:
@@ -189,6 +198,21 @@ def adamw(
 def softmax_cross_entropy_with_integer_labels(logits: ArrayLike, labels: ArrayLike) -> Array:
     """The loss of each label [...] under logits [..., classes]. A label out of range raises."""
     return _core.softmax_cross_entropy(operand(logits), operand(labels))
+
+
+def softmax_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """The loss of each distribution [..., classes] under logits of the same shape."""
+    return -(log_softmax(logits) * labels).sum(-1)
+
+
+def sigmoid_binary_cross_entropy(logits: ArrayLike, labels: ArrayLike) -> Array:
+    """The loss of each probability under its logit."""
+    return softplus(logits) - operand(logits) * labels
+
+
+def l2_loss(predictions: ArrayLike, targets: ArrayLike = 0) -> Array:
+    """Half of `squared_error`."""
+    return squared_error(predictions, targets) / 2
 
 
 def squared_error(predictions: ArrayLike, targets: ArrayLike) -> Array:

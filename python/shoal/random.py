@@ -55,8 +55,13 @@ def uniform(
 ) -> Array:
     """Floats from `minval` up to `maxval`."""
     if isinstance(minval, int | float) and isinstance(maxval, int | float):
-        return snp.astype(_core.random_uniform(operand(key), integers(shape), minval, maxval), dtype)
-    return snp.astype(snp.maximum(minval, uniform(key, shape) * snp.subtract(maxval, minval) + minval), dtype)
+        values = snp.astype(_core.random_uniform(operand(key), integers(shape), minval, maxval), dtype)
+    else:
+        values = snp.astype(
+            snp.maximum(minval, uniform(key, shape) * snp.subtract(maxval, minval) + minval), dtype
+        )
+    # Rounding to 16 bits may reach the bound that is left out.
+    return values if values.itemsize > 2 else snp.where(values < maxval, values, snp.astype(minval, dtype))
 
 
 def normal(key: ArrayLike, shape: Shape = (), dtype: DTypeLike = None) -> Array:

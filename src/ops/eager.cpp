@@ -8,9 +8,12 @@
 #include "base/fail.h"
 #include "base/numeric.h"
 #include "ops/promotion.h"
+#include "shoal/detail/eager_limit.h"
 
 namespace shoal::detail {
 namespace {
+
+thread_local const WaitLimit* eager_limit = nullptr;
 
 DeviceImpl& device_for(const Arrays& inputs) {
   for (const Array& x : inputs) {
@@ -37,7 +40,10 @@ Arrays run_kernel(DeviceImpl& device, const KernelSpec& spec, const std::vector<
     const KernelPtr kernel = bind_op(device.backend(), spec);
     const Buffer scratch = device.allocate(kernel->scratch_bytes());
     const FlushDenormals flush;
-    kernel->run({reads, writes, scratch.get(), {team_of(devices()), WaitLimit{}}});
+    kernel->run({reads,
+                 writes,
+                 scratch.get(),
+                 {team_of(devices()), eager_limit == nullptr ? WaitLimit{} : *eager_limit}});
   }
   return outputs;
 }
@@ -71,6 +77,9 @@ Arrays run_view(const Op& op, const Attributes& attributes, const Array& input, 
 }
 
 }  // namespace
+
+EagerLimit::EagerLimit(const WaitLimit& limit) : outer_(std::exchange(eager_limit, &limit)) {}
+EagerLimit::~EagerLimit() { eager_limit = outer_; }
 
 Arrays run_now(const Op& op, const Attributes& attributes, const Arrays& inputs, const Types& outputs) {
   if (op.view) return run_view(op, attributes, inputs.front(), outputs);

@@ -197,7 +197,7 @@ Pieces likeliest(const Partitioning& call, const Split& split) {
   if (call.attributes.integer("axis") != split.axis || !splits_classes(call, split)) return {};
   const Array values = stop_gradient(call[0].as(split));
   const Array best = max(values, -1);
-  const Array wins = (best == extreme_over(call.axis, Collective::Kind::all_max, best)) | (best != best);
+  const Array wins = (best == extreme_over(call.axis, Collective::Kind::all_max, best)) | isnan(best);
   const Array index = argmax(values) + split.starts[call.axis.index];
   return one({extreme_over(call.axis, Collective::Kind::all_min,
                            where(wins, index, std::numeric_limits<std::int32_t>::max()))});

@@ -2,7 +2,7 @@
 
 import jax
 import numpy as np
-from hypothesis import HealthCheck, reject, settings
+from hypothesis import HealthCheck, currently_in_test_context, reject, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
@@ -56,7 +56,9 @@ def agree(function, *args, tolerance=0.0):
     try:
         expected = compiled(jax, *own(jax))
     except (TypeError, ValueError, IndexError, NotImplementedError, OverflowError):
-        reject()
+        if currently_in_test_context():
+            reject()
+        raise
     jax.clear_caches()
     wanted, structure = jax.tree.flatten(expected)
     for run in (function, compiled):

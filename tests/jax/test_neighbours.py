@@ -64,3 +64,9 @@ def test_optimizers_take_the_steps_of_optax(name):
         return params
 
     agree(descend, {"a": np.arange(6, dtype=np.float32), "b": [np.ones((2, 2), np.float32)]})
+
+
+@pytest.mark.parametrize("name", ["softmax_cross_entropy", "sigmoid_binary_cross_entropy", "l2_loss"])
+def test_losses_are_those_of_optax(name):
+    x = np.linspace(-3, 3, 12, dtype=np.float32).reshape(3, 4)
+    agree(lambda m, x: getattr(shoal.optim if m is shoal else optax, name)(x, abs(x) / 3), x)

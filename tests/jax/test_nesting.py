@@ -114,3 +114,13 @@ def test_while_loops_of_different_lengths(data, steps, counts):
         *inputs(data, [], 2),
         tolerance=1e-3,
     )
+
+
+@pytest.mark.parametrize("order", [1, 2, 3])
+def test_a_custom_rule_holds_in_higher_derivatives(order):
+    def derivative(library, x):
+        square = library.custom_vjp(lambda x: x**2)
+        square.defvjp(lambda x: (square(x), square(x)), lambda saved, g: (10 * saved * g,))
+        return nested(library, lambda x, _: square(x=x) ** 2, ["grad"] * order)(x, x)
+
+    agree(derivative, np.float32(0.4), tolerance=1e-3)

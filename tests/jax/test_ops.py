@@ -21,7 +21,7 @@ SMOOTH = named(
     "numpy",
     "abs negative square sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan tanh sinh cosh arcsin "
     "arccos arctan arctanh reciprocal floor ceil round trunc sign nan_to_num",
-) + named("nn", "relu sigmoid silu softplus gelu leaky_relu elu log_sigmoid")
+) + named("nn", "relu sigmoid silu softplus gelu leaky_relu elu selu log_sigmoid")
 UNARY = SMOOTH + named("numpy", "isnan isinf isfinite logical_not invert")
 ARITHMETIC = named("numpy", "add subtract multiply divide power remainder maximum minimum arctan2 logaddexp")
 BINARY = ARITHMETIC + named(
@@ -267,3 +267,13 @@ DRAWS = {
 @given(seed=st.integers(0, 2**31 - 1), shape=st.sampled_from([(), (5,), (3, 4)]))
 def test_random_numbers(name, seed, shape):
     agree(lambda library: DRAWS[name](library.random, library.random.key(seed), shape))
+
+
+@pytest.mark.parametrize("name", ["normal", "lecun_normal", "he_normal", "he_uniform", "glorot_normal"])
+def test_initializers(name):
+    agree(lambda m: getattr(m.nn.initializers, name)()(m.random.key(1), (2, 3, 4)))
+
+
+@given(x=arrays((3, 4)), mask=arrays((3, 4), [np.bool_]))
+def test_masked_softmax(x, mask):
+    agree(lambda m, x, mask: m.nn.softmax(x, where=mask), x, mask)

@@ -58,6 +58,10 @@ def test_floor_division_by_infinity():
     assert (jnp.array([-2.0, 2.0]) // jnp.inf).tolist() == [-1, 0]
 
 
+def test_narrow_random_floats_stay_below_their_bound():
+    assert 0.99 < shoal.random.uniform(shoal.random.key(0), (10_000,), jnp.bfloat16).max() < 1
+
+
 def test_methods_agree_with_numpy():
     for use in (
         lambda x: x.reshape(4, -1).T @ x.reshape(4, -1),
@@ -108,6 +112,7 @@ def test_asarray_copies():
         (lambda: jnp.ones(3)[0, 0], IndexError, "too many"),
         (lambda: jnp.sum("text"), TypeError, "Shoal has no arrays"),
         (lambda: jnp.exp([1.0]), TypeError, "shoal.numpy.array"),
+        (lambda: jnp.ones(1) == [1], TypeError, "shoal.numpy.array"),
         (lambda: jnp.asarray(1j), TypeError, "complex"),
         (lambda: jnp.ones((2**20, 2**20, 2**10)) + 1, MemoryError, "cpu:0"),
         (lambda: shoal.device_put(1, "gpu:0"), shoal.InvalidArgument, "gpu"),

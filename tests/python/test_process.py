@@ -19,6 +19,7 @@ WAITS = {
     "a queue": ("queue = data.FIFOQueue()", "queue.dequeue()"),
     "a dataset": ("rows = iter(data.Dataset.range(2**60).filter(lambda x: False).prefetch(1))", "next(rows)"),
     "a loop": ("", "lax.while_loop(lambda x: x > 0, lambda x: x, 1)"),
+    "a mapped loop": ("", "shoal.vmap(lambda x: lax.while_loop(lambda x: x > 0, abs, x))(jnp.ones(2))"),
     "a pmap": (
         "",
         "shoal.pmap(lambda x: lax.psum(lax.while_loop(lambda x: x > 0, abs, x), 0), 0)(jnp.arange(2))",
@@ -106,6 +107,25 @@ threading.Thread(target=data.FIFOQueue().dequeue, daemon=True).start()
 print(next(rows))
 """
     assert run(*script(source)) == "1\n"
+
+
+@pytest.mark.parametrize("work", ["queue.enqueue(1)", "jnp.ones(9) + 1", "shoal.grad(jnp.sin)(1.0)"])
+def test_the_exit_is_clean_after_and_during_the_work_of_other_threads(work, run, script):
+    source = f"""{PRELUDE}
+import time
+queue, started = data.FIFOQueue(-1), threading.Event()
+def forever():
+    while True:
+        {work}
+        started.set()
+threading.Thread(target=forever, daemon=True).start()
+slow = data.Dataset.range(10**6).map(lambda n: (time.sleep(0.005), n)[1], 2).prefetch(4)
+reader = threading.Thread(target=lambda: print(next(iter(slow))))
+started.wait()
+reader.start()
+reader.join()
+"""
+    assert run(*script(source)) == "0\n"
 
 
 def test_dropped_iterators_leave_no_threads():

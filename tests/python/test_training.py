@@ -71,6 +71,15 @@ def test_the_bits_do_not_depend_on_the_devices_or_on_an_interruption(tmp_path):
     tree.map(assert_array_equal, shoal.load_run(tmp_path, NET), expected)
 
 
+def test_a_finished_run_goes_on_with_its_options_or_in_a_new_trainer(tmp_path):
+    first = Trainer(NET, loss, optim.adam(0.02))
+    first.fit(X, Y, batch_size=32, shards=4, epochs=1, out=tmp_path)
+    assert first.fit(steps=12, resume=True).examples == 12 * 32
+    with trainer(out=tmp_path, resume=True) as second:
+        second.fit()
+    tree.map(assert_array_equal, second.model, trained())
+
+
 def test_a_mesh_splits_a_python_model():
     mesh = shoal.Mesh(data=2, tensor=2, splits=shoal.TensorSplits().columns("hidden").rows("head"))
     split = trained(mesh=mesh, devices=shoal.devices()[:4])

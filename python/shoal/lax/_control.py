@@ -5,7 +5,7 @@ from typing import Any
 
 from shoal import _core, tree
 from shoal._convert import ArrayLike, flatten_arrays, operand
-from shoal._tracing import Flattened, check_same_structure, run_compiled
+from shoal._tracing import Flattened, check_same_structure
 from shoal.errors import InvalidArgument
 from shoal.tree import Tree
 
@@ -36,7 +36,7 @@ def scan(
 
     flat = Flattened(step, structure)
     counts = [carried.num_leaves, len(leaves) - carried.num_leaves]
-    outputs = run_compiled(lambda inputs: _core.scan(inputs, counts, flat, length, reverse), leaves)
+    outputs = _core.scan(leaves, counts, flat, length, reverse)
     carry, ys = flat.result.unflatten(outputs)
     return carry, ys
 
@@ -58,9 +58,7 @@ def while_loop(cond_fun: Function, body_fun: Function, init_val: Tree) -> Any:
         return (result,)
 
     condition, body = Flattened(cond_fun, structure), Flattened(step, structure)
-    return structure.unflatten(
-        run_compiled(lambda inputs: _core.while_loop(condition, body, inputs), leaves)
-    )[0]
+    return structure.unflatten(_core.while_loop(condition, body, leaves))[0]
 
 
 def fori_loop(

@@ -35,7 +35,7 @@ def conv_general_dilated(
     *,
     precision: Any = None,
 ) -> Array:
-    """Cross-correlates over one or two axes. The layouts are texts, and ("NHWC", "HWIO", "NHWC") is quickest."""
+    """Cross-correlates over one or two axes. The quickest layout is ("NHWC", "HWIO", "NHWC")."""
     x, kernel = operand(lhs), operand(rhs)
     if x.ndim not in (3, 4) or any(step != 1 for step in lhs_dilation or ()):
         raise InvalidArgument("a convolution has one or two spatial axes, and no lhs_dilation.")

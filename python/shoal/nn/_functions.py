@@ -32,14 +32,21 @@ def elu(x: ArrayLike, alpha: ArrayLike = 1.0) -> Array:
     return snp.where(x > 0, x, snp.expm1(snp.where(x > 0, 0, x)) * alpha)
 
 
+def selu(x: ArrayLike) -> Array:
+    """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
+    return 1.0507009873554805 * elu(x, 1.6732632423543772)
+
+
 def log_sigmoid(x: ArrayLike) -> Array:
     """log(sigmoid(x)), without overflow."""
     return -softplus(-operand(x))
 
 
-def softmax(x: ArrayLike, axis: int = -1) -> Array:
-    """exp(x), scaled to sum to 1 along `axis`."""
-    return _core.softmax(operand(x), axis)
+def softmax(x: ArrayLike, axis: int = -1, where: ArrayLike | None = None) -> Array:
+    """exp(x), scaled to sum to 1 along `axis`. It is 0 wherever `where` is False."""
+    if where is None:
+        return _core.softmax(operand(x), axis)
+    return snp.where(where, softmax(snp.where(where, x, -math.inf), axis), 0)
 
 
 def log_softmax(x: ArrayLike, axis: int = -1) -> Array:

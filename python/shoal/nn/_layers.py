@@ -7,12 +7,12 @@ from shoal import _core
 from shoal._convert import ArrayLike, Shape, integers, operand, optional
 from shoal._core import Array, Pass
 from shoal.lax._windows import Padding, engine_padding
-from shoal.nn.initializers import Initializer, lecun_normal, normal
+from shoal.nn.initializers import Initializer
 from shoal.numpy import ones, zeros
 
 _STATIC = {"static": True}
-_LECUN = lecun_normal()
-_UNIT = normal(1)
+_LECUN: Initializer = _core.lecun_normal()
+_UNIT: Initializer = _core.normal(1)
 
 
 def _frozen(padding: Padding) -> Any:

@@ -195,6 +195,7 @@ atan2 = arctan2
 bitwise_not = invert
 bool = bool_
 concat = concatenate
+copy = array
 empty = zeros
 empty_like = zeros_like
 mod = remainder
@@ -251,6 +252,7 @@ __all__ = [
     "concat",
     "concatenate",
     "convolve",
+    "copy",
     "correlate",
     "cos",
     "cosh",

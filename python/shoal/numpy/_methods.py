@@ -12,7 +12,8 @@ from shoal._core import Array
 from shoal.numpy import _creation, _dtypes, _elementwise, _indexing, _products, _reductions, _shapes
 from shoal.numpy._updates import Selector
 
-_OPERANDS = (Array, int, float, np.ndarray, np.generic)
+# Lists and tuples raise. Left to Python, they would compare unequal, or be repeated.
+_OPERANDS = (Array, int, float, np.ndarray, np.generic, list, tuple)
 _Operator = Callable[[Any, ArrayLike], Array]
 
 
@@ -102,7 +103,7 @@ class ArrayMethods(Operators):
     prod = _method(_reductions.prod)
     repeat = _method(_shapes.repeat)
     reshape = _method(lambda x, *shape: _shapes.reshape(x, shape[0] if len(shape) == 1 else shape))
-    round = __round__ = _method(_elementwise.round)
+    round = _method(_elementwise.round)
     sort = _method(_reductions.sort)
     squeeze = _method(_shapes.squeeze)
     std = _method(_reductions.std)
@@ -137,6 +138,11 @@ class ArrayMethods(Operators):
     def at(self: Any) -> Selector:
         """For updates: `x.at[index].set(y)` is what `x` would be after `x[index] = y`."""
         return Selector(self)
+
+    @property
+    def device(self: Any) -> _core.Device:
+        """Where the values are, or their first row if each has a device of its own."""
+        return _core.devices_of(self)[0]
 
     def devices(self: Any) -> set[_core.Device]:
         """Where the values are."""
@@ -175,6 +181,10 @@ class ArrayMethods(Operators):
 
     def __float__(self: Any) -> float:
         return float(self.item())
+
+    def __round__(self: Any, ndigits: int | None = None) -> Array:
+        rounded = _elementwise.round(self, ndigits or 0)
+        return _dtypes.astype(rounded, int) if ndigits is None else rounded
 
     def __index__(self: Any) -> int:
         return operator.index(to_numpy(self))

@@ -1,0 +1,5 @@
+"""Types for annotations."""
+
+from shoal._convert import ArrayLike, DTypeLike
+
+__all__ = ["ArrayLike", "DTypeLike"]
