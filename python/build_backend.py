@@ -3,6 +3,7 @@
 auditwheel also renames them, so that they cannot be mistaken for those of another package in the process.
 """
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,8 @@ __all__ = ["build_sdist", "build_wheel", "get_requires_for_build_sdist", "get_re
 def build_wheel(
     wheel_directory: str, config_settings: dict[str, Any] | None = None, metadata_directory: str | None = None
 ) -> str:
+    # CMake's own choice, and not Python's, so that ccache has what `make` has compiled.
+    os.environ.setdefault("CXX", "c++")
     with tempfile.TemporaryDirectory() as bare, tempfile.TemporaryDirectory(dir=wheel_directory) as whole:
         name = build.build_wheel(bare, config_settings, metadata_directory)
         repair = ["repair", "--wheel-dir", whole, "--zip-compression-level", "4", str(Path(bare, name))]

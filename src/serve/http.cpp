@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <list>
 #include <thread>
+#include <tuple>
 #include <utility>
 
 #include <boost/asio/io_context.hpp>
@@ -67,7 +68,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
  public:
   Connection(Hub& hub, Tcp::socket socket) : hub_(hub), socket_(std::move(socket)) {
     ErrorCode ignored;
-    socket_.set_option(Tcp::no_delay(true), ignored);
+    std::ignore = socket_.set_option(Tcp::no_delay(true), ignored);
     close_on_exec(socket_.native_handle());
     buffer_.reserve(kLargestHeader);
   }
@@ -87,14 +88,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (!is_over || phase_ == Phase::handling) return;
     if (phase_ != Phase::body) return close();
     ErrorCode ignored;
-    socket_.cancel(ignored);
+    std::ignore = socket_.cancel(ignored);
     refuse(HttpStatus::too_slow, "the request took too long to arrive. Send it at once.");
   }
 
   void close() {
     if (std::exchange(phase_, Phase::closed) == Phase::closed) return;
     ErrorCode ignored;
-    socket_.close(ignored);
+    std::ignore = socket_.close(ignored);
     count_body(0);
     hub_.connections.erase(place_);
   }
@@ -206,7 +207,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (error) return close();
     if (keeps_alive_) return await_request();
     // Closing with unread input would reset the connection, and the client might never see the answer.
-    socket_.shutdown(Tcp::socket::shutdown_send, error);
+    std::ignore = socket_.shutdown(Tcp::socket::shutdown_send, error);
     parser_.reset();
     buffer_.clear();
     enter(Phase::lingering);
@@ -267,7 +268,7 @@ class HttpServer::Listener {
       hub_.draining = true;
       accept_waiting();
       ErrorCode ignored;
-      acceptor_.close(ignored);
+      std::ignore = acceptor_.close(ignored);
     });
     thread_.join();
   }

@@ -56,6 +56,7 @@ class ExampleReader {
     read_nested(example, shape);
   }
 
+  static const Json& named_or_bare(Json&& tensor) = delete;
   static const Json& named_or_bare(const Json& tensor) {
     if (!tensor.is_object()) return tensor;
     if (tensor.size() != 1 || !tensor.contains("inputs"))
@@ -115,7 +116,7 @@ std::string cell_of(const Json& value, std::size_t row, const std::string& colum
 
 /// As `plan` spells it, or empty if it does not read that column.
 std::string name_in(const TablePlan& plan, const std::string& column) {
-  const std::string name = fold_text(column);
+  std::string name = fold_text(column);
   if (std::ranges::count(plan.columns, name, &ColumnPlan::name) > 0) return name;
   const auto found = std::ranges::find(plan.columns, without_spaces(name),
                                        [](const ColumnPlan& known) { return without_spaces(known.name); });
@@ -171,7 +172,9 @@ PredictRequest read_predict_request(std::string_view body, const serve::Signatur
   if (request.by_rows == message.contains("inputs"))
     fail(R"(the request has {} "instances" {} "inputs". {})", request.by_rows ? "both" : "neither",
          request.by_rows ? "and" : "nor", kForms);
-  if (const Json name = message.value("signature_name", Json("")); name != "" && name != "serving_default")
+  const Json unnamed = "";
+  if (const Json name = message.value("signature_name", unnamed);
+      name != unnamed && name != "serving_default")
     fail(R"("signature_name" is {}. The model has only "serving_default".)", kind_of(name));
   const Json& given = message[request.by_rows ? "instances" : "inputs"];
   if (signature.table) {

@@ -79,7 +79,7 @@ class Meter {
 
   /// The circles of a process along `axis` share its link.
   [[nodiscard]] double circles(std::int64_t axis) const {
-    return static_cast<double>(element_count(block_) / block_[axis]);
+    return static_cast<double>(element_count(block_)) / static_cast<double>(block_[axis]);
   }
 
   void add_collective(const KernelSpec& spec, Demand& demand) const {

@@ -11,7 +11,7 @@ constexpr std::int64_t kMebibyte = 1 << 20;
 
 class Memory : public ::testing::Test {
  protected:
-  ~Memory() override { limit(0); }
+  void TearDown() override { limit(0); }
 
   /// Beyond what the devices hold now.
   void limit(std::int64_t bytes) {
