@@ -16,6 +16,7 @@ SERVING_BENCH_ARGS ?=
 INPUT_BENCH_ARGS ?=
 INPUT_BENCH_PYTHON ?= .cache/venv/bench-input/bin/python
 
+BUNDLED_TESTS := ops_test kernels_test transforms_test train_test mesh_test
 BUILD := build/release
 SHOAL := $(BUILD)/bin/shoal
 PYTHON := .cache/venv/python/bin/python
@@ -28,7 +29,7 @@ CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
 .PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers bench-mesh \
-  bench-serving check-gpt2 check-jax check-install python stubs install deb wheel clean help configure \
+  bench-serving check-gpt2 check-jax check-install python stubs install deb wheel bundle clean help configure \
   configure-python lint-tools peers tensorflow
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
@@ -61,6 +62,11 @@ deb: all ## Make a Debian package of the same in dist/
 
 wheel: configure-python ## Make a wheel that carries its libraries in dist/
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
+
+bundle: all ## Pack the command and the engine's tests with their libraries into dist/shoal.tar.xz
+	@scripts/setup.sh package
+	$(COMPILE) --target $(BUNDLED_TESTS)
+	scripts/bundle.sh $(BUILD) dist/shoal.tar.xz shoal $(BUNDLED_TESTS)
 
 check-install: all ## Install by each route into a temporary folder, and train a model there. ROUTES picks some
 	@scripts/setup.sh package && scripts/setup.sh python

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # check_install.sh [ROUTE...]: installs Shoal by each route into a temporary folder, and trains a model there.
-# The routes from git take the last commit. `prefix` and `deb` take the release build.
+# The routes from git take the last commit. `prefix`, `deb` and `bundle` take the release build.
 set -euo pipefail
 
 checkout=$(cd "$(dirname "$0")/.." && pwd)
@@ -71,6 +71,13 @@ route_deb() {
   check_tree "$PWD/root/usr"
 }
 
+route_bundle() {
+  "$checkout/scripts/bundle.sh" "$checkout/build/release" bundle.tar.xz shoal
+  tar --extract --file bundle.tar.xz
+  check_command shoal/bin/shoal
+  if ldd shoal/bin/shoal | grep '=>' | grep -Ev "$PWD/|/lib(c|m|dl|rt|pthread|resolv)\.so"; then false; fi
+}
+
 route_fetch() {
   check_library "include(FetchContent)
 FetchContent_Declare(shoal GIT_REPOSITORY file://$checkout GIT_TAG $(git -C "$checkout" rev-parse HEAD))
@@ -87,7 +94,7 @@ route_wheel() {
 
 route_git() { check_pip "git+file://$checkout"; }
 
-known=(prefix deb fetch pip wheel git)
+known=(prefix deb bundle fetch pip wheel git)
 [ $# -gt 0 ] || set -- "${known[@]}"
 for route in "$@"; do
   if ! declare -F "route_$route" >/dev/null; then

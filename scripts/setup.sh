@@ -11,7 +11,7 @@ case "${1:-}" in
     ;;
   test) packages=(openmpi-bin iproute2 openssl) ;;
   python) packages=(python3-venv python3-dev) ;;
-  package) packages=(dpkg-dev file git) ;;
+  package) packages=(dpkg-dev file git patchelf xz-utils) ;;
   demo) packages=(dataset-fashion-mnist) ;;
   lint) packages=(clang-format-19 clang-tidy-22 clang-tools-22 libomp-22-dev shellcheck python3-venv) ;;
   fuzz) packages=(clang-22 libclang-rt-22-dev libomp-22-dev) ;;

@@ -116,8 +116,10 @@ Device find_device(std::string_view name) {
   }
   const auto found = std::ranges::find(devices(), wanted, &Device::name);
   if (found == devices().end()) {
-    detail::fail("there is no device \"{}\". Choose from {}, or set SHOAL_CPU_DEVICES for more CPU devices.",
-                 name, detail::join(devices(), [](const Device& device) { return device.name(); }));
+    detail::fail(
+        "there is no device \"{}\"{}. Choose from {}, or set SHOAL_CPU_DEVICES for more CPU devices.", name,
+        wanted.starts_with("gpu") ? ", since this build has no back end for GPUs" : "",
+        detail::join(devices(), [](const Device& device) { return device.name(); }));
   }
   return *found;
 }

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# bundle.sh BUILD ARCHIVE PROGRAM...: packs programs of a build with their libraries, for hosts without packages.
+set -euo pipefail
+
+build=$1 archive=$2
+shift 2
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+tree=$scratch/shoal
+mkdir -p "$tree"/{bin,lib} "$(dirname "$archive")"
+for program in "$@"; do cp "$build/bin/$program" "$tree/bin"; done
+
+# The C library belongs with the host's loader, so it stays the host's.
+ldd "$tree"/bin/* | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|resolv)\.so/ { print $3 }' | sort -u |
+  xargs -d '\n' cp --dereference --target-directory "$tree/lib"
+strip "$tree"/bin/* "$tree"/lib/libshoal*
+for file in "$tree"/{bin,lib}/*; do patchelf --set-rpath "\$ORIGIN/../lib" "$file"; done
+
+tar --create --directory "$scratch" shoal | xz --threads 0 >"$archive.partial"
+mv "$archive.partial" "$archive"
+du --human-readable "$archive"
