@@ -4,6 +4,7 @@ auditwheel also renames them, so that they cannot be mistaken for those of anoth
 """
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,7 +21,8 @@ def build_wheel(
     wheel_directory: str, config_settings: dict[str, Any] | None = None, metadata_directory: str | None = None
 ) -> str:
     # CMake's own choice, and not Python's, so that ccache has what `make` has compiled.
-    os.environ.setdefault("CXX", "c++")
+    if os.environ.setdefault("CXX", "c++") == "c++" and shutil.which("c++") is None:
+        sys.exit("Shoal needs a C++20 compiler. Install one, on Debian with: apt-get install g++")
     with tempfile.TemporaryDirectory() as bare, tempfile.TemporaryDirectory(dir=wheel_directory) as whole:
         name = build.build_wheel(bare, config_settings, metadata_directory)
         repair = ["repair", "--wheel-dir", whole, "--zip-compression-level", "4", str(Path(bare, name))]
