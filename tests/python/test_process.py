@@ -42,8 +42,10 @@ def test_ctrl_c_interrupts(wait, script):
     setup, call = WAITS[wait]
     # The signal is meant for a call that is under way, which the timer's delay makes all but certain.
     source = f"""{PRELUDE}{setup}
+import os, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job starts out ignoring it.
 try:
-    threading.Timer(0.3, print, ["waiting"]).start()
+    threading.Timer(0.3, os.write, [1, b"waiting "]).start()
     {call}
 except KeyboardInterrupt:
     print(shoal.jit(jnp.square)(3))
