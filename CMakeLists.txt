@@ -3,6 +3,7 @@ project(shoal VERSION 0.1.0 LANGUAGES CXX DESCRIPTION "Trains neural networks on
 
 option(SHOAL_BUILD_TESTS "Build the tests and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(SHOAL_BUILD_PYTHON "Build the Python module, which needs nanobind" OFF)
+option(SHOAL_CUDA "Build the plug-in for NVIDIA GPUs, if CUDA is found" ON)
 option(SHOAL_WERROR "Treat warnings as errors" OFF)
 set(SHOAL_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 

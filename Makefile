@@ -16,7 +16,7 @@ SERVING_BENCH_ARGS ?=
 INPUT_BENCH_ARGS ?=
 INPUT_BENCH_PYTHON ?= .cache/venv/bench-input/bin/python
 
-BUNDLED_TESTS := ops_test kernels_test transforms_test train_test mesh_test
+BUNDLED_TESTS := ops_test kernels_test transforms_test train_test mesh_test gpu_test
 BUILD := build/release
 SHOAL := $(BUILD)/bin/shoal
 PYTHON := .cache/venv/python/bin/python
@@ -25,17 +25,19 @@ LINT_BIN := .cache/venv/lint/bin
 COMPILE = cmake --build $(BUILD) --parallel $(JOBS)
 CTEST = ctest --output-on-failure --no-tests=error $(CTEST_ARGS)
 sources = $(shell find $(wildcard bench cli examples include python scripts src tests) -type f $(1) | sort)
-CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' \))
+CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' -o -name '*.cuh' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
 .PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers bench-mesh \
-  bench-serving check-gpt2 check-jax check-install python stubs install deb wheel bundle clean help configure \
-  configure-python lint-tools peers tensorflow
+  bench-serving check-gpt2 check-gpu check-jax check-install python stubs install deb wheel bundle clean help configure \
+  configure-python cudnn-frontend lint-tools peers tensorflow
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
+# These measure and check the CPU. `check-gpu` is for a card.
+bench bench-% check-jax check-gpt2: export SHOAL_PLATFORM := cpu
 
 all: configure ## Build build/release/bin/shoal
-	$(COMPILE) --target bin/shoal
+	$(COMPILE) --target bin/shoal plugins
 
 demo: all ## Train the cnn on Fashion-MNIST over all cores, and print its test accuracy
 	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
@@ -47,7 +49,7 @@ test: configure-python ## Build and run all tests
 	$(CTEST) --test-dir $(BUILD) --parallel $(JOBS)
 
 python: configure-python ## Build the Python module, for PYTHONPATH=build/release/python
-	$(COMPILE) --target _core bin/shoal
+	$(COMPILE) --target _core bin/shoal plugins
 
 stubs: python ## Write python/shoal/_core.pyi anew, after a change to the bindings
 	$(PYTHON) scripts/stubs.py $(BUILD)/python/shoal >$(BUILD)/_core.pyi
@@ -63,7 +65,7 @@ deb: all ## Make a Debian package of the same in dist/
 wheel: configure-python ## Make a wheel that carries its libraries in dist/
 	$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
 
-bundle: all ## Pack the command and the engine's tests with their libraries into dist/shoal.tar.xz
+bundle: all ## Pack the command, the GPU plug-in and the engine's tests with their libraries into dist/shoal.tar.xz
 	@scripts/setup.sh package
 	$(COMPILE) --target $(BUNDLED_TESTS)
 	scripts/bundle.sh $(BUILD) dist/shoal.tar.xz shoal $(BUNDLED_TESTS)
@@ -71,6 +73,10 @@ bundle: all ## Pack the command and the engine's tests with their libraries into
 check-install: all ## Install by each route into a temporary folder, and train a model there. ROUTES picks some
 	@scripts/setup.sh package && scripts/setup.sh python
 	scripts/check_install.sh $(ROUTES)
+
+check-gpu: all ## On a GPU: run its tests, compute-sanitizer, and the benchmark beside PyTorch and JAX
+	$(COMPILE) --target gpu_test
+	scripts/check_gpu.sh $(BUILD)/bin
 
 check-jax: python peers ## Compare the Python module with JAX, and run it beside JAX and PyTorch
 	$(WITH_MODULE) $(BENCH_PYTHON) -m pytest -q tests/jax --hypothesis-seed=0 $(PYTEST_ARGS)
@@ -140,11 +146,15 @@ clean: ## Remove the builds. Runs and the Python environments in .cache/ stay
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
-configure:
+cudnn-frontend:
+	@! command -v nvcc >/dev/null && [ ! -d /usr/local/cuda ] || \
+	  { scripts/setup.sh python && scripts/venv.sh cuda src/backend/cuda/requirements.txt --no-deps; }
+
+configure: cudnn-frontend
 	@scripts/setup.sh build
 	@cmake --preset release --log-level=WARNING $(CMAKE_ARGS) >/dev/null
 
-configure-python:
+configure-python: cudnn-frontend
 	@scripts/setup.sh build && scripts/setup.sh python
 	@scripts/venv.sh python python/requirements.txt
 	@cmake --preset release --log-level=WARNING -DSHOAL_BUILD_PYTHON=ON -DPython_EXECUTABLE="$(CURDIR)/$(PYTHON)" \

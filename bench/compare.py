@@ -1,4 +1,4 @@
-"""Times Shoal and its peers on the same cores, and prints a Markdown table for each workload.
+"""Times Shoal and its peers on the same cores or GPU, and prints a Markdown table for each workload.
 
 Contestants take turns, each in a new process, so that a slow spell of the machine falls on all of them.
 A figure is the median over the rounds.
@@ -14,15 +14,15 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from workloads import WORKLOADS, Linreg, UserModel
+from workloads import ON_CPU, ON_GPU, WORKLOADS, Linreg, UserModel, uses_bf16
 
 HERE = Path(__file__).resolve().parent
 PEERS = ["jax-jit", "jax-pmap", "torch-eager", "torch-compile", "torch-ddp"]
+GPU_PEERS = ["jax-jit", "torch-eager", "torch-compile"]
 # Shoal with a process for each core, as PyTorch's DDP has.
 PROCESSES = "shoal-processes"
 # The JAX program of the same name, on the Python module.
 FROM_PYTHON = "shoal-pmap"
-FIGURES = ["step_ms", "first_step_s", "peak_rss_mib"]
 TIMEOUT_SECONDS = 1200
 # The peers free and allocate in every step. These keep glibc from returning that memory to the kernel.
 PEER_ENVIRONMENT = {
@@ -55,17 +55,23 @@ def run_once(contestant: str, workload: str, options: argparse.Namespace) -> Any
         )
     shoal = str(options.bin / "shoal")
     if contestant == "shoal":
+        sizes = WORKLOADS[workload]
+        arguments += ["--dtype", "bf16", "--batch", str(sizes.batch)] * uses_bf16(sizes)
         return run_json([shoal, "bench", *arguments, "--json"], {})
     if contestant == PROCESSES:
         return run_json(
             [shoal, "launch", "-n", str(options.devices), "--", shoal, "bench", workload, "--json"], {}
         )
+    arguments += ["--gpu"] * options.gpu
     framework, mode = contestant.split("-")
     environment = {} if contestant == FROM_PYTHON else PEER_ENVIRONMENT
     return run_json([sys.executable, str(HERE / f"peer_{framework}.py"), mode, *arguments], environment)
 
 
-def contestants(workload: str, peers: list[str]) -> list[str]:
+def contestants(workload: str, options: argparse.Namespace) -> list[str]:
+    peers: list[str] = options.peers
+    if options.gpu:
+        return ["shoal", *(peer for peer in peers if peer in GPU_PEERS)]
     only_jax = isinstance(WORKLOADS[workload], UserModel)
     races_ddp = "torch-ddp" in peers and not isinstance(WORKLOADS[workload], UserModel | Linreg)
     return [
@@ -78,7 +84,7 @@ def contestants(workload: str, peers: list[str]) -> list[str]:
 
 def race(workload: str, options: argparse.Namespace) -> dict[str, Figures]:
     """The figures of the contestants that finished every round."""
-    runs: dict[str, list[Figures]] = {contestant: [] for contestant in contestants(workload, options.peers)}
+    runs: dict[str, list[Figures]] = {contestant: [] for contestant in contestants(workload, options)}
     for number in range(1, options.rounds + 1):
         for contestant in list(runs):
             label = f"{workload}, round {number} of {options.rounds}, {contestant}"
@@ -88,23 +94,23 @@ def race(workload: str, options: argparse.Namespace) -> dict[str, Figures]:
             except (subprocess.SubprocessError, json.JSONDecodeError) as error:
                 print(f"{label} failed: {error}", file=sys.stderr)
                 del runs[contestant]
+    names = ["step_ms", "first_step_s", "peak_device_bytes" if options.gpu else "peak_rss_mib"]
     return {
-        contestant: {name: statistics.median(run[name] for run in results) for name in FIGURES}
+        contestant: {name: statistics.median(run[name] for run in results) for name in names}
         for contestant, results in runs.items()
     }
 
 
-def print_table(workload: str, results: dict[str, Figures], peak_gflops: float) -> None:
+def print_table(workload: str, results: dict[str, Figures], peak_gflops: float | None) -> None:
     print(f"\n| {workload} | Step, ms | Against Shoal | Share of peak | First step, s | Peak memory, MiB |")
     print("|---|--:|--:|--:|--:|--:|")
     flops = WORKLOADS[workload].flops()
     for contestant, figures in sorted(results.items(), key=lambda item: item[1]["step_ms"]):
-        step_ms, first_step_s, peak_rss_mib = (figures[name] for name in FIGURES)
+        step_ms, first_step_s = figures["step_ms"], figures["first_step_s"]
+        peak_mib = figures.get("peak_rss_mib") or figures["peak_device_bytes"] / 2**20
         ratio = f"{step_ms / results['shoal']['step_ms']:.2f}x" if "shoal" in results else ""
-        share = f"{flops / (step_ms * 1e6) / peak_gflops:.0%}" if flops else ""
-        print(
-            f"| {contestant} | {step_ms:.4g} | {ratio} | {share} | {first_step_s:.2f} | {peak_rss_mib:.0f} |"
-        )
+        share = f"{flops / (step_ms * 1e6) / peak_gflops:.0%}" if flops and peak_gflops else ""
+        print(f"| {contestant} | {step_ms:.4g} | {ratio} | {share} | {first_step_s:.2f} | {peak_mib:.0f} |")
     if PROCESSES in results and "torch-ddp" in results:
         lead = results["torch-ddp"]["step_ms"] / results[PROCESSES]["step_ms"]
         print(f"\nWith a process for each core, Shoal is {lead:.2f}x as fast as torch-ddp.")
@@ -121,36 +127,46 @@ def processor_name() -> str:
     )
 
 
+def take_cores(cores: list[int], programs: Path) -> float:
+    """Keeps every contestant to them, and gives their FMA peak in GFLOP/s."""
+    os.sched_setaffinity(0, cores)
+    os.environ["SHOAL_PLATFORM"] = "cpu"
+    peak = run_json([str(programs / "fma_peak"), str(len(cores))], {})
+    print(f"{processor_name()}, {len(cores)} cores: {peak['gflops']} GFLOP/s with {peak['instructions']}")
+    return float(peak["gflops"])
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "--bin", type=Path, default=Path("build/release/bin"), help="holds shoal, user_models and fma_peak"
     )
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--devices", type=int, default=2, help="cores for each contestant (default: 2)")
     parser.add_argument("--rounds", type=int, default=3, help="turns for each contestant (default: 3)")
+    parser.add_argument("--gpu", action="store_true", help="race on the first GPU instead")
     options = parser.parse_args()
+    if options.gpu:
+        options.devices = 1
 
     cores = sorted(os.sched_getaffinity(0))
     if not 1 <= options.devices <= len(cores):
         parser.error(f"--devices is {options.devices}. Choose from 1 to {len(cores)}, the cores available")
     if options.rounds < 1:
         parser.error(f"--rounds is {options.rounds}. Make it at least 1")
-    os.sched_setaffinity(0, cores[: options.devices])
 
-    peak = run_json([str(options.bin / "fma_peak"), str(options.devices)], {})
-    print(
-        f"{processor_name()}, {options.devices} cores: {peak['gflops']} GFLOP/s with {peak['instructions']}"
-    )
+    if options.gpu:
+        subprocess.run([options.bin / "shoal", "devices", "--devices", "gpu:0"], check=True)
+    peak_gflops = None if options.gpu else take_cores(cores[: options.devices], options.bin)
     frameworks = sorted({peer.split("-")[0] for peer in options.peers})
     print(", ".join(f"{name} {version(name)}" for name in frameworks))
 
     complete = True
-    for workload in options.workloads:
+    for workload in options.workloads or (ON_GPU if options.gpu else ON_CPU):
         results = race(workload, options)
-        print_table(workload, results, peak["gflops"])
-        complete &= list(results) == contestants(workload, options.peers)
+        print_table(workload, results, peak_gflops)
+        complete &= list(results) == contestants(workload, options)
     return 0 if complete else 1
 
 

@@ -30,6 +30,7 @@ def parse_options(modes: list[str]) -> argparse.Namespace:
     parser.add_argument("workload", choices=WORKLOADS)
     parser.add_argument("--devices", type=int, default=2, help="replicas, or threads of a single replica")
     parser.add_argument("--seconds", type=float, default=2, help="how long to measure")
+    parser.add_argument("--gpu", action="store_true", help="run on the first GPU")
     return parser.parse_args()
 
 
@@ -41,7 +42,9 @@ def make_batch(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
             x = random.standard_normal((batch, 1), np.float32)
             return x, 2 * x - 1
         case Gpt(batch, context=context) | Rotary(batch, context=context) | ScanLstm(batch, context=context):
-            text = random.integers(VOCABULARY, size=(batch, context + 1))
+            text = random.integers(
+                workload.vocabulary if isinstance(workload, Gpt) else VOCABULARY, size=(batch, context + 1)
+            )
             return np.ascontiguousarray(text[:, :-1]), np.ascontiguousarray(text[:, 1:])
         case Mlp(batch) | Cnn(batch):
             images = random.random((batch, IMAGE_SIDE, IMAGE_SIDE, 1), np.float32)

@@ -23,6 +23,7 @@ from workloads import (
     Rotary,
     ScanLstm,
     Workload,
+    uses_bf16,
 )
 
 Tree = Any
@@ -78,8 +79,9 @@ def cnn(sizes: Cnn) -> Model:
     return {"stages": stages, "head": head_params}, forward
 
 
-def gpt(sizes: Gpt) -> Model:
+def gpt(sizes: Gpt, on_gpu: bool) -> Model:
     width = sizes.width
+    flash: dict[str, Any] = {"implementation": "cudnn"} if on_gpu and sizes.bf16 else {}
 
     def make_block() -> Tree:
         return {
@@ -92,18 +94,20 @@ def gpt(sizes: Gpt) -> Model:
         }
 
     def forward(params: Tree, ids: jax.Array) -> jax.Array:
+        if sizes.bf16:
+            params = jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), params)
         x = params["tokens"][ids] + params["positions"]
         for block in params["blocks"]:
             qkv = jnp.split(dense(block["qkv"], layer_norm(block["attention_norm"], x)), 3, axis=-1)
             query, key, value = (part.reshape(*ids.shape, sizes.heads, -1) for part in qkv)
-            attended = jax.nn.dot_product_attention(query, key, value, is_causal=True)
+            attended = jax.nn.dot_product_attention(query, key, value, is_causal=True, **flash)
             x += dense(block["output"], attended.reshape(x.shape))
             expanded = dense(block["expand"], layer_norm(block["mlp_norm"], x))
             x += dense(block["contract"], jax.nn.gelu(expanded))
         return layer_norm(params["norm"], x) @ params["tokens"].T
 
     return {
-        "tokens": weight(VOCABULARY, width),
+        "tokens": weight(sizes.vocabulary, width),
         "positions": weight(sizes.context, width),
         "blocks": [make_block() for _ in range(sizes.layers)],
         "norm": norm_layer(width),
@@ -172,7 +176,7 @@ def scan_lstm(width: int) -> Model:
     }, forward
 
 
-def make_model(workload: Workload) -> Model:
+def make_model(workload: Workload, on_gpu: bool) -> Model:
     match workload:
         case Linreg():
             return layer(1), lambda params, x: params[0] * x + params[1]
@@ -181,7 +185,7 @@ def make_model(workload: Workload) -> Model:
         case Cnn():
             return cnn(workload)
         case Gpt():
-            return gpt(workload)
+            return gpt(workload, on_gpu)
         case Rotary():
             return rotary(workload)
         case ScanLstm():
@@ -191,11 +195,14 @@ def make_model(workload: Workload) -> Model:
 def main() -> None:
     options = parse_options(["jit", "pmap"])
     parallel = options.mode == "pmap"
-    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_platforms", "cuda" if options.gpu else "cpu")
     jax.config.update("jax_num_cpu_devices", options.devices if parallel else 1)
 
     workload = WORKLOADS[options.workload]
-    initial, forward = make_model(workload)
+    if options.gpu and not uses_bf16(workload):
+        # Shoal's f32 is not TF32 either.
+        jax.config.update("jax_default_matmul_precision", "highest")
+    initial, forward = make_model(workload, options.gpu)
     if isinstance(workload, Linreg):
         criterion, optimizer = optax.squared_error, optax.sgd(SGD_RATE)
     else:
@@ -224,7 +231,10 @@ def main() -> None:
         state, loss = compiled(state, batch)
         loss.block_until_ready()
 
-    report(measure(step, options.seconds))
+    result = measure(step, options.seconds)
+    if options.gpu:
+        result["peak_device_bytes"] = jax.devices()[0].memory_stats()["peak_bytes_in_use"]
+    report(result)
 
 
 if __name__ == "__main__":

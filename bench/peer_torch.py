@@ -3,6 +3,7 @@
 import argparse
 import os
 import tempfile
+from contextlib import nullcontext
 from itertools import pairwise
 
 import torch
@@ -13,7 +14,6 @@ from peer import make_batch, measure, parse_options, report
 from workloads import (
     ADAMW_RATE,
     SGD_RATE,
-    VOCABULARY,
     WEIGHT_DECAY,
     WORKLOADS,
     Cnn,
@@ -21,6 +21,7 @@ from workloads import (
     Linreg,
     Mlp,
     Workload,
+    uses_bf16,
 )
 
 
@@ -42,7 +43,7 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     def __init__(self, sizes: Gpt) -> None:
         super().__init__()
-        self.tokens = nn.Parameter(torch.normal(0, 0.02, (VOCABULARY, sizes.width)))
+        self.tokens = nn.Parameter(torch.normal(0, 0.02, (sizes.vocabulary, sizes.width)))
         self.positions = nn.Parameter(torch.normal(0, 0.02, (sizes.context, sizes.width)))
         self.blocks = nn.Sequential(*[Block(sizes.width, sizes.heads) for _ in range(sizes.layers)])
         self.norm = nn.LayerNorm(sizes.width)
@@ -91,8 +92,11 @@ def run(options: argparse.Namespace, rank: int = 0) -> None:
     torch.set_flush_denormal(True)
 
     workload = WORKLOADS[options.workload]
-    model = make_model(workload)
-    x, y = (torch.from_numpy(whole).tensor_split(ranks)[rank] for whole in make_batch(workload))
+    device = "cuda" if options.gpu else "cpu"
+    # Shoal's f32 is not TF32 either.
+    torch.backends.cudnn.allow_tf32 = False
+    model = make_model(workload).to(device)
+    x, y = (torch.from_numpy(whole).to(device).tensor_split(ranks)[rank] for whole in make_batch(workload))
     if isinstance(workload, Cnn):
         x = x.permute(0, 3, 1, 2)
     if isinstance(workload, Linreg):
@@ -104,7 +108,8 @@ def run(options: argparse.Namespace, rank: int = 0) -> None:
         model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def eager_loss() -> Tensor:
-        return criterion(model(x), y)
+        with torch.autocast(device, torch.bfloat16) if uses_bf16(workload) else nullcontext():
+            return criterion(model(x), y)
 
     loss = torch.compile(eager_loss) if options.mode == "compile" else eager_loss
 
@@ -112,8 +117,12 @@ def run(options: argparse.Namespace, rank: int = 0) -> None:
         optimizer.zero_grad()
         loss().backward()
         optimizer.step()
+        if options.gpu:
+            torch.cuda.synchronize()
 
     result = measure(step, options.seconds, first_rank_count if ranks > 1 else int)
+    if options.gpu:
+        result["peak_device_bytes"] = torch.cuda.max_memory_allocated()
     if rank == 0:
         report(result)
 

@@ -1,4 +1,4 @@
-"""The work that every contestant does in one step: f32, with the batch already in memory."""
+"""The work that every contestant does in one step, with the batch already in memory."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -57,11 +57,14 @@ class Gpt:
     heads: int
     width: int
     context: int
+    vocabulary: int = VOCABULARY
+    # Products in bf16, on f32 weights. All other workloads are in f32 throughout.
+    bf16: bool = False
 
     def flops(self) -> int:
         # Attention has two products over the context, and the causal mask leaves half of each.
         block = 12 * self.width**2 + self.context * self.width
-        return 6 * self.batch * self.context * (self.layers * block + VOCABULARY * self.width)
+        return 6 * self.batch * self.context * (self.layers * block + self.vocabulary * self.width)
 
 
 @dataclass(frozen=True)
@@ -102,6 +105,13 @@ WORKLOADS: dict[str, Workload] = {
     "cnn": Cnn(),
     "gpt-tiny": Gpt(batch=12, layers=4, heads=4, width=128, context=64),
     "gpt-small": Gpt(batch=8, layers=6, heads=6, width=384, context=256),
+    "gpt2": Gpt(batch=16, layers=12, heads=12, width=768, context=1024, vocabulary=50257, bf16=True),
     "rotary": Rotary(),
     "scan-lstm": ScanLstm(),
 }
+ON_CPU = [name for name in WORKLOADS if name != "gpt2"]
+ON_GPU = ["mlp", "cnn", "gpt-tiny", "gpt2"]
+
+
+def uses_bf16(workload: Workload) -> bool:
+    return isinstance(workload, Gpt) and workload.bf16

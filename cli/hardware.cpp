@@ -5,6 +5,11 @@
 #include "values.h"
 
 namespace shoal::cli {
+namespace {
+
+bool is_gpu(const Device& device) { return device.name().starts_with("gpu"); }
+
+}  // namespace
 
 std::vector<Device> Hardware::start(int wanted) const {
   CpuOptions cpu{devices.empty() ? wanted / process_count() : 0, threads};
@@ -13,6 +18,12 @@ std::vector<Device> Hardware::start(int wanted) const {
   if (counted) parse({devices, "--devices", 1}, cpu.devices);
   configure_cpu(cpu);
   std::vector<Device> chosen = counted || devices.empty() ? shoal::devices() : std::vector<Device>();
+  // A count makes that many CPU devices, but can only choose among GPUs.
+  if (cpu.devices > 0 && is_gpu(chosen.front())) {
+    chosen.clear();
+    for (int index = 0; index < cpu.devices; ++index)
+      chosen.push_back(find_device(fmt::format("gpu:{}", index)));
+  }
   for (const std::string& name : split_list(counted ? "" : devices)) chosen.push_back(find_device(name));
   for (const Device& device : chosen) device.limit_memory(device_memory.bytes);
   return chosen;
@@ -34,8 +45,10 @@ WaitLimit Hardware::wait() const {
 }
 
 void list_devices(const Hardware& hardware) {
-  for (const Device& device : hardware.start()) {
-    print_result(fmt::format("{:<7} {:<11} {}\n", device.name(), count_of(device.threads(), "thread"),
+  const std::vector<Device> chosen = hardware.start();
+  for (const Device& device : hardware.devices.empty() ? all_devices() : chosen) {
+    print_result(fmt::format("{:<7} {:<11} {}\n", device.name(),
+                             is_gpu(device) ? "CUDA" : count_of(device.threads(), "thread"),
                              device.description()));
   }
 }

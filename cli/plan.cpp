@@ -16,8 +16,6 @@
 namespace shoal::cli {
 namespace {
 
-constexpr std::int64_t kGpt2Vocabulary = 50257;
-
 /// Examples with shapes, and no memory.
 data::Source<data::Examples> shapes_of(const models::Spec& spec, std::int64_t count) {
   const auto read = [spec](data::Indices indices) {
@@ -116,7 +114,6 @@ void plan(PlanArguments arguments) {
   if (settings.compress != "none" || settings.dtype != "f32")
     print_log("warning: the times and the bytes sent are those of f32 without compression.");
   BuiltIn model{settings.spec};
-  if (arguments.model == "gpt2") model.spec.outputs = kGpt2Vocabulary;
   if (arguments.outputs > 0) model.spec.outputs = arguments.outputs;
   if (!arguments.input.empty()) model.spec.input = arguments.input;
   model.initialize(0);

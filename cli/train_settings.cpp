@@ -95,10 +95,12 @@ TrainSettings settings_without_data(const std::string& model,
   constexpr std::int64_t kImageSide = 28;
   constexpr std::int64_t kImageClasses = 10;
   constexpr std::int64_t kCharacters = 65;
+  constexpr std::int64_t kGpt2Vocabulary = 50257;
   const models::Preset preset = models::preset(model);
   TrainSettings settings = Choices({.settings = flags}).over({.spec = preset.spec, .recipe = preset.recipe});
   if (!settings.spec.reads_text()) settings.spec.input = {kImageSide, kImageSide, 1};
   settings.spec.outputs = settings.spec.reads_text() ? kCharacters : kImageClasses;
+  if (model == "gpt2") settings.spec.outputs = kGpt2Vocabulary;
   return settings;
 }
 

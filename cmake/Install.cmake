@@ -7,6 +7,13 @@ file(RELATIVE_PATH library_from_program ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INS
 set_target_properties(shoal_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${library_from_program}")
 install(TARGETS shoal_cli)
 install(TARGETS shoal EXPORT shoal INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+if(TARGET shoal_cuda)
+  install(TARGETS shoal_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  # dpkg-shlibdeps has to find every library, and the driver need not be here.
+  set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS_PRIVATE_DIRS ${PROJECT_BINARY_DIR}/driver_stub)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/driver_stub)
+  file(COPY_FILE ${SHOAL_CUDA_DRIVER} ${PROJECT_BINARY_DIR}/driver_stub/libcuda.so.1 ONLY_IF_DIFFERENT)
+endif()
 install(DIRECTORY include/shoal TYPE INCLUDE)
 install(FILES cli/shoal.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions RENAME shoal)
 install(FILES README.md TYPE DOC)

@@ -1,9 +1,13 @@
-# shoal_layer(<folder> [ABOVE <folders>...] [USES <libraries>...])
+# shoal_layer(<folder> [INTO <target>] [ABOVE <folders>...] [USES <libraries>...])
 #
-# Compiles src/<folder> into the library. Its include path holds links to itself and to the layers that it
-# stands on, and to nothing else, so an include that breaks the layering does not compile.
+# Compiles src/<folder> into the library, or into another target. Its include path holds links to itself and
+# to the layers that it stands on, and to nothing else, so an include that breaks the layering does not
+# compile.
 function(shoal_layer folder)
-  cmake_parse_arguments(LAYER "" "" "ABOVE;USES" ${ARGN})
+  cmake_parse_arguments(LAYER "" "INTO" "ABOVE;USES" ${ARGN})
+  if(NOT LAYER_INTO)
+    set(LAYER_INTO shoal)
+  endif()
   string(REPLACE "/" "_" name ${folder})
   set(root ${PROJECT_BINARY_DIR}/layers/${name})
   cmake_path(GET folder PARENT_PATH parent)
@@ -21,6 +25,6 @@ function(shoal_layer folder)
   if(sources)
     add_library(shoal_${name} OBJECT ${sources})
     target_link_libraries(shoal_${name} PRIVATE shoal_${name}_headers ${LAYER_USES})
-    target_link_libraries(shoal PRIVATE shoal_${name})
+    target_link_libraries(${LAYER_INTO} PRIVATE shoal_${name})
   endif()
 endfunction()

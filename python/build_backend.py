@@ -16,6 +16,9 @@ from scikit_build_core.build import build_sdist, get_requires_for_build_sdist, g
 
 __all__ = ["build_sdist", "build_wheel", "get_requires_for_build_sdist", "get_requires_for_build_wheel"]
 
+# They are large, and go with the host's driver.
+NVIDIA_LIBRARIES = ["libcuda", "libcudart", "libcublasLt", "libcudnn", "libnccl", "libnvrtc"]
+
 
 def build_wheel(
     wheel_directory: str, config_settings: dict[str, Any] | None = None, metadata_directory: str | None = None
@@ -26,6 +29,7 @@ def build_wheel(
     with tempfile.TemporaryDirectory() as bare, tempfile.TemporaryDirectory(dir=wheel_directory) as whole:
         name = build.build_wheel(bare, config_settings, metadata_directory)
         repair = ["repair", "--wheel-dir", whole, "--zip-compression-level", "4", str(Path(bare, name))]
+        repair += [f"--exclude={library}.so.*" for library in NVIDIA_LIBRARIES]
         subprocess.run([sys.executable, "-m", "auditwheel", *repair], check=True)
         (wheel,) = Path(whole).iterdir()
         return wheel.replace(Path(wheel_directory, wheel.name)).name

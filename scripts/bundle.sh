@@ -13,8 +13,15 @@ for program in "$@"; do cp "$build/bin/$program" "$tree/bin"; done
 # The C library belongs with the host's loader, so it stays the host's.
 ldd "$tree"/bin/* | awk '$2 == "=>" && $1 !~ /^lib(c|m|dl|rt|pthread|resolv)\.so/ { print $3 }' | sort -u |
   xargs -d '\n' cp --dereference --target-directory "$tree/lib"
+# The plug-in needs nothing more, but for NVIDIA's libraries, which go with the host's driver.
+[ ! -f "$build/lib/libshoal_cuda.so" ] || cp "$build/lib/libshoal_cuda.so" "$tree/lib"
 strip "$tree"/bin/* "$tree"/lib/libshoal*
 for file in "$tree"/{bin,lib}/*; do patchelf --set-rpath "\$ORIGIN/../lib" "$file"; done
+
+checkout=$(dirname "$0")/..
+mkdir "$tree"/{bench,scripts}
+cp "$checkout"/bench/{compare,peer,peer_jax,peer_torch,workloads}.py "$tree/bench"
+cp "$checkout/scripts/check_gpu.sh" "$tree/scripts"
 
 tar --create --directory "$scratch" shoal | xz --threads 0 >"$archive.partial"
 mv "$archive.partial" "$archive"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# venv.sh NAME REQUIREMENTS: makes .cache/venv/NAME hold the packages that the file lists.
+# venv.sh NAME REQUIREMENTS [PIP_OPTION...]: makes .cache/venv/NAME hold the packages that the file lists.
 set -euo pipefail
 
 venv=.cache/venv/$1
@@ -8,5 +8,5 @@ if cmp -s "$2" "$venv/requirements.txt" && [ -x "$venv/bin/python" ]; then exit 
 
 echo "Installing the packages of $2 into $venv" >&2
 python3 -m venv --clear "$venv"
-"$venv/bin/python" -m pip install --quiet --disable-pip-version-check --requirement "$2"
+"$venv/bin/python" -m pip install --quiet --disable-pip-version-check --requirement "$2" "${@:3}"
 cp "$2" "$venv/requirements.txt"

@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 
 # shoal_test(<name> [LABELS <labels>...] [USES <libraries>...] [LAUNCHER <command>...])
 #
-# Builds the sources of the calling folder into bin/<name>_test, which CTest runs as one test.
+# Builds the sources of the calling folder into bin/<name>_test, which CTest runs as one test, on the CPU.
 function(shoal_test name)
   cmake_parse_arguments(TEST "" "" "LABELS;USES;LAUNCHER" ${ARGN})
   file(GLOB sources CONFIGURE_DEPENDS ${CMAKE_CURRENT_SOURCE_DIR}/*.cpp)
@@ -14,7 +14,7 @@ function(shoal_test name)
   add_test(NAME ${name} COMMAND ${TEST_LAUNCHER} $<TARGET_FILE:${name}_test> --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES
     LABELS "${TEST_LABELS}" TIMEOUT 900 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests
-    ENVIRONMENT SHOAL_CPU_DEVICES=8)
+    ENVIRONMENT "SHOAL_CPU_DEVICES=8;CUDA_VISIBLE_DEVICES=")
 endfunction()
 
 # shoal_pytest(<name>)

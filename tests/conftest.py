@@ -13,6 +13,7 @@ import shoal
 TIMEOUT = 240
 
 os.environ["SHOAL_CPU_DEVICES"] = "8"
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
 os.environ["PATH"] = f"{Path(shoal._core.__file__).parents[2] / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
 

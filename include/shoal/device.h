@@ -25,9 +25,9 @@ class Device {
  public:
   explicit Device(detail::DeviceImpl& impl) : impl_(&impl) {}
 
-  /// "cpu:0".
+  /// "cpu:0" or "gpu:0".
   [[nodiscard]] const std::string& name() const;
-  /// The processor and the instruction set in use. Runs give the same bits where this is the same.
+  /// The processor and its instruction set, or the card. Runs give the same bits where this is the same.
   [[nodiscard]] std::string description() const;
   [[nodiscard]] int threads() const;
 
@@ -53,11 +53,25 @@ struct CpuOptions {
 /// Sets up the CPU devices. Call it before anything else uses a device; later it throws.
 void configure_cpu(const CpuOptions& options);
 
+struct GpuOptions {
+  /// Devices per card. 0 takes SHOAL_GPU_SPLIT, or else one.
+  int split = 0;
+  /// The share of each card that this process may take. 0 takes SHOAL_GPU_MEMORY_FRACTION, or else no cap.
+  double memory_fraction = 0;
+  /// Lets f32 products and convolutions round their operands to TF32. SHOAL_GPU_TF32=1 does so too.
+  bool tf32 = false;
+};
+
+/// Sets up the GPUs, if there are any. Call it before anything else uses a device; later it throws.
+void configure_gpu(const GpuOptions& options);
+
 /// The cores this process may use, given its affinity mask and its cgroup's quota.
 int usable_cores();
 
-/// Every device, the default one first.
+/// The GPUs if there are any, and otherwise the CPU devices. The first is the default.
 const std::vector<Device>& devices();
+/// The GPUs, then the CPU devices.
+const std::vector<Device>& all_devices();
 int device_count();
 /// The devices of this process.
 int local_device_count();

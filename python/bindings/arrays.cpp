@@ -69,13 +69,14 @@ nb::ndarray<nb::array_api, nb::ro> lend(const Array& x, bool as_bits) {
 nb::tuple shape_tuple(const Array& x) { return nb::tuple(nb::cast(x.shape())); }
 
 void bind_devices(nb::module_& module) {
-  nb::class_<Device>(module, "Device", "A set of cores with its own threads.")
+  nb::class_<Device>(module, "Device", "A GPU, or a set of cores with its own threads.")
       .def_prop_ro("name", &Device::name, "Such as \"cpu:0\".")
       .def_prop_ro(
-          "id", [](const Device& device) { return std::ranges::find(devices(), device) - devices().begin(); })
+          "id",
+          [](const Device& device) { return std::stoi(device.name().substr(device.name().find(':') + 1)); })
       .def_prop_ro("platform",
                    [](const Device& device) { return device.name().substr(0, device.name().find(':')); })
-      .def_prop_ro("device_kind", &Device::description, "The processor and the instruction set in use.")
+      .def_prop_ro("device_kind", &Device::description, "The processor and its instruction set, or the card.")
       .def_prop_ro("threads", &Device::threads)
       .def("limit_memory", &Device::limit_memory, nb::arg("bytes"),
            "Makes a request past `bytes` raise OutOfMemory. 0 lifts the limit.")
@@ -86,7 +87,10 @@ void bind_devices(nb::module_& module) {
       .def("__hash__", [](const Device& device) { return std::hash<std::string>()(device.name()) / 2; })
       .def("__repr__", &Device::name);
   module.def("configure_cpu", [](int count, int threads) { configure_cpu({count, threads}); });
+  module.def("configure_gpu",
+             [](int split, double fraction, bool tf32) { configure_gpu({split, fraction, tf32}); });
   module.def("devices", [] { return devices(); }, kUnlocked);
+  module.def("all_devices", [] { return all_devices(); }, kUnlocked);
   module.def("device_count", device_count, kUnlocked);
   module.def("find_device", [](const std::string& name) { return find_device(name); }, kUnlocked);
   module.def("device_put", detail::device_put, kUnlocked);

@@ -10,7 +10,7 @@ from typing import Any
 from shoal import _core, tree
 from shoal._convert import flatten_arrays, integers, operands
 from shoal._core import Array, Device
-from shoal._devices import check_backend
+from shoal._devices import devices as devices_of
 from shoal._tracing import Results, axes_of_arguments, axes_of_leaves, engine_arguments, name_of_axis
 from shoal.errors import InvalidArgument
 from shoal.numpy import moveaxis
@@ -199,7 +199,8 @@ def pmap(
     The results stay on their devices, so passing them to the next call copies nothing. In a job, the axis
     spans all processes unless `devices` is given. `timeout` bounds each wait for another device, in seconds.
     """
-    check_backend(backend)
+    if devices is None and backend is not None and devices_of(backend) != devices_of():
+        devices = devices_of(backend)
     donated = _Chosen(fun, donate_argnums, None)
     is_uniform = out_axes is None or isinstance(out_axes, int)
 

@@ -53,7 +53,7 @@ class Array(ArrayMethods):
         """Whether it yields to the dtype of the array it meets."""
 
 class Device:
-    """A set of cores with its own threads."""
+    """A GPU, or a set of cores with its own threads."""
 
     @property
     def name(self) -> str:
@@ -67,7 +67,7 @@ class Device:
 
     @property
     def device_kind(self) -> str:
-        """The processor and the instruction set in use."""
+        """The processor and its instruction set, or the card."""
 
     @property
     def threads(self) -> int: ...
@@ -83,7 +83,11 @@ class Device:
 
 def configure_cpu(arg0: int, arg1: int, /) -> None: ...
 
+def configure_gpu(arg0: int, arg1: float, arg2: bool, /) -> None: ...
+
 def devices() -> list[Device]: ...
+
+def all_devices() -> list[Device]: ...
 
 def device_count() -> int: ...
 

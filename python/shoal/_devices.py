@@ -10,9 +10,10 @@ from shoal.errors import InvalidArgument
 from shoal.tree import Tree
 
 
-def check_backend(backend: str | None) -> None:
-    if backend not in (None, "cpu"):
-        raise InvalidArgument(f'there is no back end {backend!r}. This build has "cpu".')
+def platform_of(backend: str) -> str:
+    if backend not in ("cpu", "gpu", "cuda"):
+        raise InvalidArgument(f'there is no back end {backend!r}. Use "cpu" or "gpu".')
+    return "cpu" if backend == "cpu" else "gpu"
 
 
 def default_backend() -> str:
@@ -21,9 +22,11 @@ def default_backend() -> str:
 
 
 def devices(backend: str | None = None) -> list[Device]:
-    """The devices of this process: one for each core, unless SHOAL_CPU_DEVICES or `config` says otherwise."""
-    check_backend(backend)
-    return _core.devices()
+    """The devices of this process: its GPUs, or else one for each core. `backend` asks for "cpu" or "gpu"."""
+    if backend is None:
+        return _core.devices()
+    first = _core.find_device(f"{platform_of(backend)}:0")
+    return [device for device in _core.all_devices() if device.platform == first.platform]
 
 
 def local_devices(*, backend: str | None = None) -> list[Device]:
@@ -33,8 +36,7 @@ def local_devices(*, backend: str | None = None) -> list[Device]:
 
 def device_count(backend: str | None = None) -> int:
     """Over all processes of the job."""
-    check_backend(backend)
-    return _core.device_count()
+    return _core.device_count() if backend is None else len(devices(backend)) * process_count()
 
 
 def local_device_count(backend: str | None = None) -> int:

@@ -26,7 +26,7 @@ struct Contents {
   /// New memory for arrays of these types.
   explicit Contents(Types given) : types(std::move(given)) {
     for (const Type& type : types)
-      pointers.push_back(buffers.emplace_back(default_device().allocate(type.bytes())).get());
+      pointers.push_back(buffers.emplace_back(host_device().allocate(type.bytes())).get());
   }
 
   [[nodiscard]] std::span<std::byte> bytes(std::size_t index) const {
@@ -36,7 +36,7 @@ struct Contents {
   [[nodiscard]] Arrays arrays() const {
     Arrays made;
     for (const Buffer& buffer : buffers)
-      made.push_back(make_array(types[made.size()], Stored{buffer, &default_device()}));
+      made.push_back(make_array(types[made.size()], Stored{buffer, &host_device()}));
     return made;
   }
 

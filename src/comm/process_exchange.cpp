@@ -96,7 +96,7 @@ class Exchange {
   }
 
   void sum_scatter() const {
-    const Buffer room = default_device().allocate(local_ * bytes_);
+    const Buffer room = host_device().allocate(local_ * bytes_);
     const auto rows_for = [&](int member) { return room.get() + (member - first_) * bytes_; };
     all_to_all(rows_for);
     const Type& type = collective_.operands.front();

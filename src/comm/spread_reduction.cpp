@@ -138,10 +138,10 @@ class Reducer {
       own_slices += slice(buckets_.back(), self_).size();
     }
     const std::size_t foreign_pieces = pieces() - own_pieces();
-    outbox_ = default_device().allocate(own_pieces() * flat_.bytes());
+    outbox_ = host_device().allocate(own_pieces() * flat_.bytes());
     // A finished slice arrives only after the part that it replaces has gone out.
-    result_ = in_slices_ && own_pieces() == 1 ? outbox_ : default_device().allocate(flat_.bytes());
-    inbox_ = default_device().allocate(foreign_pieces * own_slices);
+    result_ = in_slices_ && own_pieces() == 1 ? outbox_ : host_device().allocate(flat_.bytes());
+    inbox_ = host_device().allocate(foreign_pieces * own_slices);
     std::byte* next = inbox_.get();
     for (Bucket& bucket : buckets_)
       bucket.inbox = std::exchange(next, next + foreign_pieces * slice(bucket, self_).size());

@@ -153,6 +153,11 @@ class ThreadCommunicator final : public Communicator {
     return circle.self + own_block(mesh_axis) * circle.size;
   }
 
+  [[nodiscard]] int members(int mesh_axis) const override {
+    return circle_along(mesh_axis).size *
+           static_cast<int>(spans_processes(mesh_axis) ? room_->processes[mesh_axis] : 1);
+  }
+
   void run(const Collective& collective, std::span<const std::byte* const> inputs,
            std::span<std::byte* const> outputs, const WaitLimit& limit) override {
     const Circle circle = circle_along(collective.mesh_axis);
@@ -210,6 +215,12 @@ class ThreadCommunicator final : public Communicator {
   void flush(const WaitLimit& limit) override {
     if (!sending_.empty()) room_->links->finish(sending_, limit, kMessage);
     payloads_.clear();
+  }
+
+  void keep(std::shared_ptr<const void> operands) override { kept_.push_back(std::move(operands)); }
+
+  void check() const override {
+    if (room_->links != nullptr) room_->links->check();
   }
 
   void leave() override {
@@ -298,6 +309,7 @@ class ThreadCommunicator final : public Communicator {
 
   Room* room_ = nullptr;
   int rank_ = 0;
+  std::vector<std::shared_ptr<const void>> kept_;
   // The memory comes before the transfers, which have to end first.
   std::vector<Buffer> payloads_;
   Transfers sending_;

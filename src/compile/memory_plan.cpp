@@ -12,8 +12,6 @@ namespace {
 /// Hands out offsets by best fit, and grows only when no gap will do.
 class Arena {
  public:
-  explicit Arena(std::size_t reserved) : end_(reserved) {}
-
   std::size_t take(std::size_t bytes) {
     bytes = round_up(bytes, kAlignment);
     if (bytes == 0) return 0;
@@ -57,7 +55,7 @@ class Arena {
 
   /// From offset to size.
   std::map<std::size_t, std::size_t> gaps_;
-  std::size_t end_;
+  std::size_t end_ = 0;
 };
 
 class Planner {
@@ -66,7 +64,6 @@ class Planner {
       : tasks_(schedule.tasks),
         blocks_(schedule.blocks),
         program_(program),
-        arena_(pointer_table_bytes(program.steps)),
         last_read_(blocks_.size()),
         holds_memory_(donated) {
     holds_memory_.resize(blocks_.size());

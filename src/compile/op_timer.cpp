@@ -29,7 +29,7 @@ bool may_not_end(const Node& node) {
 }
 
 double measure(const Graph& alone, const WaitLimit& limit) {
-  DeviceImpl& device = default_device();
+  DeviceImpl& device = host_device();
   const Program program = compile(alone, device.backend());
   std::vector<Buffer> buffers;
   const auto zeroed = [&](const Types& types) {
@@ -47,7 +47,8 @@ double measure(const Graph& alone, const WaitLimit& limit) {
   // The first run warms the caches.
   for (int run = 0; run < 2; ++run) {
     const auto start = std::chrono::steady_clock::now();
-    program.run({inputs.data(), inputs.size()}, outputs, arena.get(), {Team(), limit});
+    program.run({inputs.data(), inputs.size()}, outputs, arena.get(),
+                {.team = Team(), .wait = limit, .device = &device});
     best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
     if (best > kLongSeconds) break;
   }

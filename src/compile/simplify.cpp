@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "compile/products.h"
 #include "ops/eager.h"
 #include "ops/trace.h"
 
@@ -78,8 +79,10 @@ Graph without_waste(const Graph& graph) {
 }  // namespace
 
 Graph simplify(const Graph& graph, const Backend& backend) {
-  return without_waste(*rewrite(
-      graph, [&](const Node& node, const Arrays& inputs) { return apply_runnable(backend, node, inputs); }));
+  const GraphPtr prepared = for_matrix_units(graph, backend);
+  return without_waste(*rewrite(prepared ? *prepared : graph, [&](const Node& node, const Arrays& inputs) {
+    return apply_runnable(backend, node, inputs);
+  }));
 }
 
 }  // namespace shoal::detail

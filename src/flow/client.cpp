@@ -49,7 +49,7 @@ Client::Given Client::take_feeds(const flow::Feeds& feeds, Extents& extents) con
     data::Value value = feed.value;
     if (auto* array = std::get_if<Array>(&value)) {
       // It throws for a tracer, as a handle is.
-      contents(*array);
+      resident(*array);
       if (array->weakly_typed() && (is_floating(type.dtype) || !is_floating(array->dtype())))
         *array = astype(*array, type.dtype);
     }

@@ -35,7 +35,7 @@ Operands update(const HostCall& call, FunctionRef<Array(const VariableState&, co
   const std::lock_guard lock(state.mutex);
   const Array result = next(state, operand);
   // An array of its own, which the caller cannot donate.
-  state.value = make_array(state.type, contents(result));
+  state.value = make_array(state.type, resident(result));
   return {state.value};
 }
 

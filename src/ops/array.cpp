@@ -21,7 +21,7 @@ Array Array::boolean(bool value) { return detail::make_literal(std::int64_t{valu
 
 Array Array::build(DType dtype, Shape shape, const std::function<void(std::span<std::byte>)>& fill) {
   detail::Type type{dtype, std::move(shape)};
-  detail::DeviceImpl& device = detail::default_device();
+  detail::DeviceImpl& device = detail::host_device();
   detail::Buffer data = device.allocate(type.bytes());
   const std::span bytes(data.get(), type.bytes());
   fill(bytes);
@@ -50,9 +50,9 @@ Array Array::from_memory(DType dtype, Shape shape, std::shared_ptr<const std::by
          to_string(type));
   }
   auto* const first = const_cast<std::byte*>(elements.get());
-  return detail::make_array(std::move(type),
-                            detail::Stored{detail::Buffer(first, detail::Borrowed{std::move(elements)}),
-                                           &detail::default_device()});
+  return detail::make_array(
+      std::move(type),
+      detail::Stored{detail::Buffer(first, detail::Borrowed{std::move(elements)}), &detail::host_device()});
 }
 
 std::shared_ptr<const std::byte> Array::memory() const { return detail::contents(*this).data; }
@@ -70,7 +70,7 @@ bool Array::is_tracer() const { return detail::held_as<detail::Traced>(*this) !=
 
 std::vector<Device> Array::devices() const {
   const auto* sharded = detail::held_as<detail::Sharded>(*this);
-  if (sharded == nullptr) return {Device(*detail::contents(*this).device)};
+  if (sharded == nullptr) return {Device(*detail::resident(*this).device)};
   std::vector<Device> devices;
   devices.reserve(sharded->shards.size());
   for (const detail::Stored& shard : sharded->shards) devices.emplace_back(*shard.device);

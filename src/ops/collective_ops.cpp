@@ -6,6 +6,7 @@
 #include "base/numeric.h"
 #include "ops/promotion.h"
 #include "ops/rules.h"
+#include "runtime/host_kernel.h"
 
 namespace shoal::detail {
 namespace {
@@ -22,7 +23,7 @@ int mesh_axis_of(const KernelSpec& spec) {
 
 class CollectiveKernel final : public Kernel {
  public:
-  CollectiveKernel(Kind kind, const KernelSpec& spec) : collective_{kind, mesh_axis_of(spec)} {
+  CollectiveKernel(Kind kind, const KernelSpec& spec) : collective_{kind, mesh_axis_of(spec)}, spec_(spec) {
     for (const Layout& input : spec.inputs) collective_.operands.push_back({input.dtype, input.shape});
     if (kind == Kind::permute) collective_.sources = spec.attributes.integers("sources");
     collective_.fingerprint =
@@ -30,11 +31,14 @@ class CollectiveKernel final : public Kernel {
   }
 
   void run(const KernelCall& call) const override {
-    call.context.communicator->run(collective_, call.inputs, call.outputs, call.context.wait);
+    call.context.device->backend().run_collective(collective_, spec_, call);
   }
+
+  [[nodiscard]] bool needs_host() const override { return true; }
 
  private:
   Collective collective_;
+  KernelSpec spec_;
 };
 
 class AxisIndexKernel final : public Kernel {
@@ -176,8 +180,10 @@ const Op& kAxisIndex = define_op({
     .name = "axis_index",
     .infer = [](const Attributes& /*attributes*/, const Types& /*inputs*/) { return Types{{DType::i32}}; },
     .batch = [](const Batching& call) { return all_mapped({arange(call.axis.size)}); },
-    .kernel = [](const KernelSpec& spec,
-                 const Backend& /*backend*/) { return std::make_unique<AxisIndexKernel>(spec); },
+    .kernel =
+        [](const KernelSpec& spec, const Backend& backend) {
+          return host_kernel(std::make_unique<AxisIndexKernel>(spec), spec, backend);
+        },
 });
 
 /// Transports reduce no 16-bit floats.

@@ -3,6 +3,7 @@
 #include "base/numeric.h"
 #include "ops/promotion.h"
 #include "ops/rules.h"
+#include "runtime/host_kernel.h"
 #include "shoal/linalg.h"
 
 namespace shoal {
@@ -44,8 +45,10 @@ const Op& kCheckLabels = define_op({
           return inputs.size() == 1 && is_integer(inputs[0].dtype) && attributes.integer("classes") > 0;
         },
     .batch = batch_leading_axes,
-    .kernel = [](const KernelSpec& spec,
-                 const Backend& /*backend*/) { return std::make_unique<CheckLabels>(spec); },
+    .kernel =
+        [](const KernelSpec& spec, const Backend& backend) {
+          return host_kernel(std::make_unique<CheckLabels>(spec), spec, backend);
+        },
 });
 
 bool are_labels_for(const Type& labels, const Type& logits) {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "ops/rules.h"
+#include "runtime/host_kernel.h"
 
 namespace shoal {
 namespace detail {
@@ -72,8 +73,8 @@ Op op_of(const std::shared_ptr<const CustomOpDefinition>& definition) {
           },
       .vjp = [definition](const Backward& b) { return checked_vjp(*definition, b); },
       .kernel =
-          [definition](const KernelSpec& spec, const Backend& /*backend*/) {
-            return std::make_unique<HostKernel>(definition->kernel, spec);
+          [definition](const KernelSpec& spec, const Backend& backend) {
+            return host_kernel(std::make_unique<HostKernel>(definition->kernel, spec), spec, backend);
           },
       .has_effects = definition->has_effects,
   };

@@ -15,11 +15,15 @@ namespace {
 
 thread_local const WaitLimit* eager_limit = nullptr;
 
+/// An op follows its operands, and to a GPU before the host.
 DeviceImpl& device_for(const Arrays& inputs) {
+  DeviceImpl* chosen = nullptr;
   for (const Array& x : inputs) {
-    if (const auto* stored = held_as<Stored>(x)) return *stored->device;
+    const auto* stored = held_as<Stored>(x);
+    if (stored != nullptr && (chosen == nullptr || (chosen->is_host() && !stored->device->is_host())))
+      chosen = stored->device;
   }
-  return default_device();
+  return chosen != nullptr ? *chosen : default_device();
 }
 
 Arrays run_kernel(DeviceImpl& device, const KernelSpec& spec, const std::vector<Stored>& inputs,
@@ -40,10 +44,10 @@ Arrays run_kernel(DeviceImpl& device, const KernelSpec& spec, const std::vector<
     const KernelPtr kernel = bind_op(device.backend(), spec);
     const Buffer scratch = device.allocate(kernel->scratch_bytes());
     const FlushDenormals flush;
-    kernel->run({reads,
-                 writes,
-                 scratch.get(),
-                 {team_of(devices()), eager_limit == nullptr ? WaitLimit{} : *eager_limit}});
+    const Team team = team_of(host_devices());
+    const WaitLimit limit = eager_limit == nullptr ? WaitLimit{} : *eager_limit;
+    kernel->run({reads, writes, scratch.get(), {.team = team, .wait = limit, .device = &device}});
+    device.finish(limit);
   }
   return outputs;
 }
@@ -64,7 +68,7 @@ Array run_loop(DeviceImpl& device, const Node* node, std::vector<Layout> layouts
 }
 
 Arrays run_view(const Op& op, const Attributes& attributes, const Array& input, const Types& types) {
-  const Stored source = contents(input);
+  const Stored source = resident(input);
   Arrays outputs;
   for (const Type& type : types) {
     // Strides can express every view of a dense array.
@@ -90,7 +94,7 @@ Arrays run_now(const Op& op, const Attributes& attributes, const Arrays& inputs,
   std::vector<Stored> stored;
   std::vector<Layout> layouts;
   for (const Array& x : inputs) {
-    stored.push_back(contents(x));
+    stored.push_back(within_reach(device, resident(x), x.nbytes()));
     const Layout dense = Layout::dense(type_of(x));
     layouts.push_back(op.elementwise ? dense.broadcast(outputs.front().shape) : dense);
   }

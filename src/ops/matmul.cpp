@@ -12,7 +12,8 @@ Array flipped(const Array& matrices) { return swapaxes(matrices, -1, -2); }
 
 Array multiply_matrices(const Attributes& attributes, const Array& a, const Array& b);
 
-// [batch..., M, K] times [batch..., K, N]. If there is an "operands" dtype, both are rounded to it first.
+// [batch..., M, K] times [batch..., K, N]. If there is an "operands" dtype, both are rounded to it first,
+// and only then may a back end lack a kernel.
 const Op& kMatmul = define_op({
     .name = "matmul",
     .infer =
@@ -37,6 +38,13 @@ const Op& kMatmul = define_op({
     .batch =
         [](const Batching& call) {
           return all_mapped({multiply_matrices(call.attributes, call.inputs[0], call.inputs[1])});
+        },
+    .decompose =
+        [](const Attributes& attributes, const Arrays& inputs) {
+          const auto rounded = [&](const Array& x) {
+            return astype(astype(x, attributes.dtype("operands")), x.dtype());
+          };
+          return Arrays{multiply_matrices({}, rounded(inputs[0]), rounded(inputs[1]))};
         },
     .flops =
         [](const KernelSpec& spec) { return 2.0 * spec.outputs[0].size() * spec.inputs[0].shape.back(); },

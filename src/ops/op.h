@@ -89,7 +89,7 @@ struct Op {
   std::function<Arrays(const Attributes&, const Arrays&)> decompose{};
   /// For ops that only rearrange their one input: where an output lies in it, if strides can say so.
   std::function<std::optional<Layout>(const Attributes&, const Layout&, std::size_t output)> view{};
-  /// For ops that bring their own kernel, which gets dense inputs.
+  /// For ops that bring their own kernel, which gets dense inputs. See `host_kernel`.
   std::function<KernelPtr(const KernelSpec&, const Backend&)> kernel{};
   /// The arithmetic of an op that does much of it for each element. A multiply-add counts as two.
   double (*flops)(const KernelSpec&) = nullptr;

@@ -34,7 +34,7 @@ namespace {
 Stored made_whole(Deferred::Values& values, const Type& type) {
   const std::lock_guard lock(values.mutex);
   if (!values.whole.data) {
-    Stored whole{default_device().allocate(type.bytes()), &default_device()};
+    Stored whole{host_device().allocate(type.bytes()), &host_device()};
     values.reader({{{0, type.size()}}}, {whole.data.get(), type.bytes()});
     values.whole = std::move(whole);
   }
@@ -58,21 +58,20 @@ Literal converted(const Literal& literal, DType dtype) {
 Stored encode(const Literal& literal, DType dtype) {
   const auto word = std::make_shared<std::uint64_t>();
   std::visit([&](auto number) { encode_number(number, dtype, word.get()); }, literal);
-  return {Buffer(word, reinterpret_cast<std::byte*>(word.get())), &default_device()};
+  return {Buffer(word, reinterpret_cast<std::byte*>(word.get())), &host_device()};
 }
 
 Stored gather(const Sharded& sharded, const Type& type) {
-  Stored whole{default_device().allocate(type.bytes()), &default_device()};
+  Stored whole{host_device().allocate(type.bytes()), &host_device()};
   if (type.size() == 0) return whole;
   const auto rows =
       static_cast<std::size_t>(element_count({type.shape.begin(), type.shape.begin() + sharded.axis}));
   const std::size_t run = type.bytes() / rows / sharded.shards.size();
-  std::byte* next = whole.data.get();
-  for (std::size_t row = 0; row < rows; ++row) {
-    for (const Stored& shard : sharded.shards) {
-      std::memcpy(next, shard.data.get() + row * run, run);
-      next += run;
-    }
+  for (std::size_t index = 0; index < sharded.shards.size(); ++index) {
+    const Stored shard = within_reach(host_device(), sharded.shards[index], rows * run);
+    for (std::size_t row = 0; row < rows; ++row)
+      std::memcpy(whole.data.get() + (row * sharded.shards.size() + index) * run,
+                  shard.data.get() + row * run, run);
   }
   count_bytes_to_host(type.bytes());
   return whole;
@@ -102,7 +101,7 @@ Types types_of(const Arrays& arrays) {
   return types;
 }
 
-Stored contents(const Array& x) {
+Stored resident(const Array& x) {
   if (const auto* stored = held_as<Stored>(x)) return *stored;
   if (const auto* literal = held_as<Literal>(x)) return encode(*literal, x.dtype());
   if (const auto* sharded = held_as<Sharded>(x)) return gather(*sharded, type_of(x));
@@ -118,6 +117,20 @@ Stored contents(const Array& x) {
       "the array {} was donated to a compiled function, which took its memory. Use that function's result, "
       "or leave the argument out of donate_argnums.",
       to_string(type_of(x)));
+}
+
+Stored contents(const Array& x) { return within_reach(host_device(), resident(x), x.nbytes()); }
+
+Stored copy_to(DeviceImpl& device, const Stored& source, std::size_t bytes) {
+  Stored copy{device.allocate(bytes), &device};
+  copy_between(*source.device, source.data.get(), device, copy.data.get(), bytes);
+  return copy;
+}
+
+Stored within_reach(DeviceImpl& device, Stored stored, std::size_t bytes) {
+  if (device.can_use(*stored.device, stored.data.get())) return stored;
+  if (!device.is_host()) count_bytes_to_device(bytes);
+  return copy_to(device, stored, bytes);
 }
 
 void read_elements(const Array& x, std::span<const ElementRun> runs, std::span<std::byte> destination) {

@@ -76,7 +76,13 @@ const Kind* held_as(const Array& x) {
 }
 
 /// The elements of `x` in one piece, gathered or made if need be. Throws for a tracer or a donated array.
+Stored resident(const Array& x);
+/// The same where the host can read them.
 Stored contents(const Array& x);
+
+Stored copy_to(DeviceImpl& device, const Stored& source, std::size_t bytes);
+/// `stored` itself if `device` can use it, and otherwise a copy there.
+Stored within_reach(DeviceImpl& device, Stored stored, std::size_t bytes);
 
 /// Copies some elements of `x`, and makes no more than those if it is deferred.
 void read_elements(const Array& x, std::span<const ElementRun> runs, std::span<std::byte> destination);

@@ -170,7 +170,7 @@ Array constant_of(const Node& node) {
   const Attribute* value = node.attributes.find("value");
   if (const auto* number = std::get_if<double>(value)) return make_array(type, Literal(*number));
   if (const auto* number = std::get_if<std::int64_t>(value)) return make_array(type, Literal(*number));
-  return make_array(type, Stored{node.attributes.blob("value").data, &default_device()});
+  return make_array(type, Stored{node.attributes.blob("value").data, &host_device()});
 }
 
 Arrays replay(const Graph& graph, const Arrays& inputs, NodeRule rule) {

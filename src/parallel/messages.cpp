@@ -5,6 +5,7 @@
 
 #include "ops/rules.h"
 #include "parallel/grid.h"
+#include "runtime/host_kernel.h"
 
 namespace shoal::detail::parallel {
 namespace {
@@ -60,8 +61,10 @@ const Op& kSend = define_op({
           const auto [token, gradient] = receive(message, b.g(), type_of(b.x(1)));
           return Arrays{token, gradient};
         },
-    .kernel = [](const KernelSpec& spec,
-                 const Backend& /*backend*/) { return std::make_unique<SendKernel>(spec); },
+    .kernel =
+        [](const KernelSpec& spec, const Backend& backend) {
+          return host_kernel(std::make_unique<SendKernel>(spec), spec, backend);
+        },
     .has_effects = true,
 });
 
@@ -77,8 +80,10 @@ const Op& kReceive = define_op({
           const Message message = Message::of(b.attributes);
           return Arrays{message.returns ? send(message, b.g(), b.cotangents[1]) : b.g()};
         },
-    .kernel = [](const KernelSpec& spec,
-                 const Backend& /*backend*/) { return std::make_unique<ReceiveKernel>(spec); },
+    .kernel =
+        [](const KernelSpec& spec, const Backend& backend) {
+          return host_kernel(std::make_unique<ReceiveKernel>(spec), spec, backend);
+        },
     .has_effects = true,
 });
 

@@ -29,6 +29,22 @@ void Parts::put(int rank, const std::byte* source, std::span<std::byte> all) con
   }
 }
 
+std::size_t Parts::bytes_at(int rank) const {
+  return sharding->part_type(variable, sharding->grid().coordinates(rank)).bytes();
+}
+
+Buffer Parts::on_host(int rank) const {
+  return within_reach(host_device(), values[rank - first_rank], bytes_at(rank)).data;
+}
+
+void Parts::fill(int rank, FunctionRef<void(std::span<std::byte>)> write) const {
+  const Stored& part = values[rank - first_rank];
+  if (part.device->is_host()) return write({part.data.get(), bytes_at(rank)});
+  std::vector<std::byte> staged(bytes_at(rank));
+  write(staged);
+  part.device->write(staged, part.data.get());
+}
+
 void Parts::operator()(std::span<const ElementRun> runs, std::span<std::byte> destination) const {
   if (whole.defined()) return read_elements(whole, runs, destination);
   const Grid& grid = sharding->grid();
@@ -42,7 +58,7 @@ void Parts::operator()(std::span<const ElementRun> runs, std::span<std::byte> de
   std::vector<std::byte> spare(wants_all ? 0 : type.bytes());
   for (int rank = 0; rank < grid.ranks(); ++rank) {
     if (sharding->holds_original(variable, grid.coordinates(rank)))
-      put(rank, values[rank].data.get(), wants_all ? destination : spare);
+      put(rank, on_host(rank).get(), wants_all ? destination : spare);
   }
   if (!wants_all) copy_runs(spare.data(), size_of(type.dtype), runs, destination);
 }

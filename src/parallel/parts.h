@@ -27,6 +27,12 @@ struct Parts {
   void operator()(std::span<const ElementRun> runs, std::span<std::byte> destination) const;
   /// Writes the part of `rank`, from `source`, to its places in the whole array.
   void put(int rank, const std::byte* source, std::span<std::byte> all) const;
+
+  [[nodiscard]] std::size_t bytes_at(int rank) const;
+  /// The part of a rank of this process, where the host can read it.
+  [[nodiscard]] Buffer on_host(int rank) const;
+  /// Has the host write that part.
+  void fill(int rank, FunctionRef<void(std::span<std::byte>)> write) const;
 };
 
 /// Reads from `whole` the part that `rank` holds of it as `variable`, and no more.

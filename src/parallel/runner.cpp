@@ -65,10 +65,8 @@ Arrays Runner::place(Arrays variables) const {
     Array& x = variables[variable];
     if (const Parts* held = Parts::of(x); held != nullptr && held->sharding == sharding_) continue;
     const Parts parts = allocate(variable);
-    for (int rank = 0; rank < crew_.ranks(); ++rank) {
-      read_part(*sharding_, variable, first_rank() + rank, x,
-                {parts.values[rank].data.get(), sharding_->part_type(variable, coordinates(rank)).bytes()});
-    }
+    for (int rank = first_rank(); rank < first_rank() + crew_.ranks(); ++rank)
+      parts.fill(rank, [&](std::span<std::byte> part) { read_part(*sharding_, variable, rank, x, part); });
     x = parts.as_array();
   }
   return variables;
@@ -105,7 +103,7 @@ Runner::Totals Runner::run(Programs& programs, const Arrays& placed, int micro_b
     for (const Turn& turn : turns_of(micro_batches, lead)) {
       const Arrays& shard = shards[(rank[kData] - first_replica) * micro_batches + turn.micro_batch];
       agenda.items.push_back({turn, &programs.pass(rank, types_of(shard), turn.phase, turn.micro_batch == 0),
-                              contents_of(shard)});
+                              all_resident(shard)});
     }
   }
 

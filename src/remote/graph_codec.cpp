@@ -26,8 +26,8 @@ struct AttributeWriter {
   void operator()(const GraphPtr& graph) const { *message.mutable_graph() = encode(Flow(*graph), blobs); }
   void operator()(const Blob& blob) const {
     message.set_blob(blobs.size());
-    blobs.emplace_back(make_array({DType::u8, {static_cast<std::int64_t>(blob.size)}},
-                                  Stored{blob.data, &default_device()}));
+    blobs.emplace_back(
+        make_array({DType::u8, {static_cast<std::int64_t>(blob.size)}}, Stored{blob.data, &host_device()}));
   }
 
   wire::Attribute& message;

@@ -25,14 +25,14 @@ Program compile_received(const wire::Graph& message, const Values& values, const
   check_memory(graph, limits.bytes);
   Mask donors(graph.inputs().size());
   std::fill_n(donors.begin(), std::min(donated, donors.size()), true);
-  return compile(graph, default_device().backend(), donors);
+  return compile(graph, host_device().backend(), donors);
 }
 
 }  // namespace
 
 ParameterShard::ParameterShard(const wire::Install& install, const Values& values, const GraphLimits& limits)
     : update_(compile_received(install.update(), values, limits, install.variables())),
-      team_(team_of(devices())) {
+      team_(team_of(host_devices())) {
   for (std::size_t position = 0; position < install.variables(); ++position)
     variables_.push_back(array_at(values, position));
   if (install.has_norm()) norm_ = compile_received(install.norm(), values, limits, 0);
@@ -85,7 +85,7 @@ std::optional<Arrays> ParameterShard::operands_of(const wire::Update& update) co
 Arrays ParameterShard::run(const Program& program, const Arrays& inputs, bool donates) const {
   Mask donated(inputs.size());
   std::fill_n(donated.begin(), variables_.size(), donates);
-  return run_program(program, inputs, donated, default_device(), {team_, WaitLimit()});
+  return run_program(program, inputs, donated, host_device(), {team_, WaitLimit()});
 }
 
 bool ParameterShard::advance(const wire::Advance& advance, wire::ShardReply& reply) {

@@ -53,7 +53,7 @@ data::Element Session::fetch(const Arrays& fetches, const Feeds& feeds,
   for (data::Value& value : values) {
     // An array of the caller's own: donating it must not take a variable's or a constant's.
     if (const auto* array = std::get_if<Array>(&value))
-      value = detail::make_array(detail::type_of(*array), detail::contents(*array));
+      value = detail::make_array(detail::type_of(*array), detail::resident(*array));
   }
   return data::Element(std::move(values));
 }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -19,7 +20,10 @@ using Buffer = std::shared_ptr<std::byte>;
 /// one element count, any shapes and any strides; its outputs are flat. With an empty body it copies.
 inline constexpr std::string_view kFusedOp = "fused";
 
-/// The kernels and the transport of one kind of device.
+class Launcher;
+struct Program;
+
+/// The kernels and the transport of one kind of device. All devices of the kind share it.
 class Backend {
  public:
   Backend() = default;
@@ -34,6 +38,18 @@ class Backend {
                                            const Layout& layout) const = 0;
   [[nodiscard]] virtual KernelPtr bind(const KernelSpec& spec) const = 0;
   [[nodiscard]] virtual std::unique_ptr<CommunicatorGroup> connect(const Shape& mesh) const = 0;
+
+  /// If not, only the back end's own kernels and `DeviceImpl`'s copies may touch what its pointers point to.
+  [[nodiscard]] virtual bool uses_host_memory() const = 0;
+  /// Null where a program just runs its steps.
+  [[nodiscard]] virtual std::shared_ptr<Launcher> launcher(const Program& /*program*/) const {
+    return nullptr;
+  }
+  /// Communicators move the host's memory, so a back end with its own has to do more.
+  virtual void run_collective(const Collective& collective, const KernelSpec& /*spec*/,
+                              const KernelCall& call) const {
+    call.context.communicator->run(collective, call.inputs, call.outputs, call.context.wait);
+  }
 };
 
 class DeviceImpl {
@@ -52,19 +68,41 @@ class DeviceImpl {
   virtual void limit_memory(std::size_t bytes) = 0;
   /// The first runs this device's programs, unless the caller stands in for it. The others help.
   [[nodiscard]] virtual const std::vector<Worker*>& workers() const = 0;
+
+  [[nodiscard]] bool is_host() const { return backend().uses_host_memory(); }
+  /// Whether kernels here can take the memory of `owner` at `data` as it lies.
+  [[nodiscard]] virtual bool can_use(const DeviceImpl& owner, const std::byte* data) const = 0;
+
+  // A kernel may only queue its work. These three come after all that the calling thread has queued here,
+  // and are complete when they return.
+  virtual void read(const std::byte* from, std::span<std::byte> to) = 0;
+  virtual void write(std::span<const std::byte> from, std::byte* to) = 0;
+  /// Between devices of this kind.
+  virtual void copy(const std::byte* from, std::byte* to, std::size_t bytes) = 0;
+  /// Waits for what the calling thread has queued.
+  virtual void finish(const WaitLimit& limit) = 0;
 };
+
+/// Copies between devices of any kinds.
+void copy_between(DeviceImpl& source, const std::byte* from, DeviceImpl& target, std::byte* to,
+                  std::size_t bytes);
 
 using DeviceFactory = std::vector<std::unique_ptr<DeviceImpl>> (*)(const CpuOptions& options);
 
-/// A back end defines one of these. Its factory is called when devices are first needed.
+/// A back end for the host defines one of these. Its factory is called when devices are first needed.
 struct PlatformRegistration {
   explicit PlatformRegistration(DeviceFactory factory);
 };
 
 DeviceImpl& default_device();
+/// Where arrays lie that the host makes or reads.
+DeviceImpl& host_device();
+const std::vector<Device>& host_devices();
 
-/// `chosen`, or every device if it is empty. Throws if one is listed twice.
+/// `chosen`, or `all_devices()` if it is empty. Throws if one is listed twice.
 std::vector<Device> distinct_devices(std::string_view caller, const std::vector<Device>& chosen);
+/// The same for devices that run one program: `devices()` by default, and all of one kind.
+std::vector<Device> alike_devices(std::string_view caller, const std::vector<Device>& chosen);
 
 /// The caller, standing in for the first device's first worker, with the other workers of `devices`.
 Team team_of(const std::vector<Device>& devices);

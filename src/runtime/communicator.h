@@ -55,6 +55,7 @@ class Communicator {
 
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int coordinate(int mesh_axis) const = 0;
+  [[nodiscard]] virtual int members(int mesh_axis) const = 0;
 
   /// Blocks until the outputs are written. Throws if a member has left or is in another collective.
   virtual void run(const Collective& collective, std::span<const std::byte* const> inputs,
@@ -65,6 +66,11 @@ class Communicator {
   virtual void receive(const Route& from, std::span<std::byte> payload, const WaitLimit& limit) = 0;
   /// Waits until what was sent to other processes is out.
   virtual void flush(const WaitLimit& limit) = 0;
+
+  /// Holds what a failed collective was given, for as long as the group lives.
+  virtual void keep(std::shared_ptr<const void> operands) = 0;
+  /// Throws if the processes have lost one another. It is for waits on other transports.
+  virtual void check() const = 0;
 
   /// Says that this rank will join no more collectives, which releases those who wait for it.
   virtual void leave() = 0;

@@ -6,6 +6,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "runtime/backend.h"
+#include "runtime/gpu_plugin.h"
 #include "shoal/processes.h"
 
 namespace shoal {
@@ -16,8 +17,10 @@ struct Platforms {
   std::mutex mutex;
   std::vector<DeviceFactory> factories;
   CpuOptions cpu_options;
+  GpuOptions gpu_options;
   std::vector<std::unique_ptr<DeviceImpl>> devices;
-  std::vector<Device> handles;
+  std::vector<Device> gpus, hosts, handles;
+  std::string why_no_gpu;
 };
 
 Platforms& platforms() {
@@ -26,14 +29,32 @@ Platforms& platforms() {
   return instance;
 }
 
-const std::vector<Device>& start_devices() {
+const Platforms& start_devices() {
   Platforms& all = platforms();
   const std::lock_guard lock(all.mutex);
+  Gpus gpus = find_gpus(all.gpu_options);
   for (const DeviceFactory factory : all.factories) {
     for (auto& device : factory(all.cpu_options))
-      all.handles.emplace_back(*all.devices.emplace_back(std::move(device)));
+      all.hosts.emplace_back(*all.devices.emplace_back(std::move(device)));
   }
-  return all.handles;
+  for (auto& device : gpus.devices) all.gpus.emplace_back(*all.devices.emplace_back(std::move(device)));
+  all.why_no_gpu = std::move(gpus.absence);
+  all.handles = all.gpus;
+  all.handles.insert(all.handles.end(), all.hosts.begin(), all.hosts.end());
+  return all;
+}
+
+const Platforms& started() {
+  static const Platforms& all = start_devices();
+  return all;
+}
+
+void configure(std::string_view caller, FunctionRef<void(Platforms&)> change) {
+  Platforms& all = platforms();
+  const std::lock_guard lock(all.mutex);
+  if (!all.devices.empty())
+    fail("{}: the devices are already in use. Call it before making any array.", caller);
+  change(all);
 }
 
 std::atomic<std::int64_t> bytes_to_host = 0;
@@ -47,13 +68,32 @@ PlatformRegistration::PlatformRegistration(DeviceFactory factory) {
 }
 
 DeviceImpl& default_device() { return devices().front().impl(); }
+DeviceImpl& host_device() { return host_devices().front().impl(); }
+const std::vector<Device>& host_devices() { return started().hosts; }
+
+void copy_between(DeviceImpl& source, const std::byte* from, DeviceImpl& target, std::byte* to,
+                  std::size_t bytes) {
+  if (source.is_host()) return target.write({from, bytes}, to);
+  target.is_host() ? source.read(from, {to, bytes}) : target.copy(from, to, bytes);
+}
 
 std::vector<Device> distinct_devices(std::string_view caller, const std::vector<Device>& chosen) {
   for (const Device& device : chosen) {
     if (std::ranges::count(chosen, device) > 1)
       fail("{}: {} is listed twice. List each device once.", caller, device.name());
   }
-  return chosen.empty() ? devices() : chosen;
+  return chosen.empty() ? all_devices() : chosen;
+}
+
+std::vector<Device> alike_devices(std::string_view caller, const std::vector<Device>& chosen) {
+  for (const Device& device : chosen) {
+    if (&device.impl().backend() == &chosen.front().impl().backend()) continue;
+    fail(
+        "{}: {} and {} are of different kinds, and would not give the same bits. List only GPUs, or only CPU "
+        "devices.",
+        caller, chosen.front().name(), device.name());
+  }
+  return chosen.empty() ? devices() : distinct_devices(caller, chosen);
 }
 
 Team team_of(const std::vector<Device>& devices) {
@@ -92,18 +132,25 @@ void configure_cpu(const CpuOptions& options) {
         "configure_cpu: {} devices of {} threads were asked for. Use positive counts, or 0 for the default.",
         options.devices, options.threads);
   }
-  detail::Platforms& all = detail::platforms();
-  const std::lock_guard lock(all.mutex);
-  if (!all.devices.empty()) {
-    detail::fail("configure_cpu: the devices are already in use. Call it before making any array.");
+  detail::configure("configure_cpu", [&](detail::Platforms& all) { all.cpu_options = options; });
+}
+
+void configure_gpu(const GpuOptions& options) {
+  if (options.split < 0 || !(options.memory_fraction >= 0 && options.memory_fraction <= 1)) {
+    detail::fail(
+        "configure_gpu: the split is {} and the memory fraction {}. Use a positive split and a fraction up "
+        "to 1, or 0 for the default.",
+        options.split, options.memory_fraction);
   }
-  all.cpu_options = options;
+  detail::configure("configure_gpu", [&](detail::Platforms& all) { all.gpu_options = options; });
 }
 
 const std::vector<Device>& devices() {
-  static const std::vector<Device>& started = detail::start_devices();
-  return started;
+  const detail::Platforms& all = detail::started();
+  return all.gpus.empty() ? all.hosts : all.gpus;
 }
+
+const std::vector<Device>& all_devices() { return detail::started().handles; }
 
 int local_device_count() { return static_cast<int>(devices().size()); }
 int device_count() { return local_device_count() * process_count(); }
@@ -114,14 +161,16 @@ Device find_device(std::string_view name) {
   for (const std::string_view prefix : {"/", "device:"}) {
     if (wanted.starts_with(prefix)) wanted.erase(0, prefix.size());
   }
-  const auto found = std::ranges::find(devices(), wanted, &Device::name);
-  if (found == devices().end()) {
-    detail::fail(
-        "there is no device \"{}\"{}. Choose from {}, or set SHOAL_CPU_DEVICES for more CPU devices.", name,
-        wanted.starts_with("gpu") ? ", since this build has no back end for GPUs" : "",
-        detail::join(devices(), [](const Device& device) { return device.name(); }));
-  }
-  return *found;
+  const detail::Platforms& all = detail::started();
+  const auto found = std::ranges::find(all.handles, wanted, &Device::name);
+  if (found != all.handles.end()) return *found;
+  const std::string choices = detail::join(all.handles, [](const Device& device) { return device.name(); });
+  const bool wants_gpu = wanted.starts_with("gpu");
+  if (wants_gpu && all.gpus.empty())
+    detail::fail("there is no device \"{}\": {}, or choose from {}.", name, all.why_no_gpu, choices);
+  detail::fail(
+      "there is no device \"{}\". Choose from {}, or set {}.", name, choices,
+      wants_gpu ? "SHOAL_GPU_SPLIT for more devices on each card" : "SHOAL_CPU_DEVICES for more CPU devices");
 }
 
 MemoryCounters memory_counters() {

@@ -37,7 +37,7 @@ struct RunContext {
   Communicator* communicator = nullptr;
   /// Where a profile shows the run: the name of its device, as a rule.
   std::string_view track{};
-  /// Set with `communicator`. It holds the messages that are on their way.
+  /// Where it runs. `Invocation` sets it.
   DeviceImpl* device = nullptr;
 };
 
@@ -74,6 +74,10 @@ class Kernel {
   [[nodiscard]] virtual bool can_overwrite(std::size_t /*input*/, std::size_t /*output*/) const {
     return false;
   }
+
+  /// Whether the host has to look at values or meet other ranks while it runs. If not, a device that queues
+  /// its work can record the kernel once and play it back.
+  [[nodiscard]] virtual bool needs_host() const { return false; }
 
   /// Further lines for the program's text, such as a nested program.
   [[nodiscard]] virtual std::string details() const { return {}; }

@@ -5,9 +5,9 @@
 
 #include "base/denormals.h"
 #include "base/fail.h"
-#include "base/numeric.h"
 #include "base/profile.h"
 #include "base/text.h"
+#include "runtime/pointer_table.h"
 
 namespace shoal::detail {
 namespace {
@@ -52,6 +52,7 @@ void run_profiled(const Step& step, const KernelCall& call) {
   Work work = work_of(step);
   const ProfileClock::time_point start = ProfileClock::now();
   step.kernel->run(call);
+  call.context.device->finish(call.context.wait);
   record_work(work, call.context.track, start);
   // Every rank's wait is on its own track. The first rank's is shown once more, and not counted again.
   if (step.communicates && call.context.communicator->rank() == 0) {
@@ -81,33 +82,38 @@ double bytes_touched(const KernelSpec& spec) {
   return total;
 }
 
-std::size_t pointer_table_bytes(const std::vector<Step>& steps) {
-  std::size_t most = 0;
-  for (const Step& step : steps) most = std::max(most, step.inputs.size() + step.outputs.size());
-  return round_up(most * sizeof(std::byte*), kAlignment);
-}
-
 void Program::run(std::span<const std::byte* const> input_data, std::span<std::byte* const> output_data,
                   std::byte* arena, const RunContext& context, const StepObserver& observer) const {
+  const ProgramMemory memory{input_data, output_data, arena, constants};
+  if (!launcher) return run_steps(0, steps.size(), memory, context, observer);
+  launcher->run(*this, memory, context);
+  if (observer) (*observer)(steps.size());
+}
+
+void Program::run_steps(std::size_t begin, std::size_t end, const ProgramMemory& memory,
+                        const RunContext& context, const StepObserver& observer) const {
   const auto writable = [&](const Address& address) {
-    return (address.space == Address::Space::arena ? arena : output_data[address.index]) + address.offset;
+    return (address.space == Address::Space::arena ? memory.arena : memory.outputs[address.index]) +
+           address.offset;
   };
   const auto readable = [&](const Address& address) -> const std::byte* {
-    if (address.space == Address::Space::input) return input_data[address.index] + address.offset;
-    if (address.space == Address::Space::constant) return constants[address.index].get() + address.offset;
+    if (address.space == Address::Space::input) return memory.inputs[address.index] + address.offset;
+    if (address.space == Address::Space::constant)
+      return memory.constants[address.index].get() + address.offset;
     return writable(address);
   };
   const FlushDenormals flush;
   const bool profiled = is_profiling();
-  for (const Step& step : steps) {
+  PointerTable table;
+  for (std::size_t index = begin; index < end; ++index) {
+    const Step& step = steps[index];
     if (context.wait.cancellation.cancelled()) fail<Cancelled>("cancelled before {}.", step.spec.op);
-    const std::span reads(reinterpret_cast<const std::byte**>(arena), step.inputs.size());
-    const std::span writes(reinterpret_cast<std::byte**>(arena) + reads.size(), step.outputs.size());
+    const auto [reads, writes] = table.sized(step.inputs.size(), step.outputs.size());
     std::ranges::transform(step.inputs, reads.begin(), readable);
     std::ranges::transform(step.outputs, writes.begin(), writable);
-    const KernelCall call{reads, writes, arena + step.scratch_offset, context};
+    const KernelCall call{reads, writes, memory.arena + step.scratch_offset, context};
     profiled ? run_profiled(step, call) : step.kernel->run(call);
-    if (observer) (*observer)(&step - steps.data() + 1);
+    if (observer) (*observer)(index + 1);
   }
 }
 

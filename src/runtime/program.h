@@ -39,6 +39,26 @@ double bytes_touched(const KernelSpec& spec);
 /// Told after each step how many are done. It may throw to end the run.
 using StepObserver = std::optional<FunctionRef<void(std::size_t done)>>;
 
+/// The memory of one run.
+struct ProgramMemory {
+  std::span<const std::byte* const> inputs;
+  std::span<std::byte* const> outputs;
+  std::byte* arena;
+  std::span<const Buffer> constants;
+};
+
+/// What a back end with memory of its own keeps for a program: the constants on each device, and recordings.
+class Launcher {
+ public:
+  Launcher() = default;
+  Launcher(const Launcher&) = delete;
+  Launcher& operator=(const Launcher&) = delete;
+  virtual ~Launcher() = default;
+
+  /// `memory` has the host's constants. Only a run inside another may return before its work is done.
+  virtual void run(const Program& program, ProgramMemory memory, const RunContext& context) = 0;
+};
+
 /// A graph lowered to bound kernels on planned memory. It is immutable, and running it allocates nothing.
 struct Program {
   Types inputs;
@@ -47,18 +67,20 @@ struct Program {
   std::vector<std::optional<std::size_t>> donors;
   std::vector<Buffer> constants;
   std::vector<Step> steps;
-  /// The arena starts with room for one step's operand pointers; see `pointer_table_bytes`.
   std::size_t arena_bytes = 0;
+  std::vector<std::size_t> constant_bytes{};
+  std::shared_ptr<Launcher> launcher{};
 
   /// Inputs and outputs are dense. Runs that overlap in time need arenas of their own.
   void run(std::span<const std::byte* const> input_data, std::span<std::byte* const> output_data,
            std::byte* arena, const RunContext& context, const StepObserver& observer = {}) const;
+  /// Runs the steps [begin, end), for `run` and for a launcher.
+  void run_steps(std::size_t begin, std::size_t end, const ProgramMemory& memory, const RunContext& context,
+                 const StepObserver& observer = {}) const;
 
   /// For each output, how many steps have to be done before it is written.
   [[nodiscard]] std::vector<std::size_t> steps_until_outputs() const;
 };
-
-std::size_t pointer_table_bytes(const std::vector<Step>& steps);
 
 /// One line per step, for people.
 std::string to_string(const Program& program);

@@ -225,7 +225,7 @@ void Server::publish(std::int64_t version, const std::vector<Member>& members,
 void Server::publish(std::int64_t version, const models::LanguageModel& model,
                      const std::vector<Device>& devices) {
   std::vector<ReplicaPool::Recipe> recipes;
-  for (const Device& device : detail::distinct_devices("publish", devices)) {
+  for (const Device& device : detail::alike_devices("publish", devices)) {
     recipes.push_back({device.name(), [model, device, &state = *state_](const CancellationToken& /*token*/) {
                          return detail::generating_replica(model, device, state.metrics);
                        }});

@@ -191,7 +191,7 @@ class Sweeper {
 
 sweep::Leaderboard sweep::run(const Search& search, const Train& train, const SweepOptions& options) {
   if (options.out.empty()) detail::fail("sweep: out is empty. Name a folder for the sweep.");
-  const std::vector<Device> devices = detail::distinct_devices("sweep", options.devices);
+  const std::vector<Device> devices = detail::alike_devices("sweep", options.devices);
   return detail::Sweeper(search, train, options).run(devices);
 }
 

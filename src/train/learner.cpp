@@ -20,6 +20,7 @@
 #include "shoal/random.h"
 #include "train/objective.h"
 #include "train/sparse_rows.h"
+#include "train/shards_ahead.h"
 
 namespace shoal::detail {
 namespace {
@@ -115,6 +116,11 @@ Learner::Learner(const FlatModel& model, Objective objective, optim::Optimizer o
   optimizer_paths_ = tree_paths(state);
   // A state may hold one array twice, or a parameter itself.
   variables_.optimizer = copy_of(tree_leaves(state));
+  // A plan for limited memory has no room for a second batch.
+  const Device& device = options.devices.front();
+  if (arrival == Arrival::at_once && options.devices.size() == 1 && !device.impl().is_host() && device.memory().limit == 0) {
+    ahead_ = std::make_shared<ShardsAhead>([this](std::int64_t step, RowRange rows) { return tree_leaves(load(step, rows)); }, batches_, device);
+  }
 }
 
 void Learner::assign_roles(const std::vector<std::string>& frozen) {
@@ -234,7 +240,7 @@ Learner::Sums Learner::sum_rows(const Differentiate& sum, const Arrays& leaves, 
 
 Learner::Shard Learner::timed_load(std::int64_t step, RowRange rows) {
   const auto start = std::chrono::steady_clock::now();
-  Shard shard = load(step, rows);
+  Shard shard = ahead_ ? Shard::of(ahead_->take(step, rows)) : load(step, rows);
   if (std::this_thread::get_id() == trainer_thread_)
     input_seconds_ += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   return shard;

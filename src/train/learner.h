@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <thread>
@@ -18,6 +19,8 @@
 #include "train/compression.h"
 
 namespace shoal::detail {
+
+class ShardsAhead;
 
 /// The weights and the optimizer's state, and the compiled step that changes them.
 class Learner {
@@ -161,6 +164,8 @@ class Learner {
   Transformed<std::function<NamedArrays(const Shard&)>, Jit> embedding_rows_;
   /// Unset until it is known.
   mutable std::optional<bool> has_embeddings_;
+  /// Null unless the one device is a GPU. Its threads use the members above.
+  std::shared_ptr<ShardsAhead> ahead_;
 };
 
 /// Arrays with the same values, which donating the originals leaves alone. Deferred ones stay so.

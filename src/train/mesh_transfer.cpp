@@ -11,10 +11,6 @@ namespace {
 
 using parallel::Parts;
 
-std::size_t bytes_at(const Parts& parts, int rank) {
-  return parts.sharding->part_type(parts.variable, parts.sharding->grid().coordinates(rank)).bytes();
-}
-
 int process_of(const Parts& parts, int rank) { return rank / static_cast<int>(parts.values.size()); }
 
 /// Fills `whole`, unless it is empty.
@@ -24,15 +20,17 @@ void gather_one(const Channel& channel, const Parts& parts, const std::vector<in
   std::vector<std::byte> arriving;
   for (int rank = 0; rank < grid.ranks(); ++rank) {
     if (!parts.sharding->holds_original(parts.variable, grid.coordinates(rank))) continue;
+    Buffer own;
     const std::byte* part = nullptr;
     Transfers transfers;
     if (process_of(parts, rank) == channel.index()) {
-      part = parts.values[rank - parts.first_rank].data.get();
+      own = parts.on_host(rank);
+      part = own.get();
       for (const int keeper : keepers) {
-        if (keeper != channel.index()) channel.send(transfers, keeper, {part, bytes_at(parts, rank)});
+        if (keeper != channel.index()) channel.send(transfers, keeper, {part, parts.bytes_at(rank)});
       }
     } else if (!whole.empty()) {
-      arriving.resize(bytes_at(parts, rank));
+      arriving.resize(parts.bytes_at(rank));
       channel.receive(transfers, process_of(parts, rank), arriving);
       part = arriving.data();
     }
@@ -46,17 +44,18 @@ void deal_one(const Channel& channel, const Array& whole, int leader, const Part
   for (int rank = 0; rank < parts.sharding->grid().ranks(); ++rank) {
     const bool own = process_of(parts, rank) == channel.index();
     if (!own && channel.index() != leader) continue;
-    leaving.resize(own ? 0 : bytes_at(parts, rank));
-    const std::span<std::byte> part =
-        own ? std::span(parts.values[rank - parts.first_rank].data.get(), bytes_at(parts, rank)) : leaving;
-    Transfers transfers;
-    if (channel.index() == leader) {
-      read_part(*parts.sharding, parts.variable, rank, whole, part);
-      if (!own) channel.send(transfers, process_of(parts, rank), part);
-    } else {
-      channel.receive(transfers, leader, part);
-    }
-    channel.finish(transfers);
+    const auto obtain = [&](std::span<std::byte> part) {
+      Transfers transfers;
+      if (channel.index() == leader) {
+        read_part(*parts.sharding, parts.variable, rank, whole, part);
+        if (!own) channel.send(transfers, process_of(parts, rank), part);
+      } else {
+        channel.receive(transfers, leader, part);
+      }
+      channel.finish(transfers);
+    };
+    leaving.resize(own ? 0 : parts.bytes_at(rank));
+    own ? parts.fill(rank, obtain) : obtain(leaving);
   }
 }
 

@@ -80,7 +80,7 @@ TrainerOptions complete(TrainerOptions options, std::int64_t examples) {
     if (key.starts_with("shoal."))
       fail("the metadata key \"{}\" is reserved. Start it with something else.", key);
   }
-  options.devices = distinct_devices("Trainer", options.devices);
+  options.devices = alike_devices("Trainer", options.devices);
   if (Mesh& mesh = options.mesh; mesh.data == 0 && mesh.splits_state())
     mesh.data =
         std::max(1, process_count() * static_cast<int>(options.devices.size()) / mesh.tensor / mesh.pipe);

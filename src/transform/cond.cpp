@@ -30,13 +30,16 @@ class CondKernel final : public Kernel {
                   compile(branch_of(spec.attributes, 1), backend)} {}
 
   void run(const KernelCall& call) const override {
-    programs_.at(*call.input<std::uint8_t>(0))
+    std::byte holds{};
+    call.context.device->read(call.inputs[0], {&holds, 1});
+    programs_.at(static_cast<std::size_t>(holds))
         .run(call.inputs.subspan(1), call.outputs, call.scratch, call.context);
   }
 
   [[nodiscard]] std::size_t scratch_bytes() const override {
     return std::max(programs_[0].arena_bytes, programs_[1].arena_bytes);
   }
+  [[nodiscard]] bool needs_host() const override { return true; }
   [[nodiscard]] std::string details() const override {
     return "if true: " + to_string(programs_[1]) + "if false: " + to_string(programs_[0]);
   }

@@ -18,10 +18,17 @@ bool is_sole_owner(const Buffer& buffer) {
 }  // namespace
 
 Invocation::Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device)
-    : program_(&program), inputs_(std::move(inputs)), arena_(device.allocate(program.arena_bytes)) {
+    : program_(&program),
+      device_(&device),
+      inputs_(std::move(inputs)),
+      arena_(device.allocate(program.arena_bytes)) {
   outputs_.reserve(program.outputs.size());
   pointers_.reserve(inputs_.size() + program.outputs.size());
-  for (const Stored& input : inputs_) pointers_.push_back(input.data.get());
+  for (Stored& input : inputs_) {
+    if (!device.can_use(*input.device, input.data.get()))
+      input = within_reach(device, input, program.inputs[pointers_.size()].bytes());
+    pointers_.push_back(input.data.get());
+  }
   for (std::size_t output = 0; output < program.outputs.size(); ++output) {
     const auto donor = program.donors[output];
     const bool takes_over = donor && inputs_[*donor].device == &device && is_sole_owner(inputs_[*donor].data);
@@ -31,7 +38,8 @@ Invocation::Invocation(const Program& program, std::vector<Stored> inputs, Devic
   }
 }
 
-void Invocation::run(const RunContext& context, const StepObserver& observer) const {
+void Invocation::run(RunContext context, const StepObserver& observer) const {
+  context.device = device_;
   const std::span<const std::byte* const> reads(pointers_.data(), inputs_.size());
   program_->run(reads, std::span(pointers_).subspan(inputs_.size()), arena_.get(), context, observer);
 }
@@ -44,16 +52,16 @@ Arrays Invocation::results() const {
   return arrays;
 }
 
-std::vector<Stored> contents_of(const Arrays& arrays) {
+std::vector<Stored> all_resident(const Arrays& arrays) {
   std::vector<Stored> stored;
   stored.reserve(arrays.size());
-  for (const Array& x : arrays) stored.push_back(contents(x));
+  for (const Array& x : arrays) stored.push_back(resident(x));
   return stored;
 }
 
 Arrays run_program(const Program& program, const Arrays& inputs, const Mask& donated, DeviceImpl& device,
                    const RunContext& context) {
-  std::vector<Stored> stored = contents_of(inputs);
+  std::vector<Stored> stored = all_resident(inputs);
   donate_all(inputs, donated);
   const Invocation invocation(program, std::move(stored), device);
   invocation.run(context);

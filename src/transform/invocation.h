@@ -13,23 +13,25 @@ namespace shoal::detail {
 /// The memory of one run of a program on one device.
 class Invocation {
  public:
-  /// An output takes over its donor only if nothing else shares that memory.
+  /// Inputs that are out of the reach of `device` are copied to it. An output takes over its donor only if
+  /// nothing else shares that memory.
   Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device);
 
-  void run(const RunContext& context, const StepObserver& observer = {}) const;
+  void run(RunContext context, const StepObserver& observer = {}) const;
 
   [[nodiscard]] const Stored& output(std::size_t index) const { return outputs_[index]; }
   [[nodiscard]] Arrays results() const;
 
  private:
   const Program* program_;
+  DeviceImpl* device_;
   std::vector<Stored> inputs_, outputs_;
   /// Those of the inputs, then those of the outputs.
   std::vector<std::byte*> pointers_;
   Buffer arena_;
 };
 
-std::vector<Stored> contents_of(const Arrays& arrays);
+std::vector<Stored> all_resident(const Arrays& arrays);
 
 /// Runs `program` on whole arrays. The flagged ones are donated; `donated` may be empty.
 Arrays run_program(const Program& program, const Arrays& inputs, const Mask& donated, DeviceImpl& device,

@@ -55,13 +55,13 @@ FlatResult Jit::operator()(const FlatArguments& arguments, const TreeFunction& f
   const State::Compiled& compiled = state_->compiled(arguments, function);
   if (compiled.placed) {
     Operands inputs;
-    for (const Array& leaf : arguments.leaves) inputs.emplace_back(make_array(type_of(leaf), contents(leaf)));
+    for (const Array& leaf : arguments.leaves) inputs.emplace_back(make_array(type_of(leaf), resident(leaf)));
     donate_all(arguments.leaves, compiled.donated);
     FlatResult result{{}, compiled.skeleton};
     for (const std::any& output : compiled.placed->run(std::move(inputs), state_->options.wait)) {
       const auto& array = std::any_cast<const Array&>(output);
       // Donating a result must not take a constant from the program.
-      result.leaves.push_back(make_array(type_of(array), contents(array)));
+      result.leaves.push_back(make_array(type_of(array), resident(array)));
     }
     return result;
   }

@@ -1,7 +1,5 @@
 // Inside a transform these only change shapes: the compiled program decides where values are.
 
-#include <cstring>
-
 #include "ops/rules.h"
 #include "ops/trace.h"
 #include "shoal/maps.h"
@@ -9,26 +7,24 @@
 namespace shoal::detail {
 namespace {
 
-Stored copy_to(DeviceImpl& device, const std::byte* data, std::size_t bytes) {
-  Stored copy{device.allocate(bytes), &device};
-  std::memcpy(copy.data.get(), data, bytes);
+Stored counted_copy(DeviceImpl& device, const Stored& source, std::size_t bytes) {
   count_bytes_to_device(bytes);
-  return copy;
+  return copy_to(device, source, bytes);
 }
 
 std::int64_t checked_count(std::string_view caller, const std::vector<Device>& devices) {
   if (devices.empty())
     fail("{}: the list of devices is empty. Give at least one, or leave it out for all.", caller);
-  return std::ssize(distinct_devices(caller, devices));
+  return std::ssize(alike_devices(caller, devices));
 }
 
 /// An array of `type` whose rows are copies, `stride` bytes apart in `x`, one on each device.
 Array deal_rows(const Array& x, Type type, std::size_t stride, const std::vector<Device>& devices) {
-  const Stored source = contents(x);
+  const Stored source = resident(x);
   Sharded sharded;
   for (const Device& device : devices) {
-    sharded.shards.push_back(copy_to(device.impl(), source.data.get() + sharded.shards.size() * stride,
-                                     type.bytes() / devices.size()));
+    sharded.shards.push_back(counted_copy(device.impl(), advanced(source, sharded.shards.size() * stride),
+                                          type.bytes() / devices.size()));
   }
   return make_array(std::move(type), std::move(sharded));
 }
@@ -37,10 +33,9 @@ Array deal_rows(const Array& x, Type type, std::size_t stride, const std::vector
 
 Array device_put(const Array& x, const Device& device) {
   if (is_tracing()) return x;
-  const Stored source = contents(x);
-  return make_array(type_of(x), source.device == &device.impl()
-                                    ? source
-                                    : copy_to(device.impl(), source.data.get(), x.nbytes()));
+  const Stored source = resident(x);
+  return make_array(
+      type_of(x), source.device == &device.impl() ? source : counted_copy(device.impl(), source, x.nbytes()));
 }
 
 Array device_get(const Array& x) { return make_array(type_of(x), contents(x)); }

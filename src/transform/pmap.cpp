@@ -30,7 +30,7 @@ void check_size(const Mapping& mapping, const FlatArguments& arguments, std::int
        argument_of(arguments.counts, *mapping.first), mapping.size, devices, remedy);
 }
 
-/// Adds each rank's part of `x` to its inputs. Devices of one process read each other's memory.
+/// Adds each rank's part of `x` to its inputs. CPU devices of one process read each other's memory.
 void deal(const Array& x, MappedAxis axis, int ranks_per_instance, std::vector<std::vector<Stored>>& inputs) {
   const auto* sharded = held_as<Sharded>(x);
   if (sharded != nullptr && sharded->axis == axis) {
@@ -38,7 +38,7 @@ void deal(const Array& x, MappedAxis axis, int ranks_per_instance, std::vector<s
       inputs[rank].push_back(sharded->shards[rank / ranks_per_instance]);
     return;
   }
-  const Stored whole = contents(axis ? moveaxis(x, *axis, 0) : x);
+  const Stored whole = resident(axis ? moveaxis(x, *axis, 0) : x);
   const std::size_t row_bytes = axis ? x.nbytes() / x.shape(*axis) : 0;
   for (std::size_t rank = 0; rank < inputs.size(); ++rank)
     inputs[rank].push_back(advanced(whole, rank / ranks_per_instance * row_bytes));
@@ -78,7 +78,7 @@ struct Pmap::State {
     return cache.get(arguments, [&] {
       const PauseTracing paused;
       const TracingForDevice for_device;
-      const std::vector<Device> available = distinct_devices("pmap", options.devices);
+      const std::vector<Device> available = alike_devices("pmap", options.devices);
       const Mapping mapping = checked_mapping(arguments, available);
       const MapAxis axis{options.axis_name, mapping.size};
       const AxisBinding binding({axis.name, axis.size * process_count});
@@ -99,7 +99,7 @@ struct Pmap::State {
           "or keep it in this process with `.devices = devices()`.",
           processes()->size());
     }
-    const std::vector<Device> available = distinct_devices("pmap", options.devices);
+    const std::vector<Device> available = alike_devices("pmap", options.devices);
     const Mapping mapping = checked_mapping(arguments, available);
     const TracingForDevice for_device;
     const Batched inputs = mapping.moved_to_front(arguments.leaves);

@@ -8,7 +8,9 @@
 #include "ops/named_axes.h"
 #include "ops/rules.h"
 #include "ops/trace.h"
+#include "runtime/pointer_table.h"
 #include "transform/batching.h"
+#include "transform/invocation.h"
 #include "transform/linearize.h"
 #include "transform/mesh.h"
 
@@ -22,46 +24,87 @@ std::vector<Device> named_devices(const std::string& names) {
   return found;
 }
 
-/// Each rank has a part of the scratch memory: its operand pointers, its arena, and room for the outputs
-/// that only repeat another rank's.
+/// On the host, each rank has a part of the scratch memory: its arena, and room for the outputs that only
+/// repeat another rank's. Elsewhere the ranks work on copies in their own memory.
 class PmapKernel final : public Kernel {
  public:
-  explicit PmapKernel(const KernelSpec& spec)
-      : form_(spec.attributes), mesh_(*form_.body, form_.axis, named_devices(form_.devices), {}) {
-    const Program& program = mesh_.program();
-    arena_offset_ =
-        round_up((program.inputs.size() + program.outputs.size()) * sizeof(std::byte*), kAlignment);
-    rank_bytes_ = arena_offset_ + program.arena_bytes;
-    for (const Type& output : program.outputs) {
+  PmapKernel(const KernelSpec& spec, const Backend& backend)
+      : form_(spec.attributes),
+        mesh_(*form_.body, form_.axis, named_devices(form_.devices), {}),
+        shares_memory_(backend.uses_host_memory() && mesh_.device(0).is_host()) {
+    if (!shares_memory_) return;
+    rank_bytes_ = mesh_.program().arena_bytes;
+    for (const Type& output : mesh_.program().outputs) {
       spare_offsets_.push_back(rank_bytes_);
       if (mesh_.ranks_per_instance() > 1) rank_bytes_ += round_up(output.bytes(), kAlignment);
     }
   }
 
   void run(const KernelCall& call) const override {
-    const Program& program = mesh_.program();
-    mesh_.launch(call.context.wait, [&](int rank, const RunContext& context) {
-      std::byte* own = call.scratch + rank * rank_bytes_;
-      const std::span reads(reinterpret_cast<const std::byte**>(own), program.inputs.size());
-      const std::span writes(reinterpret_cast<std::byte**>(own) + reads.size(), program.outputs.size());
-      const int instance = rank / mesh_.ranks_per_instance();
-      const bool repeats = rank % mesh_.ranks_per_instance() != 0;
-      for (std::size_t i = 0; i < reads.size(); ++i)
-        reads[i] = call.inputs[i] + (i < form_.mapped ? instance * program.inputs[i].bytes() : 0);
-      for (std::size_t i = 0; i < writes.size(); ++i)
-        writes[i] =
-            repeats ? own + spare_offsets_[i] : call.outputs[i] + instance * program.outputs[i].bytes();
-      program.run(reads, writes, own + arena_offset_, context);
-    });
+    call.context.device->finish(call.context.wait);
+    shares_memory_ ? run_in_place(call) : run_on_copies(call);
   }
 
   [[nodiscard]] std::size_t scratch_bytes() const override { return mesh_.ranks() * rank_bytes_; }
+  [[nodiscard]] bool needs_host() const override { return true; }
   [[nodiscard]] std::string details() const override { return to_string(mesh_.program()); }
 
  private:
+  [[nodiscard]] const std::byte* input_of(const KernelCall& call, std::size_t index, int rank) const {
+    const std::size_t row = index < form_.mapped ? rank / mesh_.ranks_per_instance() : 0;
+    return call.inputs[index] + row * mesh_.program().inputs[index].bytes();
+  }
+
+  /// Null for a rank that repeats another.
+  [[nodiscard]] std::byte* output_of(const KernelCall& call, std::size_t index, int rank) const {
+    if (rank % mesh_.ranks_per_instance() != 0) return nullptr;
+    return call.outputs[index] + rank / mesh_.ranks_per_instance() * mesh_.program().outputs[index].bytes();
+  }
+
+  void run_in_place(const KernelCall& call) const {
+    const Program& program = mesh_.program();
+    mesh_.launch(call.context.wait, [&](int rank, const RunContext& context) {
+      std::byte* own = call.scratch + rank * rank_bytes_;
+      PointerTable table;
+      const auto [reads, writes] = table.sized(program.inputs.size(), program.outputs.size());
+      for (std::size_t i = 0; i < reads.size(); ++i) reads[i] = input_of(call, i, rank);
+      for (std::size_t i = 0; i < writes.size(); ++i) {
+        std::byte* const output = output_of(call, i, rank);
+        writes[i] = output != nullptr ? output : own + spare_offsets_[i];
+      }
+      program.run(reads, writes, own, context);
+    });
+  }
+
+  void run_on_copies(const KernelCall& call) const {
+    const Program& program = mesh_.program();
+    DeviceImpl& outer = *call.context.device;
+    std::vector<Invocation> ranks;
+    for (int rank = 0; rank < mesh_.ranks(); ++rank) {
+      DeviceImpl& device = mesh_.device(rank);
+      std::vector<Stored> inputs;
+      for (std::size_t i = 0; i < program.inputs.size(); ++i) {
+        const std::size_t bytes = program.inputs[i].bytes();
+        inputs.push_back({device.allocate(bytes), &device});
+        copy_between(outer, input_of(call, i, rank), device, inputs.back().data.get(), bytes);
+      }
+      ranks.emplace_back(program, std::move(inputs), device);
+    }
+    mesh_.launch(call.context.wait, [&](int rank, const RunContext& context) {
+      ranks[rank].run(context);
+      context.device->finish(context.wait);
+    });
+    for (int rank = 0; rank < mesh_.ranks(); rank += mesh_.ranks_per_instance()) {
+      for (std::size_t i = 0; i < program.outputs.size(); ++i) {
+        copy_between(mesh_.device(rank), ranks[rank].output(i).data.get(), outer, output_of(call, i, rank),
+                     program.outputs[i].bytes());
+      }
+    }
+  }
+
   PmapForm form_;
   MeshProgram mesh_;
-  std::size_t arena_offset_ = 0;
+  bool shares_memory_;
   std::size_t rank_bytes_ = 0;
   std::vector<std::size_t> spare_offsets_;
 };
@@ -122,7 +165,7 @@ const Op& kPmap = define_op({
     .linearize = linearize_pmap,
     .batch = batch_pmap,
     .kernel = [](const KernelSpec& spec,
-                 const Backend& /*backend*/) { return std::make_unique<PmapKernel>(spec); },
+                 const Backend& backend) { return std::make_unique<PmapKernel>(spec, backend); },
 });
 
 }  // namespace

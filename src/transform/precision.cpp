@@ -9,7 +9,8 @@ namespace {
 struct ApplyRounded {
   Arrays operator()(const Node& node, const Arrays& inputs) const {
     Attributes attributes = rewrite_nested(node.attributes, ApplyRounded{});
-    if (node.op == "matmul" && inputs[0].dtype() == DType::f32)
+    if ((node.op == "matmul" || node.op == "attention" || node.op == "attention_grad") &&
+        inputs[0].dtype() == DType::f32)
       attributes = attributes.with("operands", DType::bf16);
     return apply_op(find_op(node.op), attributes, inputs);
   }

@@ -1,10 +1,10 @@
 #include <algorithm>
-#include <cstring>
 #include <memory>
 #include <vector>
 
 #include "base/numeric.h"
 #include "compile/compile.h"
+#include "runtime/pointer_table.h"
 #include "transform/scan.h"
 
 namespace shoal::detail {
@@ -16,7 +16,7 @@ class ScanKernel final : public Kernel {
  public:
   ScanKernel(const KernelSpec& spec, const Backend& backend)
       : form_(spec.attributes), body_(compile(*form_.body, backend)) {
-    std::size_t end = round_up((body_.inputs.size() + body_.outputs.size()) * sizeof(std::byte*), kAlignment);
+    std::size_t end = 0;
     for (std::size_t i = 0; i < form_.carried; ++i) {
       spare_offsets_.push_back(end);
       end += round_up(body_.inputs[i].bytes(), kAlignment);
@@ -27,8 +27,8 @@ class ScanKernel final : public Kernel {
   }
 
   void run(const KernelCall& call) const override {
-    const std::span reads(reinterpret_cast<const std::byte**>(call.scratch), body_.inputs.size());
-    const std::span writes(reinterpret_cast<std::byte**>(call.scratch) + reads.size(), body_.outputs.size());
+    PointerTable table;
+    const auto [reads, writes] = table.sized(body_.inputs.size(), body_.outputs.size());
     std::ranges::copy(call.inputs, reads.begin());
     const auto [length, reverse] = form_.steps;
     for (std::int64_t step = 0; step < length; ++step) {
@@ -44,10 +44,14 @@ class ScanKernel final : public Kernel {
       std::copy_n(writes.begin(), form_.carried, reads.begin());
     }
     for (std::size_t i = 0; length == 0 && i < form_.carried; ++i)
-      std::memcpy(call.outputs[i], call.inputs[i], input_bytes_[i]);
+      call.context.device->copy(call.inputs[i], call.outputs[i], input_bytes_[i]);
   }
 
   [[nodiscard]] std::size_t scratch_bytes() const override { return arena_offset_ + body_.arena_bytes; }
+  [[nodiscard]] bool needs_host() const override {
+    return form_.steps.length == 0 ||
+           std::ranges::any_of(body_.steps, [](const Step& step) { return step.kernel->needs_host(); });
+  }
   [[nodiscard]] std::string details() const override { return to_string(body_); }
 
  private:

@@ -6,6 +6,7 @@
 #include "shoal/shard_sum.h"
 
 #include <algorithm>
+#include <bit>
 #include <chrono>
 #include <mutex>
 #include <optional>
@@ -14,6 +15,8 @@
 #include "base/profile.h"
 #include "base/worker.h"
 #include "compile/compile.h"
+#include "ops/collective_ops.h"
+#include "ops/named_axes.h"
 #include "ops/rules.h"
 #include "transform/balancer.h"
 #include "transform/handover.h"
@@ -59,6 +62,16 @@ void check_alike(std::span<const Partial> parts) {
         "depend on their number.",
         to_string(types_of(parts.front().leaves)), to_string(types_of(other.leaves)));
   }
+}
+
+/// Whether the tree over the shards is one over the processes, whose sums psum would round alike.
+bool is_a_psum(const std::vector<std::int64_t>& starts, const Types& types) {
+  const auto uneven = [share = starts[1]](std::int64_t begin, std::int64_t end) {
+    return end - begin != share;
+  };
+  return std::has_single_bit(static_cast<std::uint64_t>(starts[1])) &&
+         std::ranges::adjacent_find(starts, uneven) == starts.end() &&
+         std::ranges::none_of(types, is_half, &Type::dtype);
 }
 
 Worker& communication_thread() {
@@ -113,7 +126,7 @@ class ShardSumEngine::State::Call {
   Call(State& state, std::int64_t rows, std::int64_t shards, FunctionRef<ShardCall(RowRange)> prepare)
       : state_(state),
         options_(state.options),
-        devices_(distinct_devices("shard_sum", options_.devices)),
+        devices_(alike_devices("shard_sum", options_.devices)),
         rows_(rows),
         shards_(shards),
         prepare_(prepare) {}
@@ -205,7 +218,7 @@ class ShardSumEngine::State::Call {
       {
         const auto [compiled, arguments] = load(shard, device.backend());
         if (shard == own_.begin) skeleton_ = compiled.skeleton;
-        const Invocation invocation(compiled.program, contents_of(arguments), device);
+        const Invocation invocation(compiled.program, all_resident(arguments), device);
         own.push_back({shard, shard + 1, invocation.results()});
         if (hands_over) handover_->begin(lane, compiled.program.steps_until_outputs());
         const auto observe = [&](std::size_t done) {
@@ -238,28 +251,60 @@ class ShardSumEngine::State::Call {
   void exchange(const std::vector<std::int64_t>& starts, const Note& note, Arrays& sums,
                 std::vector<Note>& notes) {
     handover_->await_beginning();
+    const bool on_host = devices_.front().impl().is_host();
+    // Other devices hand over a whole program's outputs at once.
+    if (!on_host) handover_->is_written(0, true);
     const std::vector<Partial> parts = all_subtrees();
     check_alike(parts);
     const Types types = result_types(parts);
+    const bool on_devices = !on_host && is_a_psum(starts, types);
+    notes = group_->meet(
+        fmt::format("shard_sum({}) of {} rows{}, with shards dealt at {}, in buckets of {} bytes",
+                    to_string(types), rows_, on_devices ? " on GPUs" : "", to_string(starts),
+                    options_.bucket_bytes),
+        note, options_.wait);
+    const Clock::time_point start = Clock::now();
+    sums = on_devices ? sum_on_devices(parts) : sum_on_hosts(parts, types, starts);
+    if (is_profiling())
+      record_work({.name = "sum over processes", .uncounted = true}, kCommunicationTrack, start);
+  }
+
+  Arrays sum_on_hosts(const std::vector<Partial>& parts, const Types& types,
+                      const std::vector<std::int64_t>& starts) {
+    std::vector<Buffer> held;
     std::vector<std::vector<const std::byte*>> pointers(parts.size());
     std::vector<Subtree> own;
     for (const Partial& partial : parts) {
       std::vector<const std::byte*>& leaves = pointers[own.size()];
-      for (const Array& leaf : partial.leaves) leaves.push_back(contents(leaf).data.get());
+      for (const Array& leaf : partial.leaves) leaves.push_back(held.emplace_back(contents(leaf).data).get());
       own.push_back({{partial.begin, partial.end}, leaves});
     }
-    notes =
-        group_->meet(fmt::format("shard_sum({}) of {} rows, with shards dealt at {}, in buckets of {} bytes",
-                                 to_string(types), rows_, to_string(starts), options_.bucket_bytes),
-                     note, options_.wait);
-    const Clock::time_point start = Clock::now();
     const std::vector<Buffer> buffers = group_->reduce(
         {Collective::Kind::all_sum, types, starts, own, static_cast<std::size_t>(options_.bucket_bytes)},
         [&](std::size_t first, bool wait) { return handover_->is_written(first, wait); }, options_.wait);
-    if (is_profiling())
-      record_work({.name = "sum over processes", .uncounted = true}, kCommunicationTrack, start);
+    Arrays sums;
     for (const Buffer& buffer : buffers)
-      sums.push_back(make_array(types[sums.size()], Stored{buffer, &default_device()}));
+      sums.push_back(make_array(types[sums.size()], Stored{buffer, &host_device()}));
+    return sums;
+  }
+
+  Arrays sum_on_devices(const std::vector<Partial>& parts) {
+    DeviceImpl& device = devices_.front().impl();
+    const std::unique_ptr<CommunicatorGroup> processes = group_->connect({1}, {group_->size()});
+    const Team alone;
+    const RunContext context{alone, options_.wait, &processes->member(0), kCommunicationTrack};
+    const FlatArguments own{state_.merge(parts, device, context).leaves,
+                            fmt::format("over {} processes", group_->size()),
+                            {},
+                            &typeid(Partial)};
+    const Program& program = state_.merge_programs.get(own, [&] {
+      const Attributes axis = attributes_of({"processes", group_->size()}).with(kMeshAxis, std::int64_t{0});
+      const auto psum = [&](const Arrays& leaves) {
+        return all_reduce(Collective::Kind::all_sum, axis, leaves);
+      };
+      return compile(*trace(types_of(own.leaves), psum).graph, device.backend());
+    });
+    return run_program(program, own.leaves, {}, device, context);
   }
 
   State& state_;

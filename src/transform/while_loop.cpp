@@ -1,11 +1,11 @@
 #include <algorithm>
-#include <cstring>
 #include <memory>
 #include <utility>
 
 #include "base/numeric.h"
 #include "compile/compile.h"
 #include "ops/rules.h"
+#include "runtime/pointer_table.h"
 #include "shoal/control_flow.h"
 #include "transform/batching.h"
 #include "transform/scan.h"
@@ -20,10 +20,7 @@ class WhileKernel final : public Kernel {
  public:
   WhileKernel(const KernelSpec& spec, const Backend& backend)
       : condition_(compile(*spec.attributes.graph("condition"), backend)),
-        body_(compile(*spec.attributes.graph("body"), backend)),
-        verdict_offset_(
-            round_up((body_.inputs.size() + body_.outputs.size()) * sizeof(std::byte*), kAlignment)),
-        arena_offset_(verdict_offset_ + kAlignment) {
+        body_(compile(*spec.attributes.graph("body"), backend)) {
     for (const Type& type : body_.outputs) {
       spare_offsets_.push_back(arena_offset_);
       arena_offset_ += round_up(type.bytes(), kAlignment);
@@ -31,33 +28,38 @@ class WhileKernel final : public Kernel {
   }
 
   void run(const KernelCall& call) const override {
-    const std::span reads(reinterpret_cast<const std::byte**>(call.scratch), body_.inputs.size());
-    const std::span writes(reinterpret_cast<std::byte**>(call.scratch) + reads.size(), body_.outputs.size());
-    std::byte* const verdict = call.scratch + verdict_offset_;
+    PointerTable table;
+    const auto [reads, writes] = table.sized(body_.inputs.size(), body_.outputs.size());
+    std::byte* const verdict = call.scratch;
+    DeviceImpl& device = *call.context.device;
     std::ranges::copy(call.inputs, reads.begin());
     for (bool to_outputs = true;; to_outputs = !to_outputs) {
       condition_.run(reads, {&verdict, 1}, call.scratch + arena_offset_, call.context);
-      if (*verdict == std::byte{0}) break;
+      std::byte holds{};
+      device.read(verdict, {&holds, 1});
+      if (holds == std::byte{0}) break;
       for (std::size_t i = 0; i < writes.size(); ++i)
         writes[i] = to_outputs ? call.outputs[i] : call.scratch + spare_offsets_[i];
       body_.run(reads, writes, call.scratch + arena_offset_, call.context);
       std::ranges::copy(writes, reads.begin());
     }
     for (std::size_t i = 0; i < writes.size(); ++i) {
-      if (reads[i] != call.outputs[i]) std::memcpy(call.outputs[i], reads[i], body_.outputs[i].bytes());
+      if (reads[i] != call.outputs[i]) device.copy(reads[i], call.outputs[i], body_.outputs[i].bytes());
     }
   }
 
   [[nodiscard]] std::size_t scratch_bytes() const override {
     return arena_offset_ + std::max(condition_.arena_bytes, body_.arena_bytes);
   }
+  [[nodiscard]] bool needs_host() const override { return true; }
   [[nodiscard]] std::string details() const override {
     return "condition: " + to_string(condition_) + "body: " + to_string(body_);
   }
 
  private:
   Program condition_, body_;
-  std::size_t verdict_offset_, arena_offset_;
+  /// The condition's result comes first.
+  std::size_t arena_offset_ = kAlignment;
   std::vector<std::size_t> spare_offsets_;
 };
 

@@ -125,7 +125,7 @@ TEST_F(Command, BadInputGetsStatusTwoAndLosesNothing) {
       {fresh + "--steps 1 --epochs 1", "Keep one"},
       {fresh + "--heads 2", "heads"},
       {fresh + "--devices 0", "--devices"},
-      {fresh + "--devices gpu:0", "no back end for GPUs. Choose from cpu:0"},
+      {fresh + "--devices gpu:0", "hides every card. Unset it, or choose from cpu:0"},
       {fresh + "--devices cpu:0,cpu:0", "twice"},
       {fresh + "--config typo.toml", "bacth"},
       {fresh + "--config broken.toml", "broken.toml:2"},

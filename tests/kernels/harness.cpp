@@ -216,7 +216,7 @@ Tensor random_integers(const Shape& shape, unsigned seed, DType dtype, Index low
 ::testing::AssertionResult computes(const std::string& op, const Attributes& attributes,
                                     const std::vector<Tensor>& inputs, const std::vector<Tensor>& expected,
                                     double tolerance) {
-  const cpu::KernelEntry* const entry = cpu::find_kernel(op);
+  const detail::KernelEntry* const entry = cpu::find_kernel(op);
   if (entry == nullptr) return ::testing::AssertionFailure() << op << " has no kernel";
   KernelSpec spec{op, attributes, {}, {}};
   Types types;

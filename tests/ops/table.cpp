@@ -1,9 +1,21 @@
 #include "ops/table.h"
 
+#include <algorithm>
+
 #include "shoal/autodiff.h"
 #include "shoal/math.h"
 
 namespace shoal::test {
+
+std::ostream& operator<<(std::ostream& stream, const Case& row) { return stream << row.name; }
+
+bool is_differentiable(const Case& row, DType dtype) {
+  const auto is_listed = [&](const Operand& x) {
+    return !x.values.empty() && is_floating(x.dtype.value_or(dtype));
+  };
+  return is_floating(dtype) && row.result(DType::f64) == DType::f64 && row.result(dtype) == dtype &&
+         !row.operands.empty() && std::ranges::none_of(row.operands, is_listed);
+}
 
 Table op_table() {
   Table table;

@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <limits>
+#include <ostream>
 #include <string>
 #include <vector>
 
@@ -43,6 +44,8 @@ void add_manipulation_cases(Table& table);
 void add_linalg_cases(Table& table);
 
 Table op_table();
+bool is_differentiable(const Case& row, DType dtype);
+std::ostream& operator<<(std::ostream& stream, const Case& row);
 
 // Shorthand for writing rows.
 

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <exception>
-#include <ostream>
 
 #include <gtest/gtest.h>
 
@@ -12,17 +11,7 @@
 
 namespace shoal::test {
 
-std::ostream& operator<<(std::ostream& stream, const Case& row) { return stream << row.name; }
-
 namespace {
-
-bool is_differentiable(const Case& row, DType dtype) {
-  const auto is_listed = [&](const Operand& x) {
-    return !x.values.empty() && is_floating(x.dtype.value_or(dtype));
-  };
-  return is_floating(dtype) && row.result(DType::f64) == DType::f64 && row.result(dtype) == dtype &&
-         !row.operands.empty() && std::ranges::none_of(row.operands, is_listed);
-}
 
 /// The rows that have derivatives, with only the dtypes in which they do.
 Table differentiable_table() {

@@ -4,10 +4,10 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "backend/cpu/axis_view.h"
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/ranges.h"
 #include "base/numeric.h"
+#include "runtime/axis_view.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/argmax.cpp"

@@ -5,10 +5,10 @@
 #include <cstdint>
 #include <span>
 
-#include "backend/cpu/axis_view.h"
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/registry.h"
 #include "base/numeric.h"
+#include "runtime/axis_view.h"
 
 namespace shoal::detail::cpu {
 namespace {

@@ -9,6 +9,7 @@
 #include "backend/cpu/registry.h"
 #include "backend/cpu/strided.h"
 #include "base/numeric.h"
+#include "runtime/assembly.h"
 
 namespace shoal::detail::cpu {
 namespace {
@@ -32,54 +33,28 @@ void place(const Team& team, const std::byte* source, const Layout& target, std:
   });
 }
 
-class Concatenate final : public Kernel {
+class Assemble final : public Kernel {
  public:
-  explicit Concatenate(const KernelSpec& spec) {
-    const std::int64_t axis = spec.attributes.integer("axis");
-    Layout target = Layout::dense(spec.outputs[0]);
-    for (const Layout& input : spec.inputs) {
-      target.shape = input.shape;
-      targets_.push_back(target.collapsed());
-      target.offset += input.shape[axis] * target.strides[axis];
-    }
-  }
+  explicit Assemble(const KernelSpec& spec) : assembly_(spec), output_(spec.outputs[0]) {}
 
   void run(const KernelCall& call) const override {
-    for (std::size_t i = 0; i < targets_.size(); ++i)
-      place(call.context.team, call.inputs[i], targets_[i], call.outputs[0]);
+    if (assembly_.filler) fill(call, *assembly_.filler);
+    for (std::size_t i = 0; i < assembly_.places.size(); ++i)
+      place(call.context.team, call.inputs[i], assembly_.places[i], call.outputs[0]);
   }
 
  private:
-  std::vector<Layout> targets_;
-};
-
-class Pad final : public Kernel {
- public:
-  explicit Pad(const KernelSpec& spec)
-      : size_(spec.outputs[0].size()), target_(Layout::dense(spec.outputs[0])) {
-    encode_number(spec.attributes.number("value"), target_.dtype, &filler_);
-    target_.shape = spec.inputs[0].shape;
-    for (int axis = 0; axis < target_.rank(); ++axis) {
-      target_.offset += spec.attributes.integers("before")[axis] * target_.strides[axis];
-      target_.strides[axis] *= spec.attributes.integers("gaps")[axis] + 1;
-    }
-    target_ = target_.collapsed();
-  }
-
-  void run(const KernelCall& call) const override {
-    visit_size(target_.dtype, [&]<class T>(T value) {
-      std::memcpy(&value, &filler_, sizeof(T));
+  void fill(const KernelCall& call, std::uint64_t filler) const {
+    visit_size(output_.dtype, [&, size = output_.size()]<class T>(T value) {
+      std::memcpy(&value, &filler, sizeof(T));
       T* output = call.output<T>(0);
 #pragma omp simd
-      for (std::int64_t i = 0; i < size_; ++i) output[i] = value;
+      for (std::int64_t i = 0; i < size; ++i) output[i] = value;
     });
-    place(call.context.team, call.inputs[0], target_, call.outputs[0]);
   }
 
- private:
-  std::int64_t size_;
-  Layout target_;
-  std::uint64_t filler_ = 0;
+  Assembly assembly_;
+  Type output_;
 };
 
 class Iota final : public Kernel {
@@ -96,8 +71,8 @@ class Iota final : public Kernel {
   Type type_;
 };
 
-const Registration kConcatenate({.op = "concatenate", .bind = bind_kernel<Concatenate>});
-const Registration kPad({.op = "pad", .bind = bind_kernel<Pad>});
+const Registration kConcatenate({.op = "concatenate", .bind = bind_kernel<Assemble>});
+const Registration kPad({.op = "pad", .bind = bind_kernel<Assemble>});
 const Registration kIota({.op = "iota", .bind = bind_kernel<Iota>});
 
 }  // namespace

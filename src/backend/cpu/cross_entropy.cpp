@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <limits>
 
-#include "backend/cpu/axis_view.h"
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/ranges.h"
+#include "runtime/axis_view.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/cross_entropy.cpp"

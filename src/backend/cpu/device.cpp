@@ -2,9 +2,9 @@
 #include <deque>
 #include <fstream>
 
-#include "backend/cpu/allocator.h"
 #include "backend/cpu/instruction.h"
 #include "backend/cpu/onednn.h"
+#include "backend/cpu/pages.h"
 #include "backend/cpu/registry.h"
 #include "base/environment.h"
 #include "base/fail.h"
@@ -38,7 +38,15 @@ class CpuBackend final : public Backend {
   [[nodiscard]] std::unique_ptr<CommunicatorGroup> connect(const Shape& mesh) const override {
     return connect_threads(mesh);
   }
+
+  [[nodiscard]] bool uses_host_memory() const override { return true; }
 };
+
+const Backend& shared_backend() {
+  // Never destroyed, as the devices are not.
+  static const Backend& instance = *std::make_unique<CpuBackend>().release();
+  return instance;
+}
 
 std::string processor_name() {
   std::ifstream info("/proc/cpuinfo");
@@ -52,7 +60,8 @@ std::string processor_name() {
 
 class CpuDevice final : public DeviceImpl {
  public:
-  CpuDevice(int index, int threads) : name_(fmt::format("cpu:{}", index)), allocator_(name_) {
+  CpuDevice(int index, int threads)
+      : name_(fmt::format("cpu:{}", index)), allocator_(name_, pages_, CachingAllocator::Reuse::latest) {
     for (int thread = 0; thread < threads; ++thread) handles_.push_back(&workers_.emplace_back(name_));
   }
 
@@ -60,15 +69,25 @@ class CpuDevice final : public DeviceImpl {
   [[nodiscard]] std::string description() const override {
     return fmt::format("{}, {}", processor_name(), instruction_set());
   }
-  [[nodiscard]] const Backend& backend() const override { return backend_; }
+  [[nodiscard]] const Backend& backend() const override { return shared_backend(); }
   Buffer allocate(std::size_t bytes) override { return allocator_.allocate(bytes); }
   [[nodiscard]] DeviceMemory memory() const override { return allocator_.memory(); }
   void limit_memory(std::size_t bytes) override { allocator_.limit(bytes); }
   [[nodiscard]] const std::vector<Worker*>& workers() const override { return handles_; }
 
+  [[nodiscard]] bool can_use(const DeviceImpl& owner, const std::byte* /*data*/) const override {
+    return owner.is_host();
+  }
+  void read(const std::byte* from, std::span<std::byte> to) override { copy(from, to.data(), to.size()); }
+  void write(std::span<const std::byte> from, std::byte* to) override { copy(from.data(), to, from.size()); }
+  void copy(const std::byte* from, std::byte* to, std::size_t bytes) override {
+    std::copy_n(from, bytes, to);
+  }
+  void finish(const WaitLimit& /*limit*/) override {}
+
  private:
   std::string name_;
-  CpuBackend backend_;
+  Pages pages_;
   CachingAllocator allocator_;
   std::deque<Worker> workers_;
   std::vector<Worker*> handles_;

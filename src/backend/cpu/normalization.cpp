@@ -8,10 +8,10 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backend/cpu/axis_view.h"
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/row_sums.h"
+#include "runtime/axis_view.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/normalization.cpp"

@@ -15,11 +15,11 @@
 #include <type_traits>
 #include <vector>
 
-#include "backend/cpu/axis_view.h"
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/row_sums.h"
 #include "base/numeric.h"
+#include "runtime/axis_view.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/reductions.cpp"
@@ -198,11 +198,6 @@ namespace {
 HWY_EXPORT(bind_reduction);
 HWY_EXPORT(bind_sum_of_squares);
 HWY_EXPORT(sum_block);
-
-bool over_adjacent_axes(const Attributes& attributes, const Types& inputs) {
-  const Shape& axes = attributes.integers("axes");
-  return not_half(attributes, inputs) && (axes.empty() || axes.back() - axes.front() + 1 == std::ssize(axes));
-}
 
 const Registration kSum({"reduce_sum", SHOAL_BIND_BEST(bind_reduction), over_adjacent_axes});
 const Registration kProduct({"reduce_prod", SHOAL_BIND_BEST(bind_reduction), over_adjacent_axes});

@@ -30,14 +30,6 @@ const KernelEntry* find_kernel(std::string_view op) {
   return found == entries().end() ? nullptr : &found->second;
 }
 
-bool only_f32(const Attributes& /*attributes*/, const Types& inputs) {
-  return inputs.front().dtype == DType::f32;
-}
-
-bool not_half(const Attributes& /*attributes*/, const Types& inputs) {
-  return !is_half(inputs.front().dtype);
-}
-
 std::byte* thread_scratch(std::size_t bytes) {
   thread_local std::vector<CacheLine> lines;
   const std::size_t needed = bytes / kAlignment + 1;

@@ -147,8 +147,8 @@ void Archive::field(data::Value& value) {
   if (!reading_) return;
   // The process that restores may have fewer devices.
   const Array restored = Array::from_bytes(dtype, shape, bytes_of(content));
-  const auto found = std::ranges::find(devices(), device, &Device::name);
-  value = found == devices().end() ? restored : device_put(restored, *found);
+  const auto found = std::ranges::find(all_devices(), device, &Device::name);
+  value = found == all_devices().end() ? restored : device_put(restored, *found);
 }
 
 void Archive::field(data::Element& element) {

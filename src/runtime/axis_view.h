@@ -4,7 +4,7 @@
 
 #include "shoal/shape.h"
 
-namespace shoal::detail::cpu {
+namespace shoal::detail {
 
 /// A dense array seen as [outer, extent, inner].
 struct AxisView {
@@ -24,4 +24,4 @@ struct AxisView {
   static AxisView around_last(const Shape& shape) { return around(shape, std::ssize(shape) - 1); }
 };
 
-}  // namespace shoal::detail::cpu
+}  // namespace shoal::detail

@@ -1,0 +1,146 @@
+#include "backend/cuda/launcher.h"
+
+#include <algorithm>
+#include <list>
+
+#include "backend/cuda/device.h"
+#include "base/fail.h"
+#include "base/numeric.h"
+#include "base/profile.h"
+
+namespace shoal::detail::cuda {
+namespace {
+
+/// A graph is no faster to start than this many kernels, unless one is a loop.
+constexpr std::size_t kFewestRecorded = 3;
+/// For each queue. A step that donates nothing moves between a few sets of addresses.
+constexpr std::size_t kMostRemembered = 16;
+
+/// The steps [begin, end).
+struct Stretch {
+  std::size_t begin, end;
+  bool recordable;
+};
+
+/// Where a run had its memory. A graph holds these addresses.
+struct Visit {
+  std::vector<const std::byte*> inputs;
+  std::vector<std::byte*> outputs;
+  std::byte* arena;
+  /// By stretch.
+  std::vector<Queue::Recording> recordings;
+  bool completed = false;
+
+  [[nodiscard]] bool matches(const ProgramMemory& memory) const {
+    return arena == memory.arena && std::ranges::equal(inputs, memory.inputs) &&
+           std::ranges::equal(outputs, memory.outputs);
+  }
+};
+
+class GraphLauncher final : public Launcher {
+ public:
+  explicit GraphLauncher(const Program& program) {
+    for (std::size_t index = 0; index < program.steps.size(); ++index) {
+      const bool recordable = !program.steps[index].kernel->needs_host();
+      if (stretches_.empty() || stretches_.back().recordable != recordable)
+        stretches_.push_back({index, index, recordable});
+      ++stretches_.back().end;
+    }
+    for (Stretch& stretch : stretches_) {
+      const auto steps = std::span(program.steps).subspan(stretch.begin, stretch.end - stretch.begin);
+      const auto is_loop = [](const Step& step) { return step.spec.op == "scan"; };
+      if (steps.size() < kFewestRecorded && std::ranges::none_of(steps, is_loop)) stretch.recordable = false;
+    }
+  }
+
+  void run(const Program& program, ProgramMemory memory, const RunContext& context) override {
+    Queue& queue = queue_of(context);
+    memory.constants = constants_on(*context.device, queue.card(), program);
+    // A program inside another is recorded with it, or gets other addresses in every turn of a loop.
+    const bool outermost = queue.depth++ == 0;
+    try {
+      if (outermost && !is_profiling()) {
+        run_stretches(program, memory, context, visit_of(queue, memory));
+      } else {
+        program.run_steps(0, program.steps.size(), memory, context);
+      }
+    } catch (...) {
+      if (--queue.depth == 0) queue.abandon();
+      throw;
+    }
+    if (--queue.depth == 0) context.device->finish(context.wait);
+  }
+
+ private:
+  /// They go up in one piece, and the devices of a card share them.
+  std::span<const Buffer> constants_on(DeviceImpl& device, const Card& card, const Program& program) {
+    if (program.constants.empty()) return {};
+    {
+      const std::lock_guard lock(mutex_);
+      if (const auto found = constants_.find(&card); found != constants_.end()) return found->second;
+    }
+    std::vector<std::byte> packed;
+    std::vector<std::size_t> offsets;
+    for (std::size_t i = 0; i < program.constants.size(); ++i) {
+      offsets.push_back(round_up(packed.size(), kAlignment));
+      packed.resize(offsets.back() + program.constant_bytes[i]);
+      std::copy_n(program.constants[i].get(), program.constant_bytes[i], packed.data() + offsets.back());
+    }
+    const Buffer block = device.allocate(packed.size());
+    device.write(packed, block.get());
+    std::vector<Buffer> views;
+    for (const std::size_t offset : offsets) views.emplace_back(block, block.get() + offset);
+    const std::lock_guard lock(mutex_);
+    return constants_.try_emplace(&card, std::move(views)).first->second;
+  }
+
+  Visit& visit_of(const Queue& queue, const ProgramMemory& memory) {
+    std::unique_lock lock(mutex_);
+    // Only the queue's own thread uses its list.
+    std::list<Visit>& visits = visits_[&queue];
+    lock.unlock();
+    const auto found =
+        std::ranges::find_if(visits, [&](const Visit& visit) { return visit.matches(memory); });
+    if (found != visits.end()) {
+      visits.splice(visits.begin(), visits, found);
+    } else {
+      if (visits.size() == kMostRemembered) visits.pop_back();
+      visits.push_front({{memory.inputs.begin(), memory.inputs.end()},
+                         {memory.outputs.begin(), memory.outputs.end()},
+                         memory.arena,
+                         std::vector<Queue::Recording>(stretches_.size())});
+    }
+    return visits.front();
+  }
+
+  void run_stretches(const Program& program, const ProgramMemory& memory, const RunContext& context,
+                     Visit& visit) const {
+    for (std::size_t index = 0; index < stretches_.size(); ++index) {
+      const Stretch& stretch = stretches_[index];
+      const auto run_steps = [&] { program.run_steps(stretch.begin, stretch.end, memory, context); };
+      if (!stretch.recordable || !visit.completed) {
+        run_steps();
+        continue;
+      }
+      if (context.wait.cancellation.cancelled())
+        fail<Cancelled>("cancelled before {}.", program.steps[stretch.begin].spec.op);
+      Queue& queue = queue_of(context);
+      if (!visit.recordings[index]) visit.recordings[index] = queue.record(run_steps);
+      queue.play(visit.recordings[index]);
+    }
+    visit.completed = true;
+  }
+
+  std::vector<Stretch> stretches_;
+  std::mutex mutex_;
+  std::map<const Card*, std::vector<Buffer>> constants_;
+  std::map<const Queue*, std::list<Visit>> visits_;
+};
+
+}  // namespace
+
+std::shared_ptr<Launcher> make_launcher(const Program& program) {
+  return std::make_shared<GraphLauncher>(program);
+}
+
+}  // namespace shoal::detail::cuda

@@ -1,0 +1,25 @@
+#pragma once
+
+// The back end for GPUs is a library of its own, so that Shoal runs where CUDA is not installed.
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "runtime/backend.h"
+
+namespace shoal::detail {
+
+struct Gpus {
+  std::vector<std::unique_ptr<DeviceImpl>> devices{};
+  /// Why there are none, and what to do about it.
+  std::string absence{};
+};
+
+/// Loads the plug-in from the folder of this library. It throws only for options that are wrong.
+Gpus find_gpus(const GpuOptions& options);
+
+/// What the plug-in defines.
+extern "C" void shoal_make_gpus(const GpuOptions& options, Gpus& gpus);
+
+}  // namespace shoal::detail

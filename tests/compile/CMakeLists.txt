@@ -1,0 +1,1 @@
+shoal_test(compile USES shoal_compile_headers)
