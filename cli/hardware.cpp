@@ -25,6 +25,8 @@ std::vector<Device> Hardware::start(int wanted) const {
       chosen.push_back(find_device(fmt::format("gpu:{}", index)));
   }
   for (const std::string& name : split_list(counted ? "" : devices)) chosen.push_back(find_device(name));
+  // Otherwise a stray op would open a card that was left out, and round as that does.
+  if (!chosen.empty() && is_gpu(all_devices().front())) set_default_devices({chosen.front()});
   for (const Device& device : chosen) device.limit_memory(device_memory.bytes);
   return chosen;
 }

@@ -70,6 +70,9 @@ int usable_cores();
 
 /// The GPUs if there are any, and otherwise the CPU devices. The first is the default.
 const std::vector<Device>& devices();
+/// From now on `devices()` is `chosen`, so work that names no device stays on them. They are of one kind.
+/// An empty list undoes it.
+void set_default_devices(const std::vector<Device>& chosen);
 /// The GPUs, then the CPU devices.
 const std::vector<Device>& all_devices();
 int device_count();

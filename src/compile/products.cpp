@@ -3,10 +3,12 @@
 #include <optional>
 #include <unordered_map>
 
+#include "base/numeric.h"
 #include "ops/promotion.h"
 #include "ops/rules.h"
 #include "ops/trace.h"
 #include "shoal/linalg.h"
+#include "shoal/manipulation.h"
 
 namespace shoal::detail {
 namespace {
@@ -77,10 +79,37 @@ class Rewriter {
     return apply_op(op, node->attributes, {rounded(node->inputs[0], inputs[0], dtype)})[output];
   }
 
-  Array product(const Node& matmul, Arrays operands, const Arrays& bias) {
+  /// The fastest kernels need rows of whole 16 bytes. On a long axis, such as a vocabulary, that pays for a
+  /// copy.
+  static std::int64_t padding_of(std::int64_t extent) {
+    constexpr std::int64_t kLong = 1024;
+    constexpr std::int64_t kGranule = 8;
+    return extent < kLong ? 0 : round_up(extent, kGranule) - extent;
+  }
+
+  /// An operand, rounded and padded with zeros. A matrix and its transpose share one copy.
+  Array prepared(ValueId value, const Array& x, DType dtype) {
+    const int rank = x.ndim();
+    std::vector<std::pair<std::int64_t, std::int64_t>> widths(rank);
+    for (const int axis : {rank - 2, rank - 1}) widths[axis].second = padding_of(x.shape(axis));
+    if (widths[rank - 2].second + widths[rank - 1].second == 0) return rounded(value, x, dtype);
+    if (const auto found = origins_.find(value); found != origins_.end() && rank == 2) {
+      const auto& [node, inputs, output] = found->second;
+      if (node->op == "transpose")
+        return call(find_op(node->op), node->attributes, {prepared(node->inputs[0], inputs[0], dtype)});
+    }
+    return pad(rounded(value, x, dtype), widths);
+  }
+
+  Array product(const Node& matmul, Arrays operands, Arrays bias) {
+    Shape shape = operands[0].shape();
+    shape.back() = operands[1].shape(-1);
     for (std::size_t i = 0; is_rounded(matmul) && i < operands.size(); ++i)
-      operands[i] = rounded(matmul.inputs[i], operands[i], matmul.attributes.dtype("operands"));
-    return call(kProduct, {{"result", DType::f32}}, joined(operands, bias));
+      operands[i] = prepared(matmul.inputs[i], operands[i], matmul.attributes.dtype("operands"));
+    if (const std::int64_t extra = operands[1].shape(-1) - shape.back(); extra > 0 && !bias.empty())
+      bias[0] = pad(bias[0], {{0, extra}});
+    const Array result = call(kProduct, {{"result", DType::f32}}, joined(operands, bias));
+    return result.shape() == shape ? result : slice(result, Shape(shape.size()), shape);
   }
 
   /// Attention and its gradient, if the back end has them in 16 bits. The log-sums, of rank 3, stay f32.

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cctype>
+#include <list>
 #include <mutex>
 
 #include "base/fail.h"
@@ -21,6 +22,9 @@ struct Platforms {
   std::vector<std::unique_ptr<DeviceImpl>> devices;
   std::vector<Device> gpus, hosts, handles;
   std::string why_no_gpu;
+  /// Every list that `set_default_devices` was given, since callers of `devices()` keep references.
+  std::list<std::vector<Device>> choices;
+  std::atomic<const std::vector<Device>*> chosen = nullptr;
 };
 
 Platforms& platforms() {
@@ -147,7 +151,15 @@ void configure_gpu(const GpuOptions& options) {
 
 const std::vector<Device>& devices() {
   const detail::Platforms& all = detail::started();
+  if (const std::vector<Device>* chosen = all.chosen) return *chosen;
   return all.gpus.empty() ? all.hosts : all.gpus;
+}
+
+void set_default_devices(const std::vector<Device>& chosen) {
+  std::vector<Device> checked = detail::alike_devices("set_default_devices", chosen);
+  detail::Platforms& all = detail::platforms();
+  const std::lock_guard lock(all.mutex);
+  all.chosen = chosen.empty() ? nullptr : &all.choices.emplace_back(std::move(checked));
 }
 
 const std::vector<Device>& all_devices() { return detail::started().handles; }

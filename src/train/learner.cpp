@@ -19,8 +19,8 @@
 #include "shoal/processes.h"
 #include "shoal/random.h"
 #include "train/objective.h"
-#include "train/sparse_rows.h"
 #include "train/shards_ahead.h"
+#include "train/sparse_rows.h"
 
 namespace shoal::detail {
 namespace {
@@ -117,9 +117,13 @@ Learner::Learner(const FlatModel& model, Objective objective, optim::Optimizer o
   // A state may hold one array twice, or a parameter itself.
   variables_.optimizer = copy_of(tree_leaves(state));
   // A plan for limited memory has no room for a second batch.
-  const Device& device = options.devices.front();
-  if (arrival == Arrival::at_once && options.devices.size() == 1 && !device.impl().is_host() && device.memory().limit == 0) {
-    ahead_ = std::make_shared<ShardsAhead>([this](std::int64_t step, RowRange rows) { return tree_leaves(load(step, rows)); }, batches_, device);
+  const auto has_room = [](const Device& device) {
+    return !device.impl().is_host() && device.memory().limit == 0;
+  };
+  if (arrival == Arrival::at_once && options.devices.size() == 1 && has_room(options.devices.front())) {
+    ahead_ = std::make_shared<ShardsAhead>(
+        [this](std::int64_t step, RowRange rows) { return tree_leaves(load(step, rows)); }, batches_,
+        options.devices.front());
   }
 }
 

@@ -27,7 +27,8 @@ class ShardsAhead {
     Arrays shard = is_foreseen ? pending.shard.get() : fetch(step, rows);
     // A batch of another length is cut elsewhere.
     if (batches_.length(step + 1) == batches_.length(step))
-      pending_[rows.begin] = {step + 1, rows.end, std::async(std::launch::async, &ShardsAhead::fetch, this, step + 1, rows)};
+      pending_[rows.begin] = {step + 1, rows.end,
+                              std::async(std::launch::async, &ShardsAhead::fetch, this, step + 1, rows)};
     return shard;
   }
 
@@ -37,7 +38,9 @@ class ShardsAhead {
     std::future<Arrays> shard;
   };
 
-  [[nodiscard]] Arrays fetch(std::int64_t step, RowRange rows) const { return shoal::device_put(load_(step, rows), device_); }
+  [[nodiscard]] Arrays fetch(std::int64_t step, RowRange rows) const {
+    return shoal::device_put(load_(step, rows), device_);
+  }
 
   Load load_;
   Batches batches_;

@@ -53,7 +53,8 @@ class Products : public ::testing::Test {
   }
 
   [[nodiscard]] std::int64_t biases() const {
-    return std::ranges::count_if(graph_.nodes(), [](const Node& node) { return node.op == "product" && node.inputs.size() == 3; });
+    return std::ranges::count_if(
+        graph_.nodes(), [](const Node& node) { return node.op == "product" && node.inputs.size() == 3; });
   }
 
  private:
@@ -65,6 +66,14 @@ TEST_F(Products, BothPassesShareEachRoundedOperand) {
   rewrite([&](const Arrays& x) { return grad(mixed_precision(loss))(x); }, {{2, 3, 4}, {4, 5}, {5}}, 0.02);
   EXPECT_EQ(count("product"), 3);
   EXPECT_EQ(count("cast", DType::bf16), 3);
+  EXPECT_EQ(biases(), 1);
+}
+
+TEST_F(Products, ALongOddAxisIsPaddedOnceForBothPasses) {
+  const auto loss = [](const Arrays& x) { return mean(square(matmul(x[0], transpose(x[1])) + x[2])) * 100; };
+  rewrite([&](const Arrays& x) { return grad(mixed_precision(loss))(x); }, {{3, 4}, {1027, 4}, {1027}}, 0.02);
+  // The weights and the cotangent.
+  EXPECT_EQ(count("pad", DType::bf16), 2);
   EXPECT_EQ(biases(), 1);
 }
 

@@ -1,5 +1,7 @@
 // The built-in models on GPUs, through the command.
 
+#include <csignal>
+
 #include "cli/fixture.h"
 #include "gpu/helpers.h"
 #include "shoal/weights.h"
@@ -9,17 +11,34 @@ namespace {
 
 using ::testing::HasSubstr;
 
-const std::string kCnn = "train cnn --data images --hidden 8 --batch 8 --shards 4 --steps 4";
-const std::string kMlp = "train mlp --data images --hidden 16 --batch 8 --shards 4 --steps 4 --dropout 0.1";
-const std::string kText = " --data text.txt --layers 2 --width 16 --context 8 --batch 4 --shards 4 --steps 4";
+// Plain steps that are large from the start, so that a wrong gradient shows in the weights.
+const std::string kSteps = " --shards 4 --steps 4 --optimizer sgd --warmup-steps 0 --weight-decay 0";
+const std::string kCnn = "train cnn --data images --hidden 8 --batch 8" + kSteps;
+const std::string kMlp = "train mlp --data images --hidden 16 --batch 8 --dropout 0.1" + kSteps;
+const std::string kText = " --data text.txt --layers 2 --width 16 --context 8 --batch 4" + kSteps;
 const std::string kGpt = "train gpt-tiny --heads 2" + kText;
+const std::string kRate = " --lr 0.05";
 
 class OnGpu : public Command {
  protected:
-  void expect_close(const std::string& run, const std::string& other, double tolerance) const {
-    const Weights expected = load_weights(folder / other / "model.safetensors");
-    for (const auto& [name, weights] : load_weights(folder / run / "model.safetensors").arrays)
-      EXPECT_TRUE(all_close(weights, expected.arrays.at(name), tolerance)) << name << " of " << run;
+  /// Trains into "cpu", and leaves the untrained weights in "start".
+  void train_on_cpu(const std::string& line) {
+    run(line + " --out start --devices cpu:0 --lr 1e-30");
+    run(line + " --out cpu --devices cpu:0" + kRate);
+  }
+
+  /// Each tensor has moved as on the CPU, within a share of that move.
+  void expect_moves_of_cpu(const std::string& run, double share) const {
+    const auto weights = [&](const std::string& name) {
+      return load_weights(folder / name / "model.safetensors").arrays;
+    };
+    const NamedArrays start = weights("start");
+    const NamedArrays expected = weights("cpu");
+    for (const auto& [name, actual] : weights(run)) {
+      const double moved = distance(expected.at(name), start.at(name));
+      EXPECT_GT(moved, 0) << name;
+      EXPECT_LE(distance(actual, expected.at(name)), share * moved + 1e-6) << name << " of " << run;
+    }
   }
 
   /// With these variables set.
@@ -34,10 +53,10 @@ class OnGpu : public Command {
 class Model : public OnGpu, public ::testing::WithParamInterface<std::string> {};
 
 TEST_P(Model, TrainsAsOnTheCpuAndGivesTheSameBitsOnAnyNumberOfGpus) {
-  run(GetParam() + " --out cpu --devices cpu:0");
-  run(GetParam() + " --out one --devices 1");
-  run(GetParam() + " --out three --devices gpu:0,gpu:1,gpu:3");
-  expect_close("one", "cpu", 1e-3);
+  train_on_cpu(GetParam());
+  run(GetParam() + kRate + " --out one --devices 1");
+  run(GetParam() + kRate + " --out three --devices gpu:0,gpu:1,gpu:3");
+  expect_moves_of_cpu("one", GetParam().find("bf16") == std::string::npos ? 1e-3 : 0.03);
   EXPECT_TRUE(same_file("model.safetensors", "one", "three"));
 }
 
@@ -53,12 +72,38 @@ TEST_F(OnGpu, ProcessesGiveTheBitsOfOne) {
   }
 }
 
+TEST_F(OnGpu, AJobThatLosesAWorkerKeepsItsBits) {
+  // Enough steps to outlast the wait for the first.
+  const std::string line = "train mlp --data images --hidden 16 --batch 8 --shards 4 --devices 1 --steps " +
+                           std::string(is_simulated() ? "150" : "4000") + " --out ";
+  run(line + "alone");
+  const auto job = start("launch -n 2 -- shoal " + line + "job");
+  job->wait_until([&] {
+    return std::filesystem::exists(folder / "job/metrics.jsonl") &&
+           std::filesystem::file_size(folder / "job/metrics.jsonl") > 0;
+  });
+  const std::string before = "Rank 1 is process ";
+  ::kill(std::stoi(job->log().substr(job->log().find(before) + before.size())), SIGKILL);
+  EXPECT_EQ(job->finish().status, 0) << job->log();
+  EXPECT_THAT(job->log(), HasSubstr(" on after "));
+  EXPECT_TRUE(same_file("model.safetensors", "alone", "job"));
+}
+
+TEST_F(OnGpu, CpuDevicesGiveTheBitsOfAHostWithoutCards) {
+  for (const std::string& line : {kMlp, kGpt}) {
+    run(line + " --devices cpu:0 --out beside");
+    EXPECT_EQ(attempt_with("CUDA_VISIBLE_DEVICES=", line + " --out without").status, 0);
+    EXPECT_TRUE(same_file("model.safetensors", "beside", "without"));
+    for (const char* name : {"beside", "without"}) std::filesystem::remove_all(folder / name);
+  }
+}
+
 TEST_F(OnGpu, AMeshTrainsAsOneDeviceDoes) {
-  run(kGpt + " --out alone --devices 1");
-  run(kGpt + " --out mesh --mesh tensor=2,pipe=2");
-  expect_close("mesh", "alone", 1e-3);
-  run("launch -n 2 -- shoal " + kGpt + " --out job --mesh tensor=2");
-  expect_close("job", "alone", 1e-3);
+  train_on_cpu(kGpt);
+  run(kGpt + kRate + " --out mesh --mesh tensor=2,pipe=2");
+  expect_moves_of_cpu("mesh", 1e-3);
+  run("launch -n 2 -- shoal " + kGpt + kRate + " --out job --mesh tensor=2");
+  expect_moves_of_cpu("job", 1e-3);
 }
 
 TEST_F(OnGpu, ARunEvaluatesAndGeneratesAsOnTheCpu) {

@@ -35,10 +35,14 @@ inline Array drawn_array(const Shape& shape, unsigned seed = 0, DType dtype = DT
   return to_array(draw({drawn(shape, low, high)}, dtype, seed).front());
 }
 
+inline double distance(const Array& x, const Array& y) { return sqrt(sum(square(x - y))).item<double>(); }
+
 /// A function of the simulator. Null on a real card.
 template <class Signature>
 Signature* simulator_hook(const char* name) {
   return reinterpret_cast<Signature*>(dlsym(RTLD_DEFAULT, name));
 }
+
+inline bool is_simulated() { return simulator_hook<void(bool)>("simulated_stall") != nullptr; }
 
 }  // namespace shoal::test

@@ -67,14 +67,30 @@ TEST(Kernels, ABiasJoinsItsProductAndOperandsAreRoundedOnce) {
   EXPECT_EQ(program.find("matmul"), std::string::npos) << program;
 }
 
+TEST(Kernels, AProductOverALongOddAxisHasGradients) {
+  const auto layer = [](In x) { return sum(matmul(x[0], transpose(x[1])) * x[2]); };
+  Arrays inputs{drawn_array({8, 16}), drawn_array({1027, 16}, 1), drawn_array({8, 1027}, 2)};
+  for (Array& x : inputs) x = round(x);
+  EXPECT_TRUE(
+      agrees_with_cpu([&](In x) { return grad(mixed_precision(layer))(x); }, inputs, Accuracy::exact));
+}
+
 TEST(Kernels, AttentionInMixedPrecisionIsCloseToF32) {
   const auto attend = [](In x) { return sum(square(attention(x[0], x[1], x[2], {.causal = true}))); };
-  Arrays inputs;
-  for (const unsigned seed : {0U, 1U, 2U})
-    inputs.push_back(drawn_array({2, 64, 2, 64}, seed, DType::f32, -1, 1));
-  const Arrays rounded = run_on(gpu(), [&](In x) { return grad(mixed_precision(attend))(x); }, inputs);
-  const Arrays exact = grad(attend)(inputs);
-  for (std::size_t i = 0; i < exact.size(); ++i) EXPECT_TRUE(all_close(rounded[i], exact[i], 0.05));
+  const auto rounded = jit(Function([&](In x) { return grad(mixed_precision(attend))(x); }));
+  for (const auto& [queries, keys] : {std::pair{64, 64}, {37, 37}, {16, 80}}) {
+    const Arrays inputs{drawn_array({2, queries, 2, 64}, 0, DType::f32, -1, 1),
+                        drawn_array({2, keys, 2, 64}, 1, DType::f32, -1, 1),
+                        drawn_array({2, keys, 2, 64}, 2, DType::f32, -1, 1)};
+    const Arrays actual = rounded(inputs);
+    const Arrays exact = grad(attend)(inputs);
+    for (std::size_t i = 0; i < exact.size(); ++i)
+      EXPECT_LT(distance(actual[i], exact[i]), 0.02 * distance(exact[i], 0)) << queries << " by " << keys;
+    // On the simulator cuDNN declines, and the op is decomposed.
+    if (queries == 64 && !is_simulated()) {
+      EXPECT_NE(rounded.program_text(inputs).find("attention_grad"), std::string::npos);
+    }
+  }
 }
 
 }  // namespace

@@ -22,6 +22,17 @@ TEST(Devices, TheGpuIsTheDefaultAndOpsFollowTheirOperands) {
   EXPECT_TRUE(throws([&] { replicate(x, {gpu(), cpu()}); }, {"gpu:0 and cpu:0", "only GPUs"}));
 }
 
+TEST(Devices, WorkThatNamesNoDeviceGoesToTheChosenOnes) {
+  const auto negated = [](const Array& x) { return -x; };
+  for (const Device& chosen : {cpu(), devices()[2]}) {
+    set_default_devices({chosen});
+    EXPECT_EQ(arange(3).devices(), std::vector{chosen});
+    EXPECT_EQ(jit(negated)(drawn_array({3})).devices(), std::vector{chosen});
+  }
+  set_default_devices({});
+  EXPECT_EQ(devices(), gpus(4));
+}
+
 TEST(Devices, RunningOutOfMemoryNamesTheDeviceTheRequestAndTheLimit) {
   const Device device = devices()[3];
   device.limit_memory(1 << 20);
@@ -53,6 +64,19 @@ TEST(Programs, ASteadyStepIsPlayedFromAGraphOnNewValues) {
   if (graph_launches != nullptr) {
     EXPECT_GE(graph_launches() - before, 8);
   }
+}
+
+TEST(Programs, RunWhereAGraphOrAProductIsDeclined) {
+  const auto decline = simulator_hook<void(bool)>("simulated_decline");
+  if (decline == nullptr) GTEST_SKIP() << "only the simulator can be made to decline";
+  const Function layers = [](In x) { return Arrays{sum(tanh(matmul(tanh(x[0]), x[1]) + x[1][0]), 0)}; };
+  const auto compiled = jit(layers);
+  decline(true);
+  for (unsigned seed = 0; seed < 4; ++seed) {
+    const Arrays inputs{drawn_array({5, 7}, seed), drawn_array({7, 3}, seed + 10)};
+    EXPECT_TRUE(all_match(compiled(inputs), layers(inputs), Accuracy::summed));
+  }
+  decline(false);
 }
 
 TEST(Programs, ControlFlowAndUsersOpsRunBetweenKernels) {

@@ -114,27 +114,42 @@ class Attention final : public Kernel {
  public:
   explicit Attention(const KernelSpec& spec) : attributes_(spec.attributes) {
     for (const Layout& input : spec.inputs) inputs_.push_back({input.dtype, input.shape});
+    workspace_bytes_ = workspace_of(*plan_for(first_card(), attributes_, inputs_));
   }
 
   void run(const KernelCall& call) const override {
     Queue& queue = queue_of(call.context);
     const Plan plan = plan_for(queue.card(), attributes_, inputs_);
-    if (!plan) fail<Error>("cuDNN has attention for one card and not for another. Use cards of one kind.");
+    if (!plan || workspace_of(*plan) > workspace_bytes_)
+      fail<Error>("cuDNN's attention differs from card to card. Use cards of one kind.");
     std::unordered_map<std::int64_t, void*> operands;
     for (const std::byte* input : call.inputs)
       operands.emplace(operands.size() + 1, const_cast<std::byte*>(input));
     for (std::byte* output : call.outputs) operands.emplace(operands.size() + 1, output);
-    std::int64_t workspace = 0;
-    fe::error_t status = plan->get_workspace_size(workspace);
-    if (status.is_good())
-      status = plan->execute(queue.handle<Cudnn>().handle, operands, queue.workspace(workspace));
+    std::byte* const workspace = pointer_to(round_up(address_of(call.scratch), kWorkspaceAlignment));
+    check_status(plan->execute(queue.handle<Cudnn>().handle, operands, workspace));
+  }
+
+  /// The workspace can be as large as the scores, so the memory plan has to know of it.
+  [[nodiscard]] std::size_t scratch_bytes() const override { return workspace_bytes_ + kWorkspaceAlignment; }
+
+ private:
+  static constexpr std::int64_t kWorkspaceAlignment = 256;
+
+  static void check_status(fe::error_t status) {
     if (status.is_bad())
       fail<Error>("cuDNN's attention failed: {}. Set CUDNN_LOGLEVEL_DBG=1 to see why.", status.get_message());
   }
 
- private:
+  static std::int64_t workspace_of(const fe::graph::Graph& plan) {
+    std::int64_t bytes = 0;
+    check_status(plan.get_workspace_size(bytes));
+    return bytes;
+  }
+
   Attributes attributes_;
   Types inputs_;
+  std::int64_t workspace_bytes_ = 0;
 };
 
 bool has_plan(const Attributes& attributes, const Types& inputs) {

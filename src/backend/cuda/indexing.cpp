@@ -78,7 +78,7 @@ class ScatterAdd final : public Kernel {
     Queue& queue = queue_of(call.context);
     std::byte* const targets = call.scratch;
     std::byte* const order = targets + sort_.order_bytes();
-    if (call.inputs[0] != call.outputs[0]) queue.copy(call.inputs[0], call.outputs[0], table_bytes_);
+    if (call.inputs[0] != call.outputs[0]) copy_(queue, {call.inputs[0], call.outputs[0]});
     resolve_(queue, {call.inputs[1], targets});
     sort_(queue, targets, order, order + sort_.order_bytes());
     add_(queue, {targets, order, call.inputs[2], call.outputs[0]});
@@ -93,14 +93,13 @@ class ScatterAdd final : public Kernel {
 
  private:
   ScatterAdd(const Type& table, const Layout& indices, std::int64_t updates)
-      : table_bytes_(table.bytes()),
+      : copy_(copy_launch(Layout::dense(table), Layout::dense(table))),
         resolve_({"indexing", "ResolveRows"}, 2, indices.size(), {indices.size(), table.shape[1]}),
         sort_(DType::i32, AxisView::around_last(indices.shape), indices.shape[1], false),
         add_({"indexing", fmt::format("AddUpdates<{}>", type_name(table.dtype))}, 4, updates,
              {updates, table.shape[1], table.shape[2], indices.shape[1]}) {}
 
-  std::size_t table_bytes_;
-  Launch resolve_;
+  Launch copy_, resolve_;
   Sort sort_;
   Launch add_;
 };

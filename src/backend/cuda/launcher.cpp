@@ -1,10 +1,12 @@
 #include "backend/cuda/launcher.h"
 
 #include <algorithm>
+#include <atomic>
 #include <list>
 
 #include "backend/cuda/device.h"
 #include "base/fail.h"
+#include "base/log.h"
 #include "base/numeric.h"
 #include "base/profile.h"
 
@@ -114,24 +116,41 @@ class GraphLauncher final : public Launcher {
   }
 
   void run_stretches(const Program& program, const ProgramMemory& memory, const RunContext& context,
-                     Visit& visit) const {
+                     Visit& visit) {
     for (std::size_t index = 0; index < stretches_.size(); ++index) {
       const Stretch& stretch = stretches_[index];
       const auto run_steps = [&] { program.run_steps(stretch.begin, stretch.end, memory, context); };
-      if (!stretch.recordable || !visit.completed) {
+      Queue& queue = queue_of(context);
+      Queue::Recording& recording = visit.recordings[index];
+      if (!recording && stretch.recordable && visit.completed && !refused_)
+        recording = try_to_record(queue, run_steps);
+      if (!recording) {
         run_steps();
         continue;
       }
       if (context.wait.cancellation.cancelled())
         fail<Cancelled>("cancelled before {}.", program.steps[stretch.begin].spec.op);
-      Queue& queue = queue_of(context);
-      if (!visit.recordings[index]) visit.recordings[index] = queue.record(run_steps);
-      queue.play(visit.recordings[index]);
+      queue.play(recording);
     }
     visit.completed = true;
   }
 
+  /// Null if CUDA refuses. Nothing has run then, and a fault in `work` itself shows when it does.
+  Queue::Recording try_to_record(Queue& queue, FunctionRef<void()> work) {
+    try {
+      return queue.record(work);
+    } catch (const Cancelled&) {
+      throw;
+    } catch (const Error& refusal) {
+      if (!refused_.exchange(true))
+        log_or_default({})(
+            fmt::format("a program runs without a CUDA graph, which will be slower: {}", refusal.what()));
+      return nullptr;
+    }
+  }
+
   std::vector<Stretch> stretches_;
+  std::atomic<bool> refused_ = false;
   std::mutex mutex_;
   std::map<const Card*, std::vector<Buffer>> constants_;
   std::map<const Queue*, std::list<Visit>> visits_;

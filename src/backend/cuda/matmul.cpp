@@ -7,6 +7,7 @@
 #include <cublasLt.h>
 
 #include "backend/cuda/launch.h"
+#include "base/log.h"
 
 namespace shoal::detail::cuda {
 namespace {
@@ -125,13 +126,14 @@ class PlainProduct final : public Kernel {
 
 class LibraryProduct final : public Kernel {
  public:
-  explicit LibraryProduct(const Problem& problem) : problem_(problem) {}
+  explicit LibraryProduct(const Problem& problem) : problem_(problem), plain_(problem) {}
 
   void run(const KernelCall& call) const override {
     Queue& queue = queue_of(call.context);
     Call own{queue.handle<Library>().handle, operation(queue.card(), bias_of(call)), problem_.b.description(),
              problem_.a.description(), problem_.result.description()};
     const cublasLtMatmulHeuristicResult_t choice = choose(queue.card(), own, call);
+    if (choice.state != CUBLAS_STATUS_SUCCESS) return plain_.run(call);
     constexpr std::array kNarrow{1.0F, 0.0F};
     constexpr std::array kWide{1.0, 0.0};
     const auto factor = [&](std::size_t i) {
@@ -202,16 +204,23 @@ class LibraryProduct final : public Kernel {
     set(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignments[2]);
     cublasLtMatmulHeuristicResult_t choice{};
     int found = 0;
-    check(cublasLtMatmulAlgoGetHeuristic(own.handle, &own.operation, &own.left, &own.right, &own.result,
-                                         &own.result, &preference, 1, &choice, &found),
-          "cublasLtMatmulAlgoGetHeuristic");
-    check(found == 0 ? CUBLAS_STATUS_NOT_SUPPORTED : choice.state, "cublasLtMatmulAlgoGetHeuristic");
+    const cublasStatus_t status =
+        cublasLtMatmulAlgoGetHeuristic(own.handle, &own.operation, &own.left, &own.right, &own.result,
+                                       &own.result, &preference, 1, &choice, &found);
+    if (status != CUBLAS_STATUS_NOT_SUPPORTED) check(status, "cublasLtMatmulAlgoGetHeuristic");
+    if (found == 0 || choice.state != CUBLAS_STATUS_SUCCESS) {
+      choice.state = CUBLAS_STATUS_NOT_SUPPORTED;
+      log_or_default({})(
+          fmt::format("cuBLASLt declines a product of {} x {} by {} x {}, which will be slower.",
+                      problem_.a.rows, problem_.a.columns, problem_.b.rows, problem_.b.columns));
+    }
     return choices_[{&card, alignments}] = choice;
   }
 
   using Alignments = std::array<std::uint32_t, 4>;
 
   Problem problem_;
+  PlainProduct plain_;
   mutable std::mutex mutex_;
   mutable std::map<std::pair<const Card*, Alignments>, cublasLtMatmulHeuristicResult_t> choices_;
 };

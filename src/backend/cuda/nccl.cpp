@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <list>
 
 #include <nccl.h>
 
@@ -35,23 +36,44 @@ struct Link {
   std::unique_ptr<ncclComm, Abort> communicator{};
 };
 
-/// The links that are not in use, by the members and this end's place among them.
+/// The links that are not in use. Those to members that have left are never taken again, and age out.
 class IdleLinks {
  public:
   Link take(const Meeting& meeting) {
     const std::lock_guard lock(mutex_);
-    auto node = links_.extract({meeting.seats(), meeting.self()});
-    return node ? std::move(node.mapped()) : Link();
+    std::list<Idle>& own = own_links(meeting);
+    const auto found = std::ranges::find(own, meeting.seats(), &Idle::seats);
+    if (found == own.end()) return {};
+    Link link = std::move(found->link);
+    own.erase(found);
+    return link;
   }
 
   void put(const Meeting& meeting, Link link) {
+    // It outlives the lock, since aborting takes long.
+    std::list<Idle> aged;
     const std::lock_guard lock(mutex_);
-    links_.insert_or_assign({meeting.seats(), meeting.self()}, std::move(link));
+    std::list<Idle>& own = own_links(meeting);
+    own.push_back({meeting.seats(), std::move(link)});
+    if (own.size() > kMostForACard) aged.splice(aged.end(), own, own.begin());
   }
 
  private:
+  /// More than the groups that a device of any mesh is in.
+  static constexpr std::size_t kMostForACard = 8;
+
+  struct Idle {
+    std::vector<Meeting::Seat> seats;
+    Link link;
+  };
+
+  std::list<Idle>& own_links(const Meeting& meeting) {
+    return by_card_[meeting.seats()[meeting.self()].card];
+  }
+
   std::mutex mutex_;
-  std::map<std::pair<std::vector<Meeting::Seat>, int>, Link> links_;
+  /// The oldest first.
+  std::map<std::uint64_t, std::list<Idle>> by_card_;
 };
 
 IdleLinks& idle_links() {

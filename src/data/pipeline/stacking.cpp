@@ -183,7 +183,7 @@ Element row_of(const Element& batch, std::int64_t row) {
 Element contiguous(const Element& element) {
   std::vector<Value> values = element.values();
   for (Value& value : values) {
-    if (auto* array = std::get_if<Array>(&value)) *array = make_array(type_of(*array), resident(*array));
+    if (auto* array = std::get_if<Array>(&value)) *array = make_array(type_of(*array), contents(*array));
   }
   return element.with_values(std::move(values));
 }

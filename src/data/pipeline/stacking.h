@@ -31,7 +31,7 @@ void check_padding(std::string_view caller, const data::PaddingOptions& padding,
 /// The length of the first axis, which all leaves must share.
 std::int64_t count_rows(std::string_view caller, const data::Element& batch);
 data::Element row_of(const data::Element& batch, std::int64_t row);
-/// With each array in one piece, so that taking a row copies that row alone.
+/// With each array in one piece on the host, so that taking a row copies that row alone.
 data::Element contiguous(const data::Element& element);
 
 }  // namespace shoal::detail

@@ -109,7 +109,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t /*handle*/, cubla
                     alignment(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES),
                     alignment(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES)}};
   results->workspaceSize = 1024;
-  *found = 1;
+  *found = is_declining() ? 0 : 1;
   return CUBLAS_STATUS_SUCCESS;
 }
 

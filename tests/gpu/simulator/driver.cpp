@@ -67,6 +67,7 @@ thread_local CUcontext current = nullptr;
 thread_local CUcontext pushed_over = nullptr;
 thread_local bool capturing = false;
 std::atomic<bool> stalled = false;
+std::atomic<bool> declining = false;
 std::atomic<long> graph_launches = 0;
 
 int card_count() {
@@ -103,6 +104,8 @@ int current_card() {
   return current->card;
 }
 
+bool is_declining() { return declining; }
+
 void check_not_capturing(const char* call) {
   if (capturing) refuse(std::string(call) + " during a capture");
 }
@@ -135,6 +138,7 @@ extern "C" {
 
 // For tests.
 void simulated_stall(bool on) { stalled = on; }
+void simulated_decline(bool on) { declining = on; }
 long simulated_graph_launches() { return graph_launches; }
 
 CUresult cuInit(unsigned /*flags*/) { return card_count() == 0 ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
@@ -305,6 +309,7 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
 }
 
 CUresult cuGraphInstantiate(CUgraphExec* playable, CUgraph graph, unsigned long long /*flags*/) {
+  if (declining) return CUDA_ERROR_NOT_SUPPORTED;
   *playable = std::make_unique<CUgraphExec_st>(*graph).release();
   return CUDA_SUCCESS;
 }

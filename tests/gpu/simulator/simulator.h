@@ -20,6 +20,9 @@ int current_card();
 /// Refuses while the calling thread captures a graph.
 void check_not_capturing(const char* call);
 
+/// Whether a test has asked that graphs and cuBLASLt's algorithms be declined.
+bool is_declining();
+
 /// Where the host keeps `bytes` of the memory of `card`.
 std::byte* locate(int card, const void* address, std::size_t bytes);
 bool is_device_address(const void* address);
