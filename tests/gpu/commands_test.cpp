@@ -12,7 +12,7 @@ namespace {
 using ::testing::HasSubstr;
 
 // Plain steps that are large from the start, so that a wrong gradient shows in the weights.
-const std::string kSteps = " --shards 4 --steps 4 --optimizer sgd --warmup-steps 0 --weight-decay 0";
+const std::string kSteps = " --shards 4 --steps 4 --optimizer sgd --warmup-steps 0";
 const std::string kCnn = "train cnn --data images --hidden 8 --batch 8" + kSteps;
 const std::string kMlp = "train mlp --data images --hidden 16 --batch 8 --dropout 0.1" + kSteps;
 const std::string kText = " --data text.txt --layers 2 --width 16 --context 8 --batch 4" + kSteps;
