@@ -99,7 +99,7 @@ DeviceImpl& default_device();
 DeviceImpl& host_device();
 const std::vector<Device>& host_devices();
 
-/// `chosen`, or `all_devices()` if it is empty. Throws if one is listed twice.
+/// `chosen`, or if it is empty all devices, with `devices()` first. Throws if one is listed twice.
 std::vector<Device> distinct_devices(std::string_view caller, const std::vector<Device>& chosen);
 /// The same for devices that run one program: `devices()` by default, and all of one kind.
 std::vector<Device> alike_devices(std::string_view caller, const std::vector<Device>& chosen);

@@ -86,7 +86,12 @@ std::vector<Device> distinct_devices(std::string_view caller, const std::vector<
     if (std::ranges::count(chosen, device) > 1)
       fail("{}: {} is listed twice. List each device once.", caller, device.name());
   }
-  return chosen.empty() ? all_devices() : chosen;
+  if (!chosen.empty()) return chosen;
+  std::vector<Device> all = devices();
+  for (const Device& device : all_devices()) {
+    if (std::ranges::count(all, device) == 0) all.push_back(device);
+  }
+  return all;
 }
 
 std::vector<Device> alike_devices(std::string_view caller, const std::vector<Device>& chosen) {
