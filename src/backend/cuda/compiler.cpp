@@ -54,7 +54,7 @@ std::string compile(const std::string& source, const std::string& target) {
 
 /// Empty if the user has no such place.
 fs::path cache_folder() {
-  if (const std::string chosen = environment("SHOAL_KERNEL_CACHE"); !chosen.empty()) return chosen;
+  if (std::string chosen = environment("SHOAL_KERNEL_CACHE"); !chosen.empty()) return chosen;
   if (const std::string caches = environment("XDG_CACHE_HOME"); !caches.empty())
     return fs::path(caches) / "shoal/kernels";
   const std::string home = environment("HOME");

@@ -66,7 +66,7 @@ class OneLaunch final : public Kernel {
 
 }  // namespace
 
-Launch::Launch(Definition definition, std::size_t pointers, std::int64_t threads, Words numbers)
+Launch::Launch(const Definition& definition, std::size_t pointers, std::int64_t threads, Words numbers)
     : code_(&Code::of(definition, pointers + numbers.size())),
       pointers_(pointers),
       threads_(threads),
@@ -91,10 +91,10 @@ void Launch::operator()(const KernelCall& call) const {
   (*this)(queue_of(call.context), pointers);
 }
 
-KernelPtr one_launch(const KernelSpec& spec, Launch::Definition definition, std::int64_t threads,
+KernelPtr one_launch(const KernelSpec& spec, const Launch::Definition& definition, std::int64_t threads,
                      Words numbers, std::optional<std::size_t> overwritable) {
   return std::make_unique<OneLaunch>(
-      Launch(std::move(definition), spec.inputs.size() + spec.outputs.size(), threads, std::move(numbers)),
+      Launch(definition, spec.inputs.size() + spec.outputs.size(), threads, std::move(numbers)),
       overwritable);
 }
 

@@ -43,7 +43,7 @@ class Launch {
     std::string extra{};
   };
 
-  Launch(Definition definition, std::size_t pointers, std::int64_t threads, Words numbers);
+  Launch(const Definition& definition, std::size_t pointers, std::int64_t threads, Words numbers);
 
   void operator()(Queue& queue, std::span<const Word> pointers) const;
   void operator()(Queue& queue, std::initializer_list<Word> pointers) const {
@@ -62,7 +62,7 @@ class Launch {
 };
 
 /// A kernel that is one launch on its operands. `overwritable` is an input that the output may lie over.
-KernelPtr one_launch(const KernelSpec& spec, Launch::Definition definition, std::int64_t threads,
+KernelPtr one_launch(const KernelSpec& spec, const Launch::Definition& definition, std::int64_t threads,
                      Words numbers, std::optional<std::size_t> overwritable = {});
 
 // The names of types in kernels.

@@ -155,7 +155,9 @@ void run_kernel(const CUfunc_st& kernel, std::vector<void*> arguments, unsigned 
   // Backwards, which shows up a kernel that counts on the order of its blocks.
   for (unsigned block = blocks; block-- > 0;) {
     for (unsigned first = 0; first < threads; first += kLanes) {
-      const auto thread = [&](int lane) { run_thread(arguments.data(), block, threads, first + lane); };
+      const auto thread = [&](int lane) {
+        run_thread(static_cast<const void*>(arguments.data()), block, threads, first + lane);
+      };
       if (kernel.shuffles) {
         Warp::instance().run(thread);
       } else {
