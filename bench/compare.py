@@ -10,7 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -127,6 +127,13 @@ def processor_name() -> str:
     )
 
 
+def version_of(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "is not installed"
+
+
 def take_cores(cores: list[int], programs: Path) -> float:
     """Keeps every contestant to them, and gives their FMA peak in GFLOP/s."""
     os.sched_setaffinity(0, cores)
@@ -160,7 +167,7 @@ def main() -> int:
         subprocess.run([options.bin / "shoal", "devices", "--devices", "gpu:0"], check=True)
     peak_gflops = None if options.gpu else take_cores(cores[: options.devices], options.bin)
     frameworks = sorted({peer.split("-")[0] for peer in options.peers})
-    print(", ".join(f"{name} {version(name)}" for name in frameworks))
+    print(", ".join(f"{name} {version_of(name)}" for name in frameworks))
 
     complete = True
     for workload in options.workloads or (ON_GPU if options.gpu else ON_CPU):

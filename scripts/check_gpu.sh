@@ -15,6 +15,7 @@ wheels=$(python3 -c 'import glob, site; print(*(p for s in site.getsitepackages(
 for folder in "$wheels" /usr/local/cuda/lib64; do
   [ -z "$folder" ] || export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$folder
 done
+PATH=$PATH:/usr/local/cuda/bin
 "$bin/shoal" devices --devices gpu:0 || exit 2
 
 rows=()
