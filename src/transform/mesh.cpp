@@ -97,7 +97,7 @@ void Crew::launch(const Shape& block, const WaitLimit& wait, FunctionRef<void(in
       group != nullptr ? group->connect(block, processes) : device(0).backend().connect(block);
   std::atomic<bool> failed = false;
   std::exception_ptr cause;
-  run_together(workers_, wait, [&](int rank) {
+  const auto run_rank = [&](int rank) {
     Communicator& communicator = communicators->member(rank);
     try {
       run(rank, {teams_[rank], wait, &communicator, device(rank).name(), &device(rank)});
@@ -108,7 +108,13 @@ void Crew::launch(const Shape& block, const WaitLimit& wait, FunctionRef<void(in
       if (group != nullptr) abandon_for_current_exception(*group);
     }
     communicator.leave();
-  });
+  };
+  try {
+    run_together(workers_, wait, run_rank);
+  } catch (const DeadlineExceeded&) {
+    // A rank that gave up first has said what it waited for.
+    if (!cause) throw;
+  }
   if (cause) std::rethrow_exception(cause);
 }
 

@@ -148,7 +148,8 @@ Unary total_after(const std::function<void()>& delay) {
 
 TEST(Pmap, AWaitTimesOutAndNamesTheLateRank) {
   // Nothing outside the call shows that the first instance has given up, so the second is late by ever more.
-  std::chrono::milliseconds delay(20);
+  // It is late enough for the wait for its end to time out as well.
+  std::chrono::milliseconds delay(150);
   const auto total = pmap(total_after([&] { std::this_thread::sleep_for(delay); }),
                           {.axis_name = "i", .wait = {.timeout = std::chrono::milliseconds(1)}});
   const auto times_out = [&] {
