@@ -21,8 +21,11 @@ class FirstError {
     try {
       action();
     } catch (...) {
-      if (!failed_.exchange(true)) error_ = std::current_exception();
+      keep_current();
     }
+  }
+  void keep_current() noexcept {
+    if (!failed_.exchange(true)) error_ = std::current_exception();
   }
   [[nodiscard]] bool failed() const { return failed_.load(std::memory_order_relaxed); }
   void rethrow() const {
@@ -63,14 +66,16 @@ void claim(Worker& worker, const WaitLimit& limit) {
   }
 }
 
-void await_all(std::span<Worker* const> workers, const WaitLimit& limit) {
+/// Gives the time-out, if there was one.
+std::exception_ptr await_all(std::span<Worker* const> workers, const WaitLimit& limit) {
   try {
     for (Worker* worker : workers) worker->await(limit);
+    return nullptr;
   } catch (const DeadlineExceeded& error) {
     // A thread cannot be interrupted, so the exception is held up until the late task returns, if it ever
     // does.
     std::fprintf(stderr, "shoal: %s The call fails as soon as that part returns.\n", error.what());
-    throw;
+    return std::current_exception();
   }
 }
 
@@ -93,7 +98,8 @@ void Team::parallel_for(std::int64_t count, FunctionRef<void(std::int64_t)> task
   error.rethrow();
 }
 
-void run_together(std::span<Worker* const> workers, const WaitLimit& limit, FunctionRef<void(int)> task) {
+void run_together(std::span<Worker* const> workers, const WaitLimit& limit, FunctionRef<void(int)> task,
+                  FunctionRef<void(int)> release_others) {
   // Claiming in one global order, before any task starts, keeps overlapping launches from deadlocking.
   std::vector<Worker*> ordered(workers.begin(), workers.end());
   std::ranges::sort(ordered);
@@ -106,16 +112,23 @@ void run_together(std::span<Worker* const> workers, const WaitLimit& limit, Func
     // Users' code runs here too, and has to round alike whichever thread it lands on.
     const FlushDenormals flush;
     const bool outer = std::exchange(in_launch, true);
-    error.guard([&] { task(number); });
+    try {
+      task(number);
+    } catch (...) {
+      error.keep_current();
+      error.guard([&] { release_others(number); });
+    }
     in_launch = outer;
   };
+  std::exception_ptr time_out;
   if (!error.failed()) {
     for (std::size_t i = 0; i < workers.size(); ++i) workers[i]->post(guarded, static_cast<int>(i) + 1);
     guarded(0);
-    error.guard([&] { await_all(workers, limit); });
+    error.guard([&] { time_out = await_all(workers, limit); });
   }
   for (std::size_t i = 0; i < claimed; ++i) ordered[i]->release();
   error.rethrow();
+  if (time_out) std::rethrow_exception(time_out);
 }
 
 }  // namespace shoal::detail

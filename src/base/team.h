@@ -35,7 +35,13 @@ class Team {
 };
 
 /// Runs task(0) on the calling thread and task(i + 1) on workers[i], all at the same time, so that they may
-/// wait for each other. Waits within `limit` for busy workers. Rethrows the first exception.
-void run_together(std::span<Worker* const> workers, const WaitLimit& limit, FunctionRef<void(int)> task);
+/// wait for each other. Waits within `limit` for busy workers. Rethrows the first exception of a task, and
+/// only without one the time-out of the wait for their end: a task knows whom it waited for.
+///
+/// `release_others` runs in the handler of a task that threw, once its exception is kept, so that it may make
+/// the tasks that wait for this one throw as well.
+void run_together(
+    std::span<Worker* const> workers, const WaitLimit& limit, FunctionRef<void(int)> task,
+    FunctionRef<void(int)> release_others = [](int /*number*/) {});
 
 }  // namespace shoal::detail

@@ -1,7 +1,5 @@
 #include "transform/mesh.h"
 
-#include <atomic>
-#include <exception>
 #include <string>
 
 #include "compile/compile.h"
@@ -95,27 +93,17 @@ void Crew::launch(const Shape& block, const WaitLimit& wait, FunctionRef<void(in
                   ProcessGroup* group, const Shape& processes) const {
   const std::unique_ptr<CommunicatorGroup> communicators =
       group != nullptr ? group->connect(block, processes) : device(0).backend().connect(block);
-  std::atomic<bool> failed = false;
-  std::exception_ptr cause;
   const auto run_rank = [&](int rank) {
     Communicator& communicator = communicators->member(rank);
-    try {
-      run(rank, {teams_[rank], wait, &communicator, device(rank).name(), &device(rank)});
-      communicator.flush(wait);
-    } catch (...) {
-      // Recorded before leaving, which makes the ranks that wait for this one throw as well.
-      if (!failed.exchange(true)) cause = std::current_exception();
-      if (group != nullptr) abandon_for_current_exception(*group);
-    }
+    run(rank, {teams_[rank], wait, &communicator, device(rank).name(), &device(rank)});
+    communicator.flush(wait);
     communicator.leave();
   };
-  try {
-    run_together(workers_, wait, run_rank);
-  } catch (const DeadlineExceeded&) {
-    // A rank that gave up first has said what it waited for.
-    if (!cause) throw;
-  }
-  if (cause) std::rethrow_exception(cause);
+  const auto release_others = [&](int rank) {
+    if (group != nullptr) abandon_for_current_exception(*group);
+    communicators->member(rank).leave();
+  };
+  run_together(workers_, wait, run_rank, release_others);
 }
 
 TracingForDevice::TracingForDevice() { ++device_traces; }

@@ -8,7 +8,6 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
-#include <mutex>
 #include <optional>
 
 #include "base/numeric.h"
@@ -153,21 +152,16 @@ class ShardSumEngine::State::Call {
     std::vector<Clock::time_point> ends(lanes + 1, start);
     Arrays sums;
     std::vector<Note> notes;
-    std::exception_ptr cause;
-    std::once_flag first_failure;
-    run_together(workers, options_.wait, [&, &starts = starts, &note = note](int task) {
-      try {
-        if (task == lanes) return exchange(starts, note, sums, notes);
-        run_lane(task);
-        ends[task] = Clock::now();
-      } catch (...) {
-        // Kept before the others are released, which makes them throw as well.
-        std::call_once(first_failure, [&] { cause = std::current_exception(); });
-        abandon_for_current_exception(*group);
-        handover_->give_up();
-      }
-    });
-    if (cause) std::rethrow_exception(cause);
+    const auto run_task = [&, &starts = starts, &note = note](int task) {
+      if (task == lanes) return exchange(starts, note, sums, notes);
+      run_lane(task);
+      ends[task] = Clock::now();
+    };
+    const auto release_others = [&](int /*task*/) {
+      abandon_for_current_exception(*group);
+      handover_->give_up();
+    };
+    run_together(workers, options_.wait, run_task, release_others);
 
     const Clock::time_point computed = std::ranges::max(ends);
     count_wait(computed);

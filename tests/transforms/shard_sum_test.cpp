@@ -1,6 +1,7 @@
 #include <array>
 #include <future>
 #include <stdexcept>
+#include <thread>
 
 #include <unistd.h>
 
@@ -123,6 +124,17 @@ TEST(ShardSum, LoadsEachRowOnceAndPassesOnALoadersError) {
   for (bad_row = 0; bad_row < 12; ++bad_row)
     EXPECT_THROW(total.over_rows(ones({}), 12, load), std::out_of_range);
   EXPECT_TRUE(same_bits(total.over_rows(ones({}), 12, load), ones({12})));
+}
+
+TEST(ShardSum, ALateShardsErrorIsNotHiddenByTheTimeOut) {
+  constexpr std::chrono::milliseconds kTimeout(10);
+  const auto total = shard_sum(kColumnSums, {.shards = 2, .wait = {.timeout = kTimeout}});
+  const auto load = [&](RowRange rows) {
+    if (rows.begin == 0) return ones({1, 3});
+    std::this_thread::sleep_for(20 * kTimeout);
+    throw std::out_of_range("bad row");
+  };
+  EXPECT_THROW(total.over_rows(ones({}), 2, load), std::out_of_range);
 }
 
 TEST(ShardSum, RefusesWhatCannotBeSummed) {
