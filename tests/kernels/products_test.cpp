@@ -125,6 +125,9 @@ struct Convolution {
   }
   [[nodiscard]] Shape y() const { return {x[0], places(0), places(1), weights[3]}; }
   [[nodiscard]] Index groups() const { return x[3] / weights[2]; }
+  [[nodiscard]] detail::Attributes attributes() const {
+    return {{"stride", stride}, {"dilation", dilation}, {"padding", padding}, {"groups", groups()}};
+  }
 
   /// Calls term(x index, weight index, y index) for every product in the definition.
   template <class Term>
@@ -161,8 +164,7 @@ void expect_all_three(const Convolution& c) {
     dx[i] += dy[k] * w[j];
     dw[j] += x[i] * dy[k];
   });
-  const detail::Attributes attributes{
-      {"stride", c.stride}, {"dilation", c.dilation}, {"padding", c.padding}, {"groups", c.groups()}};
+  const detail::Attributes attributes = c.attributes();
   SCOPED_TRACE("stride " + to_string(c.stride) + ", dilation " + to_string(c.dilation) + ", padding " +
                to_string(c.padding));
   if (y.size() > 0) {
@@ -205,6 +207,27 @@ TEST(Conv, LargeImagesAreCutIntoBands) {
 
 TEST(Conv, ManyChannels) {
   expect_all_three({.x = {2, 4, 4, 50}, .weights = {3, 3, 50, 70}, .padding = {1, 1, 1, 1}});
+}
+
+TEST(Conv, WinogradTilesOverEveryKindOfEdge) {
+  for (const Shape& padding : {Shape{1, 1, 1, 1}, Shape{0, 0, 0, 0}, Shape{3, 0, 2, 1}}) {
+    expect_all_three({.x = {5, 8, 10, 16}, .weights = {3, 3, 16, 32}, .padding = padding});
+    expect_all_three({.x = {7, 9, 7, 21}, .weights = {3, 3, 21, 19}, .padding = padding});
+  }
+}
+
+TEST(Conv, WinogradWithSeveralBlocksOfWeights) {
+  expect_all_three({.x = {13, 3, 3, 70}, .weights = {3, 3, 70, 131}, .padding = {1, 1, 1, 1}});
+}
+
+TEST(Conv, WinogradKeepsANanWithinItsWindows) {
+  const Convolution c{.x = {3, 9, 9, 16}, .weights = {3, 3, 16, 16}, .padding = {1, 1, 1, 1}};
+  Tensor x = random_floats(c.x, 1);
+  x[(4 * 9 + 3) * 16] = kNaN;
+  const Tensor w = random_floats(c.weights, 2);
+  Tensor y(c.y());
+  c.for_each_term([&](Index i, Index j, Index k) { y[k] += x[i] * w[j]; });
+  EXPECT_TRUE(computes("conv", c.attributes(), {x, w}, {y}));
 }
 
 TEST(Conv, Depthwise) {

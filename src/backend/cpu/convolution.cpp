@@ -3,14 +3,16 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "backend/cpu/patches.h"
 #include "backend/cpu/product.h"
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/registry.h"
-#include "backend/cpu/row_sums.h"
+#include "backend/cpu/shared_sum.h"
 #include "backend/cpu/window.h"
+#include "backend/cpu/winograd.h"
 
 namespace shoal::detail::cpu {
 namespace {
@@ -216,8 +218,6 @@ class Convolution final : public Kernel {
 };
 
 /// weights[terms, channels] = the sum over patches of windows[steps, terms]^T x gradient[steps, channels].
-///
-/// Few weights are shared out by patches, each share with a partial sum of its own, and many by terms.
 class WeightGradient final : public Kernel {
  public:
   explicit WeightGradient(const KernelSpec& spec)
@@ -225,28 +225,18 @@ class WeightGradient final : public Kernel {
         direction_(forward(geometry_)),
         patches_(geometry_.images, direction_.y.walk, direction_.x.walk, geometry_.inputs),
         phase_(geometry_, direction_, patches_, 0, 0),
-        size_(spec.outputs[0].size()),
-        shares_(patches_.count(), ceil_div(patches_.count(), std::clamp<std::int64_t>(
-                                                                 kPartialElements / size_, 1, kMostShares))),
-        terms_(std::ssize(phase_.terms), kTermsOfTask) {}
+        terms_(std::ssize(phase_.terms), kTermsOfTask),
+        sum_(patches_.count(), spec.outputs[0].size()) {}
 
-  [[nodiscard]] std::size_t scratch_bytes() const override {
-    return shares_.count() == 1 ? 0 : shares_.count() * size_ * sizeof(float);
-  }
+  [[nodiscard]] std::size_t scratch_bytes() const override { return sum_.scratch_bytes(); }
 
   void run(const KernelCall& call) const override {
-    const Team& team = call.context.team;
-    float* const sums = shares_.count() == 1 ? call.output<float>(0) : reinterpret_cast<float*>(call.scratch);
-    team.parallel_for(shares_.count() * terms_.count(), [&](std::int64_t task) {
-      const std::int64_t share = task / terms_.count();
-      sum_share(call, shares_[share], terms_[task % terms_.count()], sums + share * size_);
+    sum_.run(call, terms_.count(), [&](Range share, std::int64_t part, float* sums) {
+      sum_share(call, share, terms_[part], sums);
     });
-    if (shares_.count() != 1) sum_rows(team, sums, shares_.count(), size_, size_, call.output<float>(0));
   }
 
  private:
-  static constexpr std::int64_t kPartialElements = std::int64_t{256} * 1024;
-  static constexpr std::int64_t kMostShares = 8;
   static constexpr std::int64_t kTermsOfTask = 384;
 
   void sum_share(const KernelCall& call, Range share, Range terms, float* sums) const {
@@ -274,9 +264,8 @@ class WeightGradient final : public Kernel {
   Direction direction_;
   Patches patches_;
   Phase phase_;
-  std::int64_t size_;
-  Ranges shares_;
   Ranges terms_;
+  SharedSum sum_;
 };
 
 KernelPtr bind_forward(const KernelSpec& spec) {
@@ -289,9 +278,15 @@ KernelPtr bind_input_gradient(const KernelSpec& spec) {
   return std::make_unique<Convolution>(geometry, backward);
 }
 
-const Registration kForward({"conv", bind_forward, only_f32});
-const Registration kInputGradient({"conv_input_grad", bind_input_gradient, only_f32});
-const Registration kWeightGradient({"conv_weight_grad", bind_kernel<WeightGradient>, only_f32});
+template <KernelPtr (*kBindDirect)(const KernelSpec&)>
+KernelPtr bind_fastest(const KernelSpec& spec) {
+  KernelPtr kernel = bind_winograd(spec);
+  return kernel ? std::move(kernel) : kBindDirect(spec);
+}
+
+const Registration kForward({"conv", bind_fastest<bind_forward>, only_f32});
+const Registration kInputGradient({"conv_input_grad", bind_fastest<bind_input_gradient>, only_f32});
+const Registration kWeightGradient({"conv_weight_grad", bind_fastest<bind_kernel<WeightGradient>>, only_f32});
 
 }  // namespace
 }  // namespace shoal::detail::cpu
