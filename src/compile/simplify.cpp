@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "compile/pooling.h"
 #include "compile/products.h"
 #include "ops/eager.h"
 #include "ops/trace.h"
@@ -79,7 +80,10 @@ Graph without_waste(const Graph& graph) {
 }  // namespace
 
 Graph simplify(const Graph& graph, const Backend& backend) {
-  const GraphPtr prepared = for_matrix_units(graph, backend);
+  GraphPtr prepared;
+  for (const auto prepare : {for_matrix_units, with_early_pooling}) {
+    if (GraphPtr changed = prepare(prepared ? *prepared : graph, backend)) prepared = std::move(changed);
+  }
   return without_waste(*rewrite(prepared ? *prepared : graph, [&](const Node& node, const Arrays& inputs) {
     return apply_runnable(backend, node, inputs);
   }));

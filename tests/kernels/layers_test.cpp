@@ -16,11 +16,13 @@ void expect_pooling(const Tensor& x, const Shape& window, const Shape& stride, c
   const Tensor dy = random_floats({x.extent(0), height, width, channels}, 2);
   Tensor maxima(dy.layout.shape);
   Tensor sums(dy.layout.shape);
+  Tensor choices(dy.layout.shape, DType::i32);
   Tensor d_maxima(x.layout.shape);
   Tensor d_sums(x.layout.shape);
   for (Index out = 0; out < dy.size(); ++out) {
     const Index pixel = out / channels;
     Index best = -1;
+    double place = 0;
     for (Index tap = 0; tap < window[0] * window[1]; ++tap) {
       const Index row = pixel / width % height * stride[0] + tap / window[1] - padding[0];
       const Index column = pixel % width * stride[1] + tap % window[1] - padding[2];
@@ -29,7 +31,11 @@ void expect_pooling(const Tensor& x, const Shape& window, const Shape& stride, c
           ((pixel / (width * height) * x.extent(1) + row) * x.extent(2) + column) * channels + out % channels;
       sums[out] += x[in];
       d_sums[in] += dy[out];
-      if (best < 0 || (!std::isnan(x[best]) && !(x[in] <= x[best]))) best = in;
+      if (best < 0 || (!std::isnan(x[best]) && !(x[in] <= x[best]))) {
+        best = in;
+        choices[out] = place;
+      }
+      ++place;
     }
     maxima[out] = x[best];
     d_maxima[best] += dy[out];
@@ -38,8 +44,12 @@ void expect_pooling(const Tensor& x, const Shape& window, const Shape& stride, c
   EXPECT_TRUE(computes("max_pool", attributes, {x}, {maxima}, 0));
   EXPECT_TRUE(computes("max_pool_grad", attributes, {x, maxima, dy}, {d_maxima}));
   EXPECT_TRUE(computes("sum_pool", attributes, {x}, {sums}));
-  EXPECT_TRUE(
-      computes("sum_pool_grad", attributes.with("size", Shape{x.extent(1), x.extent(2)}), {dy}, {d_sums}));
+  const detail::Attributes backwards = attributes.with("size", Shape{x.extent(1), x.extent(2)});
+  EXPECT_TRUE(computes("sum_pool_grad", backwards, {dy}, {d_sums}));
+  EXPECT_TRUE(computes("max_unpool", backwards, {dy, choices}, {d_maxima}));
+  const Tensor bias = random_integers({channels}, 3, DType::f32, -9, 9);
+  for (Index out = 0; out < dy.size(); ++out) maxima[out] += bias[out % channels];
+  EXPECT_TRUE(computes("max_pool_choose", attributes, {x, bias}, {maxima, choices}, 0));
 }
 
 TEST(Pool, TiesNaNPaddingOverlapsAndGaps) {

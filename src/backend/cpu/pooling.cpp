@@ -25,6 +25,8 @@ struct Cell {
   std::int64_t columns;
   std::int64_t row_stride;
   std::int64_t column_stride;
+  /// That of the first lane.
+  std::int64_t channel;
 
   /// Calls visit(offset) for each pixel, in reading order.
   template <class Visit>
@@ -85,8 +87,8 @@ class Pooling : public Kernel {
         const std::int64_t corner =
             (image * window.y.input + rows.begin) * row_stride + columns.begin * channels;
         for_each_vector(channels, [&](std::int64_t channel, auto lanes) HWY_ATTR {
-          body(Cell{corner + channel, rows.size(), columns.size(), row_stride, channels}, output + channel,
-               lanes);
+          body(Cell{corner + channel, rows.size(), columns.size(), row_stride, channels, channel},
+               output + channel, lanes);
         });
       }
     }
@@ -155,6 +157,70 @@ class MaxPoolGradient final : public Pooling {
   }
 };
 
+using Choices = hn::Vec<hn::RebindToSigned<FloatTag>>;
+constexpr hn::RebindToSigned<FloatTag> kChoices;
+
+class ChoosingPool final : public Pooling {
+ public:
+  explicit ChoosingPool(const KernelSpec& spec)
+      : Pooling(spec.attributes, spec.inputs[0].shape, spec.outputs[0].shape) {}
+
+  void run(const KernelCall& call) const override {
+    const auto* const x = call.input<float>(0);
+    const auto* const biases = call.input<float>(1);
+    auto* const y = call.output<float>(0);
+    auto* const choices = call.output<std::int32_t>(1);
+    for_each_window(call, nullptr, [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
+      const Floats bias = lanes.load(biases + cell.channel);
+      Floats best = splat(Maximum::kIdentity);
+      Choices choice = hn::Zero(kChoices);
+      Choices place = choice;
+      cell.for_each_pixel([&](std::int64_t input) HWY_ATTR {
+        const Floats value = hn::Add(lanes.load(x + input), bias);
+        const auto stays = hn::Or(hn::Ge(best, value), hn::IsNaN(best));
+        best = hn::IfThenElse(stays, best, value);
+        choice = hn::IfThenElse(hn::RebindMask(kChoices, stays), choice, place);
+        place = hn::Add(place, hn::Set(kChoices, 1));
+      });
+      lanes.store(best, y + output);
+      lanes.store(choice, choices + output);
+    });
+  }
+};
+
+class Unpool final : public Pooling {
+ public:
+  explicit Unpool(const KernelSpec& spec)
+      : Pooling(spec.attributes, spec.outputs[0].shape, spec.inputs[0].shape) {}
+
+  void run(const KernelCall& call) const override {
+    if (is_partition()) {
+      route<false>(call);
+    } else {
+      route<true>(call);
+    }
+  }
+
+ private:
+  template <bool kAccumulate>
+  void route(const KernelCall& call) const {
+    const auto* const dy = call.input<float>(0);
+    const auto* const choices = call.input<std::int32_t>(1);
+    auto* const dx = call.output<float>(0);
+    const auto spread = [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
+      const Floats gradient = lanes.load(dy + output);
+      const Choices choice = lanes.load(choices + output);
+      Choices place = hn::Zero(kChoices);
+      cell.for_each_pixel([&](std::int64_t input) HWY_ATTR {
+        const Floats share = hn::IfThenElseZero(hn::RebindMask(kFloats, hn::Eq(choice, place)), gradient);
+        lanes.store(kAccumulate ? hn::Add(lanes.load(dx + input), share) : share, dx + input);
+        place = hn::Add(place, hn::Set(kChoices, 1));
+      });
+    };
+    for_each_window(call, kAccumulate ? dx : nullptr, spread);
+  }
+};
+
 class SumPoolGradient final : public Pooling {
  public:
   explicit SumPoolGradient(const KernelSpec& spec)
@@ -174,6 +240,8 @@ class SumPoolGradient final : public Pooling {
 KernelPtr bind_pooling(const KernelSpec& spec) {
   if (spec.op == "max_pool") return bind_kernel<Pool<Maximum>>(spec);
   if (spec.op == "sum_pool") return bind_kernel<Pool<Sum>>(spec);
+  if (spec.op == "max_pool_choose") return bind_kernel<ChoosingPool>(spec);
+  if (spec.op == "max_unpool") return bind_kernel<Unpool>(spec);
   return spec.op == "max_pool_grad" ? bind_kernel<MaxPoolGradient>(spec) : bind_kernel<SumPoolGradient>(spec);
 }
 
@@ -189,6 +257,8 @@ HWY_EXPORT(bind_pooling);
 
 const Registration kMaxPool({"max_pool", SHOAL_BIND_BEST(bind_pooling), only_f32});
 const Registration kMaxPoolGradient({"max_pool_grad", SHOAL_BIND_BEST(bind_pooling), only_f32});
+const Registration kChoosingPool({"max_pool_choose", SHOAL_BIND_BEST(bind_pooling), only_f32});
+const Registration kUnpool({"max_unpool", SHOAL_BIND_BEST(bind_pooling), only_f32});
 const Registration kSumPool({"sum_pool", SHOAL_BIND_BEST(bind_pooling), only_f32});
 const Registration kSumPoolGradient({"sum_pool_grad", SHOAL_BIND_BEST(bind_pooling), only_f32});
 

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "graph/graph.h"
+#include "runtime/backend.h"
+
+namespace shoal::detail {
+
+/// Turns max_pool(relu(x + bias)) into one pass over `x` that notes where each maximum lay. The ReLU, its
+/// gradient and the bias's then work on the pooled array, and the backward pass needs nothing larger. Only
+/// the bias's gradient rounds differently. Null if there is no such pool, or no kernel for it.
+GraphPtr with_early_pooling(const Graph& graph, const Backend& backend);
+
+}  // namespace shoal::detail
