@@ -10,6 +10,7 @@
 #include <chrono>
 #include <optional>
 
+#include "base/mutual_aid.h"
 #include "base/numeric.h"
 #include "base/profile.h"
 #include "base/worker.h"
@@ -181,6 +182,10 @@ class ShardSumEngine::State::Call {
     std::vector<Worker*> workers;
     for (std::size_t lane = 1; lane < subtrees_.size(); ++lane)
       workers.push_back(devices_[lane].impl().workers().front());
+    // With more threads than cores, the system moves them to the free ones.
+    if (subtrees_.size() > 1 && devices_.front().impl().is_host() &&
+        team_of(devices_).size() <= usable_cores())
+      aid_.emplace(subtrees_.size(), options_.wait);
     return workers;
   }
 
@@ -198,6 +203,10 @@ class ShardSumEngine::State::Call {
   }
 
   void run_lane(std::size_t lane) {
+    aid_ ? aid_->take_part(lane, [&] { run_shards(lane); }) : run_shards(lane);
+  }
+
+  void run_shards(std::size_t lane) {
     std::vector<Device> lenders;
     for (std::size_t index = lane; index < devices_.size(); index += subtrees_.size())
       lenders.push_back(devices_[index]);
@@ -314,6 +323,7 @@ class ShardSumEngine::State::Call {
   std::atomic<bool> compiled_ = false;
   ProcessGroup* group_ = nullptr;
   std::optional<Handover> handover_;
+  std::optional<MutualAid> aid_;
 };
 
 ShardSumEngine::ShardSumEngine(ShardSumOptions options) : state_(std::make_shared<State>()) {

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <vector>
+
+#include "base/function_ref.h"
+#include "base/signal.h"
+#include "shoal/cancellation.h"
+
+namespace shoal::detail {
+
+/// Threads that each have work of their own, and then join the `parallel_for` loops of those that are still
+/// at theirs. Equal work does not take equally long on cores of two kinds, or on one that is shared.
+class MutualAid {
+ public:
+  using Job = FunctionRef<void()>;
+
+  MutualAid(std::size_t members, const WaitLimit& limit);
+
+  /// Runs `work`, and helps until all members are done. It stops early if nobody has had a loop to share for
+  /// a while, so that the caller's own wait finds a member that hangs.
+  void take_part(std::size_t member, Job work);
+
+  /// Whether this thread is at a member's work, and in no loop yet.
+  static bool is_at_hand();
+  /// Runs `own` while the members that are free run `job`, which returns once it has nothing left to hand
+  /// out. Neither may throw. It needs `is_at_hand`.
+  static void invite(Job job, Job own);
+
+ private:
+  // One to a cache line, since each member writes its own for every loop.
+  struct alignas(64) Desk {
+    MutualAid* aid = nullptr;
+    std::atomic<const Job*> job = nullptr;
+    std::atomic<int> helpers = 0;
+  };
+
+  void help();
+
+  static thread_local Desk* own_desk_;
+
+  std::vector<Desk> desks_;
+  std::atomic<std::size_t> at_work_;
+  WaitLimit patience_;
+  Signal changed_;
+};
+
+}  // namespace shoal::detail
