@@ -211,19 +211,19 @@ TEST(Conv, ManyChannels) {
 
 TEST(Conv, WinogradTilesOverEveryKindOfEdge) {
   for (const Shape& padding : {Shape{1, 1, 1, 1}, Shape{0, 0, 0, 0}, Shape{3, 0, 2, 1}}) {
-    expect_all_three({.x = {5, 8, 10, 16}, .weights = {3, 3, 16, 32}, .padding = padding});
-    expect_all_three({.x = {7, 9, 7, 21}, .weights = {3, 3, 21, 19}, .padding = padding});
+    expect_all_three({.x = {5, 8, 10, 32}, .weights = {3, 3, 32, 32}, .padding = padding});
+    expect_all_three({.x = {4, 9, 7, 35}, .weights = {3, 3, 35, 33}, .padding = padding});
   }
 }
 
 TEST(Conv, WinogradWithSeveralBlocksOfWeights) {
-  expect_all_three({.x = {13, 3, 3, 70}, .weights = {3, 3, 70, 131}, .padding = {1, 1, 1, 1}});
+  expect_all_three({.x = {13, 4, 4, 70}, .weights = {3, 3, 70, 131}, .padding = {1, 1, 1, 1}});
 }
 
 TEST(Conv, WinogradKeepsANanWithinItsWindows) {
-  const Convolution c{.x = {3, 9, 9, 16}, .weights = {3, 3, 16, 16}, .padding = {1, 1, 1, 1}};
+  const Convolution c{.x = {2, 9, 9, 32}, .weights = {3, 3, 32, 32}, .padding = {1, 1, 1, 1}};
   Tensor x = random_floats(c.x, 1);
-  x[(4 * 9 + 3) * 16] = kNaN;
+  x[(4 * 9 + 3) * 32] = kNaN;
   const Tensor w = random_floats(c.weights, 2);
   Tensor y(c.y());
   c.for_each_term([&](Index i, Index j, Index k) { y[k] += x[i] * w[j]; });

@@ -11,6 +11,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/product.h"
@@ -32,7 +33,6 @@ constexpr std::int64_t kTaps = 9;
 constexpr std::int64_t kPoints = 16;
 /// The points of this many tiles stay in the second-level cache, and repay reading the weights.
 constexpr std::int64_t kTilesAtOnce = 48;
-constexpr std::int64_t kFewestChannels = 16;
 
 template <std::size_t kCount>
 using Line = std::array<Floats, kCount>;
@@ -94,14 +94,12 @@ class Points {
  public:
   // The odd cache line keeps the matrices from falling on the same cache sets.
   Points(std::int64_t rows, std::int64_t columns)
-      : columns_(columns), stride_(round_up(rows * columns, 2 * kLineElements) + kLineElements) {}
+      : stride_(round_up(rows * columns, 2 * kLineElements) + kLineElements) {}
 
-  [[nodiscard]] std::int64_t columns() const { return columns_; }
   [[nodiscard]] std::int64_t size() const { return kPoints * stride_; }
   [[nodiscard]] Spaced at(float* memory) const { return {memory, stride_}; }
 
  private:
-  std::int64_t columns_;
   std::int64_t stride_;
 };
 
@@ -186,29 +184,33 @@ class Convolution final : public Kernel {
 
   void run(const KernelCall& call) const override {
     const Spaced weights = weights_.at(reinterpret_cast<float*>(call.scratch));
-    Ranges::of_tasks(source_.channels(), kPoints * result_.channels())
-        .run(call.context.team, [&](Range rows) { map_weights(call.input<float>(1), rows, weights); });
+    Ranges(source_.channels(), kRowsOfWeights).run(call.context.team, [&](Range rows) {
+      map_weights(call.input<float>(1), rows, weights);
+    });
     Ranges(tiles_.count(), kTilesAtOnce).run(call.context.team, [&](Range tiles) {
       convolve(call, tiles, weights);
     });
   }
 
  private:
+  /// Swapping the axes writes to this many rows in turn, which one cache set has to hold.
+  static constexpr std::int64_t kRowsOfWeights = 8;
+
   void map_weights(const float* taps, Range rows, Spaced points) const {
     const std::int64_t depth = source_.channels();
     const std::int64_t width = result_.channels();
-    const Spaced gathered{thread_floats(kTaps * width), width};
-    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
-      for (std::int64_t tap = 0; tap < kTaps; ++tap) {
-        if (backward_) {
-          const float* const column = taps + (kTaps - 1 - tap) * width * depth + row;
-          for (std::int64_t j = 0; j < width; ++j) gathered[tap][j] = column[j * depth];
-        } else {
-          std::copy_n(taps + (tap * depth + row) * width, width, gathered[tap]);
-        }
+    const Spaced gathered{thread_floats(kTaps * rows.size() * width), rows.size() * width};
+    for (std::int64_t tap = 0; tap < kTaps; ++tap) {
+      if (!backward_) {
+        std::copy_n(taps + (tap * depth + rows.begin) * width, rows.size() * width, gathered[tap]);
+        continue;
       }
-      map_square<3, 4, from_weights>(gathered, points.moved_by(row * width), width);
+      for (std::int64_t column = 0; column < width; ++column) {
+        const float* const from = taps + ((kTaps - 1 - tap) * width + column) * depth + rows.begin;
+        for (std::int64_t row = 0; row < rows.size(); ++row) gathered[tap][row * width + column] = from[row];
+      }
     }
+    map_square<3, 4, from_weights>(gathered, points.moved_by(rows.begin * width), rows.size() * width);
   }
 
   void convolve(const KernelCall& call, Range tiles, Spaced weights) const {
@@ -308,6 +310,17 @@ class WeightGradient final : public Kernel {
   SharedSum sum_;
 };
 
+bool is_plain(const WindowAxis& axis) { return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1; }
+
+/// Channels repay mapping the pixels, and tiles the weights. Small images waste their tiles at the edges.
+bool pays(const Shape& x, const Shape& y) {
+  constexpr std::int64_t kFewestChannels = 32;
+  constexpr std::int64_t kShortestSide = 4;
+  const std::int64_t channels = std::min(x[3], y[3]);
+  return channels >= kFewestChannels && std::min({x[1], x[2], y[1], y[2]}) >= kShortestSide &&
+         Tiles(y).count() >= std::max(kTilesAtOnce, channels / 2);
+}
+
 KernelPtr bind_if_it_pays(const KernelSpec& spec) {
   const bool of_input = spec.op == "conv_input_grad";
   const bool of_weights = spec.op == "conv_weight_grad";
@@ -317,13 +330,8 @@ KernelPtr bind_if_it_pays(const KernelSpec& spec) {
                    : of_weights ? spec.inputs[1].shape
                                 : spec.outputs[0].shape;
   const auto [down, across] = Window::of(spec.attributes, x, y, weights);
-  const auto is_plain = [](const WindowAxis& axis) {
-    return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1 && axis.input > 1 && axis.output > 1;
-  };
-  if (!is_plain(down) || !is_plain(across) || spec.attributes.integer("groups") != 1 ||
-      std::min(x[3], y[3]) < kFewestChannels || Tiles(y).count() < kTilesAtOnce) {
+  if (!is_plain(down) || !is_plain(across) || spec.attributes.integer("groups") != 1 || !pays(x, y))
     return nullptr;
-  }
   if (of_input)
     return std::make_unique<Convolution>(Images{y, down.padding_before - 2, across.padding_before - 2}, x,
                                          true);
