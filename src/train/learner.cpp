@@ -230,8 +230,12 @@ Learner::Variables Learner::updated(Variables variables, const Sums& sums) const
 }
 
 double Learner::Sums::mean_loss() const {
-  const auto counted = count.item<double>();
-  return loss.item<double>() / (counted == 0 ? 1 : counted);
+  // Reading an array in another dtype would bind a kernel at every step.
+  const auto value = [](const Array& x) {
+    return x.dtype() == DType::f32 ? x.item<float>() : x.item<double>();
+  };
+  const double counted = value(count);
+  return value(loss) / (counted == 0 ? 1 : counted);
 }
 
 Learner::Sums Learner::sum_rows(const Differentiate& sum, const Arrays& leaves, std::int64_t step,
