@@ -12,9 +12,8 @@ namespace shoal::detail {
 
 thread_local MutualAid::Desk* MutualAid::own_desk_ = nullptr;
 
-MutualAid::MutualAid(std::size_t members, const WaitLimit& limit)
-    : desks_(members), at_work_(members), patience_(limit) {
-  patience_.timeout = std::min(limit.timeout / 16, std::chrono::duration<double>(1));
+MutualAid::MutualAid(std::size_t members, WaitLimit limit)
+    : desks_(members), at_work_(members), limit_(std::move(limit)) {
   for (Desk& desk : desks_) desk.aid = this;
 }
 
@@ -47,10 +46,13 @@ void MutualAid::invite(Job job, Job own) {
 
 void MutualAid::help() {
   const auto has_job = [](const Desk& desk) { return desk.job != nullptr; };
+  const auto start = std::chrono::steady_clock::now();
   while (at_work_ > 0) {
+    const Seconds left = limit_.timeout / 16 - (std::chrono::steady_clock::now() - start);
+    if (left <= Seconds::zero()) return;
     try {
-      changed_.wait([&] { return at_work_ == 0 || std::ranges::any_of(desks_, has_job); }, patience_,
-                    [] { return std::string("a loop to join"); });
+      changed_.wait([&] { return at_work_ == 0 || std::ranges::any_of(desks_, has_job); },
+                    {left, limit_.cancellation}, [] { return std::string("a loop to join"); });
     } catch (const Error&) {
       return;
     }
@@ -60,6 +62,7 @@ void MutualAid::help() {
       ++desk.helpers;
       if (const Job* const job = desk.job) {
         (*job)();
+        // It has nothing left, so nobody should come for it again.
         desk.job = nullptr;
       }
       --desk.helpers;

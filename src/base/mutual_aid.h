@@ -16,10 +16,10 @@ class MutualAid {
  public:
   using Job = FunctionRef<void()>;
 
-  MutualAid(std::size_t members, const WaitLimit& limit);
+  MutualAid(std::size_t members, WaitLimit limit);
 
-  /// Runs `work`, and helps until all members are done. It stops early if nobody has had a loop to share for
-  /// a while, so that the caller's own wait finds a member that hangs.
+  /// Runs `work`, and helps until all members are done. It helps for a sixteenth of the time-out at most, so
+  /// that the caller's own wait still finds a member that is late.
   void take_part(std::size_t member, Job work);
 
   /// Whether this thread is at a member's work, and in no loop yet.
@@ -42,7 +42,7 @@ class MutualAid {
 
   std::vector<Desk> desks_;
   std::atomic<std::size_t> at_work_;
-  WaitLimit patience_;
+  WaitLimit limit_;
   Signal changed_;
 };
 

@@ -56,10 +56,9 @@ class Rewriter {
 
   Arrays apply(const Node& node, const Arrays& inputs) {
     for (std::size_t i = 0; i < inputs.size(); ++i) operands_[node.inputs[i]] = inputs[i];
-    const Array replacement = can_pool_early(node)      ? pool(node)
-                              : node.op == "relu_grad"  ? unpool(node)
-                              : node.op == "reduce_sum" ? sum_over_pixels(node)
-                                                        : Array();
+    const Array replacement = can_pool_early(node)     ? pool(node)
+                              : node.op == "relu_grad" ? unpool(node)
+                                                       : Array();
     return replacement.defined() ? Arrays{replacement} : apply_op(find_op(node.op), node.attributes, inputs);
   }
 
@@ -94,15 +93,8 @@ class Rewriter {
       return {};
     const Array pooled =
         call(find_op(node.op), {}, {operands_[spread->inputs[1]], operands_[spread->inputs[2]]});
-    before_unpooling_[node.outputs[0]] = pooled;
     return call(kUnpool, spread->attributes.with("size", image_size(graph_.type(node.inputs[0]).shape)),
                 {pooled, choices_.at(spread->inputs[1])});
-  }
-
-  [[nodiscard]] Array sum_over_pixels(const Node& node) const {
-    const auto found = before_unpooling_.find(node.inputs[0]);
-    if (found == before_unpooling_.end() || node.attributes.integers("axes") != Shape{0, 1, 2}) return {};
-    return call(find_op(node.op), node.attributes, {found->second});
   }
 
   const Graph& graph_;
@@ -112,7 +104,7 @@ class Rewriter {
   Mask needed_whole_;
   /// What stands for a value in the new graph, once a node has read it.
   Arrays operands_;
-  std::unordered_map<ValueId, Array> choices_, before_unpooling_;
+  std::unordered_map<ValueId, Array> choices_;
 };
 
 }  // namespace

@@ -80,13 +80,13 @@ Graph without_waste(const Graph& graph) {
 }  // namespace
 
 Graph simplify(const Graph& graph, const Backend& backend) {
-  GraphPtr prepared;
-  for (const auto prepare : {for_matrix_units, with_early_pooling}) {
-    if (GraphPtr changed = prepare(prepared ? *prepared : graph, backend)) prepared = std::move(changed);
-  }
-  return without_waste(*rewrite(prepared ? *prepared : graph, [&](const Node& node, const Arrays& inputs) {
-    return apply_runnable(backend, node, inputs);
-  }));
+  const GraphPtr prepared = for_matrix_units(graph, backend);
+  Graph runnable =
+      without_waste(*rewrite(prepared ? *prepared : graph, [&](const Node& node, const Arrays& inputs) {
+        return apply_runnable(backend, node, inputs);
+      }));
+  if (const GraphPtr pooled = with_early_pooling(runnable, backend)) return without_waste(*pooled);
+  return runnable;
 }
 
 }  // namespace shoal::detail

@@ -182,7 +182,7 @@ class ShardSumEngine::State::Call {
     std::vector<Worker*> workers;
     for (std::size_t lane = 1; lane < subtrees_.size(); ++lane)
       workers.push_back(devices_[lane].impl().workers().front());
-    // With more threads than cores, the system moves them to the free ones.
+    // Only threads with a core each need aid: the system moves others to the cores that are free.
     if (subtrees_.size() > 1 && devices_.front().impl().is_host() &&
         team_of(devices_).size() <= usable_cores())
       aid_.emplace(subtrees_.size(), options_.wait);

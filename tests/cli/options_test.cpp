@@ -20,6 +20,13 @@ TEST_F(Command, RematKeepsTheBitsAndBf16DoesNot) {
   EXPECT_EQ(attempt("train --dtype f8 " + command + "other").status, 2);
 }
 
+TEST_F(Command, RematKeepsTheBitsOfAPipelinedCnn) {
+  const std::string command = "cnn --data images --mesh pipe=2 --devices 2 --shards 2 --steps 3 --out ";
+  run("train " + command + "plain");
+  run("train --remat " + command + "remat");
+  EXPECT_TRUE(same_file("model.safetensors", "plain", "remat"));
+}
+
 TEST_F(Command, ProfilePrintsOpsAndWritesATrace) {
   EXPECT_THAT(run(kMlp + std::string("--steps 3 --devices 2 --shards 2 --profile --out run")).err,
               ::testing::AllOf(HasSubstr("GFLOP/s"), HasSubstr("matmul(")));

@@ -23,7 +23,7 @@ std::string compiled_like_eager(const Layer& layer, DType dtype = DType::f32) {
   const Array marked = random::bernoulli(random::key(0), 0.01, {3, 7, 8, 19});
   const Array images = where(marked, std::numeric_limits<double>::quiet_NaN(), draw(1, marked.shape()));
   const Array biases = draw(2, {19});
-  const Array seeds = draw(3, layer(images, biases).shape());
+  const Array seeds = astype(random::normal(random::key(3), layer(images, biases).shape()), dtype);
   const auto passes = [&](const Array& x, const Array& bias) {
     const auto [y, pullback] = vjp(layer, x, bias);
     return tree_leaves(std::pair{y, pullback(seeds)});
@@ -40,7 +40,7 @@ Layer rectified_pool(const PoolOptions& options) {
   return [=](const Array& x, const Array& bias) { return max_pool(relu(x + bias), options); };
 }
 
-TEST(EarlyPooling, GivesTheSameValuesAndGradients) {
+TEST(EarlyPooling, ChangesNoValueOfEitherPass) {
   const std::vector<Layer> layers{
       rectified_pool({}),
       rectified_pool({.window = {3}, .stride = {2, 1}, .padding = Padding::same()}),
@@ -54,11 +54,8 @@ TEST(EarlyPooling, GivesTheSameValuesAndGradients) {
     const std::string program = compiled_like_eager(layer);
     EXPECT_THAT(program, HasSubstr("max_unpool"));
     EXPECT_THAT(program, Not(HasSubstr("max_pool_grad")));
+    EXPECT_THAT(program, Not(HasSubstr("max_pool{")));
   }
-}
-
-TEST(EarlyPooling, SumsTheBiasGradientOverThePooledArray) {
-  EXPECT_THAT(compiled_like_eager(rectified_pool({})), ::testing::ContainsRegex("reduce_sum[^\n]*3,3,4,19"));
 }
 
 TEST(EarlyPooling, LeavesOtherPoolsAlone) {

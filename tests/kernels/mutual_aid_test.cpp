@@ -69,5 +69,20 @@ TEST(MutualAid, DoesNotWaitForAMemberThatNeverEnds) {
   EXPECT_FALSE(MutualAid::is_at_hand());
 }
 
+TEST(MutualAid, DoesNotHelpAMemberForEver) {
+  MutualAid aid(2, {.timeout = 100ms});
+  std::atomic<bool> helper_left = false;
+  const std::jthread early([&] {
+    aid.take_part(1, [] {});
+    helper_left = true;
+  });
+  const auto give_up = std::chrono::steady_clock::now() + 30s;
+  aid.take_part(0, [&] {
+    while (!helper_left && std::chrono::steady_clock::now() < give_up)
+      Team().parallel_for(2, [](std::int64_t /*task*/) {});
+    EXPECT_TRUE(helper_left);
+  });
+}
+
 }  // namespace
 }  // namespace shoal::detail

@@ -4,6 +4,7 @@
 #include <random>
 #include <vector>
 
+#include "backend/cpu/winograd.h"
 #include "base/numeric.h"
 #include "kernels/harness.h"
 
@@ -209,19 +210,27 @@ TEST(Conv, ManyChannels) {
   expect_all_three({.x = {2, 4, 4, 50}, .weights = {3, 3, 50, 70}, .padding = {1, 1, 1, 1}});
 }
 
+void expect_all_three_by_winograd(const Convolution& c) {
+  const detail::KernelSpec forward{
+      "conv", c.attributes(), {Tensor(c.x).layout, Tensor(c.weights).layout}, {{DType::f32, c.y()}}};
+  EXPECT_NE(detail::cpu::bind_winograd(forward), nullptr);
+  expect_all_three(c);
+}
+
 TEST(Conv, WinogradTilesOverEveryKindOfEdge) {
   for (const Shape& padding : {Shape{1, 1, 1, 1}, Shape{0, 0, 0, 0}, Shape{3, 0, 2, 1}}) {
-    expect_all_three({.x = {5, 8, 10, 32}, .weights = {3, 3, 32, 32}, .padding = padding});
-    expect_all_three({.x = {4, 9, 7, 35}, .weights = {3, 3, 35, 33}, .padding = padding});
+    expect_all_three_by_winograd({.x = {5, 8, 10, 32}, .weights = {3, 3, 32, 32}, .padding = padding});
+    expect_all_three_by_winograd({.x = {4, 9, 7, 35}, .weights = {3, 3, 35, 33}, .padding = padding});
   }
 }
 
 TEST(Conv, WinogradWithSeveralBlocksOfWeights) {
-  expect_all_three({.x = {13, 4, 4, 70}, .weights = {3, 3, 70, 131}, .padding = {1, 1, 1, 1}});
+  expect_all_three_by_winograd({.x = {13, 4, 4, 70}, .weights = {3, 3, 70, 131}, .padding = {1, 1, 1, 1}});
 }
 
 TEST(Conv, WinogradKeepsANanWithinItsWindows) {
   const Convolution c{.x = {2, 9, 9, 32}, .weights = {3, 3, 32, 32}, .padding = {1, 1, 1, 1}};
+  expect_all_three_by_winograd(c);
   Tensor x = random_floats(c.x, 1);
   x[(4 * 9 + 3) * 32] = kNaN;
   const Tensor w = random_floats(c.weights, 2);

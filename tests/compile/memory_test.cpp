@@ -1,4 +1,4 @@
-// What a compiled program takes from the heap, which this file counts for the whole executable.
+// The memory of a compiled program. This file counts what the whole executable takes from the heap.
 
 #include <cstdlib>
 #include <new>
@@ -81,6 +81,16 @@ TEST(Program, TakesNothingFromTheHeapAfterItsFirstRun) {
   run();
   EXPECT_EQ(heap_allocations, before);
   EXPECT_TRUE(test::all_close(make_array(program.outputs[1], Stored{outputs[1], &device}), step(inputs)[1]));
+}
+
+TEST(Program, AttentionAndItsGradientTakeMemoryLinearInTheContext) {
+  const auto arena_bytes = [](std::int64_t context) {
+    const auto loss = [](const Array& x) { return sum(square(attention(x, x, x, {.causal = true}))); };
+    const auto slope = [&](const Arrays& inputs) { return Arrays{grad(loss)(inputs[0])}; };
+    return compile(*trace({{DType::f32, {1, context, 2, 16}}}, slope).graph, host_device().backend())
+        .arena_bytes;
+  };
+  EXPECT_LE(arena_bytes(8192), 16 * arena_bytes(512));
 }
 
 }  // namespace
