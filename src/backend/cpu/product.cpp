@@ -356,9 +356,10 @@ void multiply_block(const Product& block) {
   HWY_ALIGN_MAX std::array<float, kPanelDepth * kPanelColumns> panel;
   const auto run = sweep_for(block);
   // Packing pays only if several tiles read the panel, and it would not stay in the cache where it lies.
+  const std::int64_t stride = std::abs(block.b.depth.stride());
   const bool in_place =
       block.b.column_stride == 1 && block.b.depth.offsets() == nullptr &&
-      (block.rows <= 2 * kTileRows || block.depth * std::abs(block.b.depth.stride()) <= kCompactElements);
+      (block.rows <= 2 * kTileRows || stride <= kPanelColumns || block.depth * stride <= kCompactElements);
   for (std::int64_t first = 0; first < block.columns; first += kPanelColumns) {
     const Range columns{first, std::min(first + kPanelColumns, block.columns)};
     if (in_place && columns.size() % kLanes == 0) {
@@ -387,9 +388,14 @@ class PackedBlock {
       rows_[row] = row / kTileRows * kTileRows * depth + row % kTileRows;
     for (std::int64_t first = 0; first < depth; first += kStepsAtOnce) {
       const std::int64_t steps = std::min(kStepsAtOnce, depth - first);
+      const std::int64_t ahead = std::min(2 * kStepsAtOnce, depth - first);
       for (std::int64_t row = 0; row < block.rows; row += kTileRows) {
         const float* const from = block.a.data + first * stride + row;
         float* const to = &elements_[row * depth + first * kTileRows];
+        // The hardware does not follow this many runs at once. Two tiles span less than a cache line.
+        if (row / kTileRows % 2 == 0) {
+          for (std::int64_t step = steps; step < ahead; ++step) __builtin_prefetch(from + step * stride);
+        }
         const auto copy = [=](auto count) {
           for (std::int64_t step = 0; step < steps; ++step)
             std::memcpy(to + step * kTileRows, from + step * stride, count * sizeof(float));
