@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "compile/loop_weights.h"
 #include "compile/pooling.h"
 #include "compile/products.h"
 #include "ops/eager.h"
@@ -80,7 +81,8 @@ Graph without_waste(const Graph& graph) {
 }  // namespace
 
 Graph simplify(const Graph& graph, const Backend& backend) {
-  const GraphPtr prepared = for_matrix_units(graph, backend);
+  GraphPtr prepared = for_matrix_units(graph, backend);
+  if (!prepared && backend.uses_host_memory()) prepared = with_packed_loop_weights(graph);
   Graph runnable =
       without_waste(*rewrite(prepared ? *prepared : graph, [&](const Node& node, const Arrays& inputs) {
         return apply_runnable(backend, node, inputs);
