@@ -176,6 +176,7 @@ class ChoosingPool final : public Pooling {
       Choices choice = hn::Zero(kChoices);
       Choices place = choice;
       cell.for_each_pixel([&](std::int64_t input) HWY_ATTR {
+        prefetch_ahead(x + input);
         const Floats value = hn::Add(lanes.load(x + input), bias);
         const auto stays = hn::Or(hn::Ge(best, value), hn::IsNaN(best));
         best = hn::IfThenElse(stays, best, value);
@@ -212,6 +213,7 @@ class Unpool final : public Pooling {
       const Choices choice = lanes.load(choices + output);
       Choices place = hn::Zero(kChoices);
       cell.for_each_pixel([&](std::int64_t input) HWY_ATTR {
+        prefetch_ahead(dx + input);
         const Floats share = hn::IfThenElseZero(hn::RebindMask(kFloats, hn::Eq(choice, place)), gradient);
         lanes.store(kAccumulate ? hn::Add(lanes.load(dx + input), share) : share, dx + input);
         place = hn::Add(place, hn::Set(kChoices, 1));

@@ -11,6 +11,7 @@
 #include <hwy/foreach_target.h>  // IWYU pragma: keep
 #include <hwy/highway.h>
 
+#include "backend/cpu/lanes-inl.h"
 #include "backend/cpu/vector_math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -34,8 +35,11 @@ HWY_INLINE void map(const std::byte* const* operands, float* result, std::int64_
   const std::array inputs{reinterpret_cast<const float*>(operands[kIndices])...};
   const auto lanes = static_cast<std::int64_t>(hn::Lanes(d));
   std::int64_t i = 0;
-  for (; i + lanes <= count; i += lanes)
+  for (; i + lanes <= count; i += lanes) {
+    (prefetch_ahead(inputs[kIndices] + i), ...);
+    prefetch_ahead(result + i);
     hn::StoreU(kFunction(parameter, hn::LoadU(d, inputs[kIndices] + i)...), d, result + i);
+  }
   if (i == count) return;
   // The last elements take the same path as the others, through whole vectors on the stack.
   std::array<std::array<float, hn::MaxLanes(d)>, sizeof...(kIndices)> rest{};
