@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
+#include <string_view>
 #include <utility>
 
 #include "ops/rules.h"
@@ -13,13 +15,34 @@
 namespace shoal::detail {
 namespace {
 
-/// The node that gives `value`, if it is a product of matrices that are together smaller than their result.
-const Node* thin_product(const Graph& graph, ValueId value) {
+const Node* made_by(const Graph& graph, std::string_view op, ValueId value) {
   const auto node = std::ranges::find(graph.nodes(), ValueIds{value}, &Node::outputs);
-  if (node == graph.nodes().end() || node->op != "matmul" || graph.type(value).rank() != 2) return nullptr;
-  return graph.type(node->inputs[0]).size() + graph.type(node->inputs[1]).size() <= graph.type(value).size()
-             ? &*node
-             : nullptr;
+  return node != graph.nodes().end() && node->op == op ? &*node : nullptr;
+}
+
+/// A product of matrices that are together smaller than their result.
+struct ThinProduct {
+  const Node* matmul;
+  /// Null unless the result is then transposed.
+  const Node* transposition;
+};
+
+std::optional<ThinProduct> as_thin_product(const Graph& graph, ValueId value) {
+  const Node* const transposition = made_by(graph, "transpose", value);
+  const Node* const matmul =
+      made_by(graph, "matmul", transposition != nullptr ? transposition->inputs[0] : value);
+  if (matmul == nullptr || graph.type(value).rank() != 2 ||
+      graph.type(matmul->inputs[0]).size() + graph.type(matmul->inputs[1]).size() > graph.type(value).size())
+    return std::nullopt;
+  return ThinProduct{matmul, transposition};
+}
+
+/// The outputs of `body` that the captures alone decide, and `Array()` for the others.
+Arrays same_in_every_step(const Graph& body, const Arrays& captures) {
+  const Arrays inputs = joined(Arrays(body.inputs().size() - captures.size()), captures);
+  return replay(body, inputs, [](const Node& node, const Arrays& operands) {
+    return has_effects(node) ? Arrays(node.outputs.size()) : apply_if_defined(node, operands);
+  });
 }
 
 /// [steps, rows, columns] as one matrix.
@@ -41,14 +64,18 @@ class ScanVjp {
         split_(*form_.body, activity_),
         passed_(std::ranges::count(carry_active_, true)),
         row_terms_(std::ranges::count(part(activity.wanted, form_.carried, form_.scanned), true)) {
-    for (const std::size_t source : split_.sources) {
-      stacked_.push_back(source < form_.carried || source >= inputs_.size());
-      varies_.push_back(source < first_capture_ || source >= inputs_.size());
+    // A residual that all steps share, such as a transposed weight, is kept once.
+    const Arrays shared = same_in_every_step(*split_.forward, part(inputs_, first_capture_));
+    residuals_ = split_.residuals(joined(Arrays(form_.carried), part(inputs_, form_.carried)),
+                                  part(shared, output_types_.size()));
+    for (std::size_t i = 0; i < residuals_.size(); ++i) {
+      stacked_.push_back(!residuals_[i].defined());
+      varies_.push_back(stacked_[i] || split_.sources[i] < first_capture_);
     }
     for (const ValueId term : part(split_.backward->outputs(), passed_ + row_terms_)) {
-      const Node* product = thin_product(*split_.backward, term);
-      accumulated_.push_back(product == nullptr);
-      if (product != nullptr) deferred_.push_back(product);
+      const std::optional<ThinProduct> product = as_thin_product(*split_.backward, term);
+      accumulated_.push_back(!product);
+      if (product) deferred_.push_back(*product);
     }
   }
 
@@ -62,9 +89,7 @@ class ScanVjp {
                       return joined(part(values, 0, outputs),
                                     selected(split_.residuals(inputs, part(values, outputs)), stacked_));
                     });
-    residuals_ = scattered(part(results, outputs), stacked_);
-    for (std::size_t i = 0; i < residuals_.size(); ++i)
-      residuals_[i] = stacked_[i] ? residuals_[i] : inputs_[split_.sources[i]];
+    residuals_ = replaced(residuals_, stacked_, part(results, outputs));
     return part(results, 0, outputs);
   }
 
@@ -83,7 +108,10 @@ class ScanVjp {
     for (std::size_t i = 0, next = 0; i < of_captures.size(); ++i) {
       if (accumulated_[i]) continue;
       const Arrays operands{transpose(all_rows(factors[2 * next])), all_rows(factors[2 * next + 1])};
-      of_captures[i] = call(find_op("matmul"), deferred_[next++]->attributes, operands);
+      const auto [matmul, transposition] = deferred_[next++];
+      of_captures[i] = call(find_op(matmul->op), matmul->attributes, operands);
+      if (transposition != nullptr)
+        of_captures[i] = call(find_op(transposition->op), transposition->attributes, {of_captures[i]});
     }
     return scattered(
         joined(joined(part(results, 0, passed_), part(results, passed_ + sums.size(), row_terms_)),
@@ -107,8 +135,8 @@ class ScanVjp {
     for (const Array& term : selected(part(terms, passed_ + row_terms_), accumulated_))
       outputs.push_back(own[outputs.size()] + term);
     outputs = joined(outputs, part(terms, passed_, row_terms_));
-    for (const Node* product : deferred_)
-      outputs = joined(outputs, {transpose(operands[product][0]), operands[product][1]});
+    for (const ThinProduct& product : deferred_)
+      outputs = joined(outputs, {transpose(operands[product.matmul][0]), operands[product.matmul][1]});
     return outputs;
   }
 
@@ -128,7 +156,7 @@ class ScanVjp {
   Mask accumulated_;
   /// The others are sums of thin products, as for a recurrent weight. Stacking the factors and multiplying
   /// once after the loop saves a pass over the weight in every step.
-  std::vector<const Node*> deferred_;
+  std::vector<ThinProduct> deferred_;
   Arrays residuals_;
 };
 

@@ -65,6 +65,46 @@ TEST(Scan, MultipliesOutTheGradientOfARecurrentWeightAfterTheLoop) {
   EXPECT_EQ(occurrences(looped.program_text(weights), "f64[8,10]"), 2);
 }
 
+TEST(Scan, KeepsWhatAllStepsShareOnce) {
+  const Array xs = noise({5, 2, 8}, 1, DType::f64);
+  const auto loss = [&](bool unrolled) {
+    return [=](const Arrays& weights) {
+      const Step cell = [&](const Array& h, const Array& x) {
+        const Array wide = matmul(h, transpose(weights[0]));
+        return std::pair{tanh(matmul(wide, tanh(weights[1])) + x), Array()};
+      };
+      Array state = ones({2, 8}, DType::f64);
+      for (int t = 0; unrolled && t < 5; ++t) state = cell(state, xs[t]).first;
+      return sum(unrolled ? state : scan(cell, state, xs).first);
+    };
+  };
+  const Arrays weights{noise({12, 8}, 2, DType::f64), noise({12, 8}, 3, DType::f64)};
+  const auto looped = jit(grad(loss(false)));
+  const Arrays expected = grad(loss(true))(weights);
+  for (const Arrays& actual : {looped(weights), grad(loss(false))(weights)}) {
+    for (std::size_t i = 0; i < weights.size(); ++i)
+      EXPECT_LT(max(abs(actual[i] - expected[i])).item<double>(), 1e-12);
+  }
+  const std::string program = looped.program_text(weights);
+  EXPECT_THAT(program, Not(HasSubstr("f64[5,8,12]")));
+  EXPECT_THAT(program, Not(HasSubstr("f64[5,12,8]")));
+  // The transposed weight's gradient is one product over the rows of all steps.
+  EXPECT_THAT(program, HasSubstr("f64[8,10]"));
+}
+
+TEST(Scan, DifferentiatesAnEffectOnAWeightWithoutRepeatingIt) {
+  int visits = 0;
+  const Unary visited = probe([&](std::span<const float>) { ++visits; });
+  const Unary loss = [&](const Array& weight) {
+    const Step cell = [&](const Array& h, const Array& /*x*/) {
+      return std::pair{h * visited(weight), Array()};
+    };
+    return scan(cell, ones({}), zeros({3})).first;
+  };
+  EXPECT_EQ(grad(loss)(full({}, 2.0F)).item<float>(), 12);
+  EXPECT_EQ(visits, 3);
+}
+
 TEST(Scan, DifferentiatesAndMapsLikeTheUnrolledLoop) {
   // The arguments are a captured weight, the first state and the inputs.
   const auto recurrence = [](bool unrolled, bool reverse) {
