@@ -4,42 +4,44 @@
 #include <unordered_map>
 
 #include "base/numeric.h"
+#include "compile/simplify.h"
 #include "ops/rules.h"
 #include "ops/trace.h"
 
 namespace shoal::detail {
 namespace {
 
-// The widest panel of the CPU's products.
-constexpr std::int64_t kPanelColumns = 64;
 constexpr std::int64_t kFewestSteps = 8;
-// With fewer rows or more, a product takes another kernel, which packs nothing or adds in another order.
+// Fewer rows are multiplied without packing, and in another order.
 constexpr std::int64_t kFewestRows = 3;
-constexpr std::int64_t kMostRows = 256;
+// More rows repay their packing. Far more may go to oneDNN, which adds in another order.
+constexpr std::int64_t kMostRows = 128;
 // The result has to be copied out of its panels, which must cost far less than packing did.
 constexpr std::int64_t kLeastDepthPerRow = 4;
+// The zeros that fill the last panel are multiplied too.
+constexpr std::int64_t kFewestPanels = 4;
+// The copies of one loop are all alive while it runs.
+constexpr std::size_t kMostPackedBytes = std::size_t{32} << 20;
 
-bool is_thin_product(const Graph& graph, const Node& node) {
+bool is_long_scan(const Node& node) {
+  return node.op == "scan" && node.attributes.integer("length") >= kFewestSteps;
+}
+
+bool is_thin_product(const Graph& graph, const Node& node, std::int64_t panel_columns) {
   if (node.op != "matmul" || node.attributes.find("operands") != nullptr) return false;
   const Type& left = graph.type(node.inputs[0]);
   if (left.dtype != DType::f32 || left.rank() != 2) return false;
   const std::int64_t rows = left.shape[0];
   return rows >= kFewestRows && rows <= kMostRows && left.shape[1] >= kLeastDepthPerRow * rows &&
-         graph.type(node.outputs[0]).shape[1] > kPanelColumns;
+         graph.type(node.outputs[0]).shape[1] >= kFewestPanels * panel_columns;
 }
 
-bool loops_over_thin_products(const Node& node) {
-  if (node.op != "scan" || node.attributes.integer("length") < kFewestSteps) return false;
-  const Graph& body = *node.attributes.graph("body");
-  return std::ranges::any_of(body.nodes(), [&](const Node& inner) { return is_thin_product(body, inner); });
-}
-
-/// [depth, columns] as [panels, depth, kPanelColumns]. A loop's inputs are made dense, which packs it.
-Array in_panels(const Array& matrix) {
-  const std::int64_t panels = ceil_div(matrix.shape(1), kPanelColumns);
-  const std::int64_t missing = panels * kPanelColumns - matrix.shape(1);
+/// [depth, columns] as [panels, depth, panel_columns]. A loop's inputs are made dense, which packs it.
+Array in_panels(const Array& matrix, std::int64_t panel_columns) {
+  const std::int64_t panels = ceil_div(matrix.shape(1), panel_columns);
+  const std::int64_t missing = panels * panel_columns - matrix.shape(1);
   const Array whole = missing == 0 ? matrix : pad(matrix, {{0, 0}, {0, missing}});
-  return swapaxes(reshape(whole, {matrix.shape(0), panels, kPanelColumns}), 0, 1);
+  return swapaxes(reshape(whole, {matrix.shape(0), panels, panel_columns}), 0, 1);
 }
 
 Array multiply_panels(const Array& left, const Array& panels, std::int64_t columns) {
@@ -48,40 +50,55 @@ Array multiply_panels(const Array& left, const Array& panels, std::int64_t colum
   return slice_in_dim(reshape(parts, {left.shape(0), -1}), 0, columns, 1);
 }
 
+/// By value of `body`, the panels of the right operands that are views of `shared` or of constants. `shared`
+/// has `Array()` for each input that changes from step to step.
+std::unordered_map<ValueId, Array> pack_weights(const Graph& body, const Arrays& shared,
+                                                std::int64_t panel_columns) {
+  std::unordered_map<ValueId, Array> panels;
+  std::size_t bytes = 0;
+  replay(body, shared, [&](const Node& node, const Arrays& inputs) {
+    if (is_thin_product(body, node, panel_columns) && inputs[1].defined() &&
+        !panels.contains(node.inputs[1])) {
+      if (const std::size_t more = type_of(inputs[1]).bytes(); bytes + more <= kMostPackedBytes) {
+        panels[node.inputs[1]] = in_panels(inputs[1], panel_columns);
+        bytes += more;
+      }
+    }
+    return find_op(node.op).view ? apply_if_defined(node, inputs) : Arrays(node.outputs.size());
+  });
+  return panels;
+}
+
 Arrays apply_as_it_is(const Node& node, const Arrays& inputs) {
   return apply_op(find_op(node.op), node.attributes, inputs);
 }
 
-Arrays scan_with_panels(const Node& scan, const Arrays& inputs) {
-  const Graph& body = *scan.attributes.graph("body");
-  const auto varying =
+Arrays scan_with_panels(const Node& scan, const Arrays& inputs, const Backend& backend) {
+  // That drops the products that nothing needs, and brings out those inside composite ops.
+  const Graph body = simplify(*scan.attributes.graph("body"), backend);
+  const auto changing =
       static_cast<std::size_t>(scan.attributes.integer("carried") + scan.attributes.integer("scanned"));
-  const Arrays captures = part(inputs, varying);
+  const Arrays captures = part(inputs, changing);
+  const auto panels = pack_weights(body, joined(Arrays(changing), captures), backend.panel_columns());
+  if (panels.empty()) return apply_as_it_is(scan, inputs);
 
-  // This repeats before the loop all that the captures alone decide. What no panel needs is dropped later.
-  std::unordered_map<const Node*, Array> panels;
-  replay(body, joined(Arrays(varying), captures), [&](const Node& node, const Arrays& operands) {
-    if (is_thin_product(body, node) && operands[1].defined()) panels[&node] = in_panels(operands[1]);
-    return has_effects(node) ? Arrays(node.outputs.size()) : apply_if_defined(node, operands);
-  });
-
-  const Closure step = trace(part(body.input_types(), 0, varying), [&](const Arrays& own) {
+  const Closure step = trace(part(body.input_types(), 0, changing), [&](const Arrays& own) {
     return replay(body, joined(own, captures), [&](const Node& node, const Arrays& operands) {
-      const auto packed = panels.find(&node);
-      if (packed == panels.end()) return apply_as_it_is(node, operands);
-      return Arrays{multiply_panels(operands[0], packed->second, operands[1].shape(1))};
+      if (!is_thin_product(body, node, backend.panel_columns()) || !panels.contains(node.inputs[1]))
+        return apply_as_it_is(node, operands);
+      return Arrays{multiply_panels(operands[0], panels.at(node.inputs[1]), operands[1].shape(1))};
     });
   });
   return apply_op(find_op(scan.op), scan.attributes.with("body", step.graph),
-                  joined(part(inputs, 0, varying), step.captures));
+                  joined(part(inputs, 0, changing), step.captures));
 }
 
 }  // namespace
 
-GraphPtr with_packed_loop_weights(const Graph& graph) {
-  if (std::ranges::none_of(graph.nodes(), loops_over_thin_products)) return nullptr;
-  return rewrite(graph, [](const Node& node, const Arrays& inputs) {
-    return loops_over_thin_products(node) ? scan_with_panels(node, inputs) : apply_as_it_is(node, inputs);
+GraphPtr with_packed_loop_weights(const Graph& graph, const Backend& backend) {
+  if (backend.panel_columns() == 0 || std::ranges::none_of(graph.nodes(), is_long_scan)) return nullptr;
+  return rewrite(graph, [&](const Node& node, const Arrays& inputs) {
+    return is_long_scan(node) ? scan_with_panels(node, inputs, backend) : apply_as_it_is(node, inputs);
   });
 }
 

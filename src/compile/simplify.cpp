@@ -81,13 +81,14 @@ Graph without_waste(const Graph& graph) {
 }  // namespace
 
 Graph simplify(const Graph& graph, const Backend& backend) {
-  GraphPtr prepared = for_matrix_units(graph, backend);
-  if (!prepared && backend.uses_host_memory()) prepared = with_packed_loop_weights(graph);
+  const GraphPtr prepared = for_matrix_units(graph, backend);
   Graph runnable =
       without_waste(*rewrite(prepared ? *prepared : graph, [&](const Node& node, const Arrays& inputs) {
         return apply_runnable(backend, node, inputs);
       }));
-  if (const GraphPtr pooled = with_early_pooling(runnable, backend)) return without_waste(*pooled);
+  for (const auto improve : {with_early_pooling, with_packed_loop_weights}) {
+    if (const GraphPtr improved = improve(runnable, backend)) runnable = without_waste(*improved);
+  }
   return runnable;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -41,6 +42,9 @@ class Backend {
 
   /// If not, only the back end's own kernels and `DeviceImpl`'s copies may touch what its pointers point to.
   [[nodiscard]] virtual bool uses_host_memory() const = 0;
+  /// The width of the column panels into which an f32 product packs its right operand, and so of the dense
+  /// matrices that need no packing. Zero if there is no such width.
+  [[nodiscard]] virtual std::int64_t panel_columns() const { return 0; }
   /// Null where a program just runs its steps.
   [[nodiscard]] virtual std::shared_ptr<Launcher> launcher(const Program& /*program*/) const {
     return nullptr;

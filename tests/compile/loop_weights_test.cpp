@@ -1,6 +1,8 @@
 // Weights that are packed once before a scan, against the loop as it was written.
 
-#include <gmock/gmock.h>
+#include <regex>
+
+#include <gtest/gtest.h>
 
 #include "shoal/core.h"
 #include "support/checks.h"
@@ -9,24 +11,30 @@
 namespace shoal {
 namespace {
 
-using ::testing::HasSubstr;
-using ::testing::Not;
 using Product = std::function<Array(const Array& state, const Array& weight)>;
 
 Array draw(int seed, const Shape& shape) { return 0.1 * test::noise(shape, seed); }
 
-/// Checks a compiled recurrent layer and its gradients bit for bit, and gives the text of their program.
-/// `shape` is that of the layer's inputs: steps, rows and width.
-std::string compiled_like_eager(const Shape& shape, const Product& product) {
-  const auto layer = [&](const Array& weight, const Array& xs) {
-    const auto step = [&](const Array& state, const Array& x) {
-      const Array next = tanh(product(state, weight) + x);
-      return std::pair{next, next};
-    };
-    return scan(step, xs[0], xs).second;
+/// These programs have no other product of three axes.
+int products_on_panels(const std::string& program) {
+  const std::regex product(R"(matmul.*f32\[\d+,\d+,\d+\])");
+  return static_cast<int>(std::distance(std::sregex_iterator(program.begin(), program.end(), product), {}));
+}
+
+/// The outputs of a recurrent layer. The axes of `xs` are steps, rows and features.
+Array recur(const Product& product, const Array& weight, const Array& xs) {
+  const auto step = [&](const Array& state, const Array& x) {
+    const Array next = tanh(product(state, weight) + x);
+    return std::pair{next, next};
   };
+  return scan(step, xs[0], xs).second;
+}
+
+/// Checks the compiled layer and its gradients bit for bit, and counts their products on panels.
+int packed_in_both_passes(const Shape& shape, const Product& product) {
   const auto passes = [&](const Array& weight, const Array& xs) {
-    const auto [ys, pullback] = vjp(layer, weight, xs);
+    const auto [ys, pullback] =
+        vjp([&](const Array& w, const Array& x) { return recur(product, w, x); }, weight, xs);
     return tree_leaves(std::pair{ys, pullback(xs)});
   };
   const Array weight = draw(0, {shape[2], shape[2]});
@@ -34,54 +42,63 @@ std::string compiled_like_eager(const Shape& shape, const Product& product) {
   const auto compiled = jit(passes);
   const Arrays actual = compiled(weight, xs);
   const Arrays expected = passes(weight, xs);
-  for (std::size_t i = 0; i < expected.size(); ++i)
-    EXPECT_TRUE(test::all_close(actual[i], expected[i], 0)) << i;
-  return compiled.program_text(weight, xs);
+  for (std::size_t i = 0; i < expected.size(); ++i) EXPECT_TRUE(test::same_bits(actual[i], expected[i])) << i;
+  return products_on_panels(compiled.program_text(weight, xs));
+}
+
+int packed_in_forward_pass(const Shape& shape, const Product& product) {
+  const auto layer = jit([&](const Array& weight, const Array& xs) { return recur(product, weight, xs); });
+  return products_on_panels(layer.program_text(zeros({shape[2], shape[2]}), zeros(shape)));
 }
 
 Array plain(const Array& state, const Array& weight) { return matmul(state, weight); }
 
 TEST(LoopWeights, ChangeNoBitOfEitherPass) {
-  EXPECT_THAT(compiled_like_eager({9, 16, 128}, plain), HasSubstr("f32[2,128,64]"));
+  EXPECT_EQ(packed_in_both_passes({9, 16, 256}, plain), 2);
   // The last panel is not full, and the sum is cut into two runs.
-  EXPECT_THAT(compiled_like_eager({8, 3, 333}, plain), HasSubstr("f32[6,333,64]"));
+  EXPECT_EQ(packed_in_both_passes({8, 3, 333}, plain), 2);
 }
 
-TEST(LoopWeights, MayBeConstantsOrFunctionsOfWeights) {
-  const Array constant = draw(2, {128, 128});
+TEST(LoopWeights, MayBeViewsOrConstants) {
+  const Array constant = draw(2, {256, 256});
   const std::vector<Product> products{
       [](const Array& state, const Array& weight) { return matmul(state, transpose(weight)); },
-      [](const Array& state, const Array& weight) { return matmul(state, weight / max(abs(weight))); },
       [&](const Array& state, const Array& weight) { return matmul(state * weight[0], constant); },
   };
-  for (const Product& product : products)
-    EXPECT_THAT(compiled_like_eager({9, 5, 128}, product), HasSubstr("f32[2,128,64]"));
+  for (const Product& product : products) EXPECT_EQ(packed_in_both_passes({9, 5, 256}, product), 2);
 }
 
-TEST(LoopWeights, StayAsTheyLieIfTheyChangeOrPackingWouldNotPay) {
+TEST(LoopWeights, AreFoundInsideRematAndRepeatedProductsStayMerged) {
+  EXPECT_GE(packed_in_both_passes({9, 5, 256}, remat(plain)), 2);
+  const auto twice = [](const Array& state, const Array& weight) {
+    return matmul(state, transpose(weight)) * matmul(state, transpose(weight));
+  };
+  EXPECT_EQ(packed_in_forward_pass({9, 5, 256}, twice), 1);
+}
+
+TEST(LoopWeights, StayAsTheyLieIfTheyChange) {
   const auto changing = [](const Array& state, const Array& weight) {
     return matmul(state, weight + state[0]);
   };
-  const auto in_panels = HasSubstr("f32[2,128,64]");
-  EXPECT_THAT(compiled_like_eager({9, 16, 128}, changing), Not(in_panels));
-  EXPECT_THAT(compiled_like_eager({2, 16, 128}, plain), Not(in_panels));
-  EXPECT_THAT(compiled_like_eager({9, 2, 128}, plain), Not(in_panels));
-  EXPECT_THAT(compiled_like_eager({9, 100, 128}, plain), Not(in_panels));
+  EXPECT_EQ(packed_in_both_passes({9, 16, 256}, changing), 0);
+}
+
+TEST(LoopWeights, StayAsTheyLieIfPackingWouldNotPay) {
+  // Few steps, few rows, little depth for the rows, many rows, and a weight of 36 MiB.
+  for (const Shape& shape :
+       std::vector<Shape>{{2, 16, 256}, {9, 2, 256}, {9, 100, 256}, {9, 300, 1200}, {9, 4, 3072}})
+    EXPECT_EQ(packed_in_forward_pass(shape, plain), 0) << to_string(shape);
 }
 
 TEST(LoopWeights, AnEffectOnTheWeightStillHappensInEveryStep) {
   int visits = 0;
   const auto visited = test::probe([&](std::span<const float>) { ++visits; });
-  const auto layer = jit([&](const Array& weight, const Array& xs) {
-    const auto step = [&](const Array& state, const Array& x) {
-      return std::pair{matmul(matmul(state, weight), visited(weight)) + x, x};
-    };
-    return scan(step, xs[0], xs).first;
-  });
-  const Array weight = draw(0, {128, 128});
-  const Array xs = draw(1, {9, 16, 128});
-  EXPECT_THAT(layer.program_text(weight, xs), HasSubstr("f32[2,128,64]"));
-  layer(weight, xs);
+  const auto product = [&](const Array& state, const Array& weight) {
+    return matmul(matmul(state, weight), visited(weight));
+  };
+  EXPECT_EQ(packed_in_forward_pass({9, 16, 256}, product), 1);
+  jit([&](const Array& w, const Array& xs) { return recur(product, w, xs); })(draw(0, {256, 256}),
+                                                                              draw(1, {9, 16, 256}));
   EXPECT_EQ(visits, 9);
 }
 

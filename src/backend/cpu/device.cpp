@@ -5,6 +5,7 @@
 #include "backend/cpu/instruction.h"
 #include "backend/cpu/onednn.h"
 #include "backend/cpu/pages.h"
+#include "backend/cpu/product.h"
 #include "backend/cpu/registry.h"
 #include "base/environment.h"
 #include "base/fail.h"
@@ -40,6 +41,7 @@ class CpuBackend final : public Backend {
   }
 
   [[nodiscard]] bool uses_host_memory() const override { return true; }
+  [[nodiscard]] std::int64_t panel_columns() const override { return product_panel_columns(); }
 };
 
 const Backend& shared_backend() {

@@ -25,6 +25,8 @@ constexpr std::int64_t kMediumSide = 384;
 constexpr std::int64_t kShortSide = 256;
 constexpr std::int64_t kSideMultiple = 64;
 constexpr std::int64_t kTaskMultiplications = std::int64_t{4} << 20;
+// Whole matrices share no packing, so they can be dealt out in smaller tasks.
+constexpr std::int64_t kBatchTaskMultiplications = kTaskMultiplications / 4;
 
 /// A stack of matrices.
 struct Operand {
@@ -94,7 +96,7 @@ Tiling cut_into_tiles(const Operands& operands) {
     const std::int64_t side = longer.longest();
     if (side >= kShortSide) longer = Ranges(side, ceil_div(side, 2), kSideMultiple);
   }
-  return {Ranges(a.batch.size(), kTaskMultiplications / work), rows, columns};
+  return {Ranges(a.batch.size(), kBatchTaskMultiplications / work), rows, columns};
 }
 
 template <class T>

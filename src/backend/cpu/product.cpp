@@ -442,6 +442,8 @@ void multiply_blocks(const Product& product) {
   }
 }
 
+std::int64_t columns_of_panel() { return kPanelColumns; }
+
 }  // namespace
 }  // namespace shoal::detail::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -450,6 +452,9 @@ HWY_AFTER_NAMESPACE();
 namespace shoal::detail::cpu {
 
 HWY_EXPORT(multiply_blocks);
+HWY_EXPORT(columns_of_panel);
+
+std::int64_t product_panel_columns() { return HWY_DYNAMIC_DISPATCH(columns_of_panel)(); }
 
 void multiply(const Product& product) {
   if (product.depth > 0) {

@@ -59,4 +59,7 @@ struct Product {
 /// Computes `product` on the calling thread. It leaves `thread_scratch` to the caller.
 void multiply(const Product& product);
 
+/// A dense `b` of this many columns is read where it lies.
+std::int64_t product_panel_columns();
+
 }  // namespace shoal::detail::cpu
