@@ -37,11 +37,14 @@ std::optional<ThinProduct> as_thin_product(const Graph& graph, ValueId value) {
   return ThinProduct{matmul, transposition};
 }
 
-/// The outputs of `body` that the captures alone decide, and `Array()` for the others.
+/// The outputs of `body` that views and elementwise ops make of the captures, and `Array()` for the others.
+/// Other ops could round differently outside the loop, and gradients such as maximum's compare bits.
 Arrays same_in_every_step(const Graph& body, const Arrays& captures) {
   const Arrays inputs = joined(Arrays(body.inputs().size() - captures.size()), captures);
   return replay(body, inputs, [](const Node& node, const Arrays& operands) {
-    return has_effects(node) ? Arrays(node.outputs.size()) : apply_if_defined(node, operands);
+    const Op& op = find_op(node.op);
+    const bool can_move = (op.view || op.elementwise) && node.annotation.device.empty();
+    return can_move ? apply_if_defined(node, operands) : Arrays(node.outputs.size());
   });
 }
 

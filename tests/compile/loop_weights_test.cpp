@@ -76,11 +76,20 @@ TEST(LoopWeights, AreFoundInsideRematAndRepeatedProductsStayMerged) {
   EXPECT_EQ(packed_in_forward_pass({9, 5, 256}, twice), 1);
 }
 
-TEST(LoopWeights, StayAsTheyLieIfTheyChange) {
-  const auto changing = [](const Array& state, const Array& weight) {
-    return matmul(state, weight + state[0]);
+TEST(LoopWeights, StayAsTheyLieIfEachStepHasItsOwn) {
+  const auto layers = jit([](const Array& x, const Array& weights) {
+    const auto layer = [](const Array& h, const Array& weight) { return std::pair{matmul(h, weight), h}; };
+    return scan(layer, x, weights).first;
+  });
+  EXPECT_EQ(products_on_panels(layers.program_text(zeros({16, 256}), zeros({9, 256, 256}))), 0);
+}
+
+TEST(LoopWeights, ShareOneLimitOfMemory) {
+  // Each operand has 25 MiB.
+  const auto both_ways = [](const Array& state, const Array& weight) {
+    return matmul(matmul(state, weight), transpose(weight));
   };
-  EXPECT_EQ(packed_in_both_passes({9, 16, 256}, changing), 0);
+  EXPECT_EQ(packed_in_forward_pass({9, 4, 2560}, both_ways), 1);
 }
 
 TEST(LoopWeights, StayAsTheyLieIfPackingWouldNotPay) {

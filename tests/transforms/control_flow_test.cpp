@@ -92,6 +92,17 @@ TEST(Scan, KeepsWhatAllStepsShareOnce) {
   EXPECT_THAT(program, HasSubstr("f64[8,10]"));
 }
 
+TEST(Scan, FindsAgainTheMaximumThatASharedProductGave) {
+  const Array weight = noise({32, 64}, 1);
+  const Unary loss = [&](const Array& query) {
+    const Step cell = [&](const Array& h, const Array& x) {
+      return std::pair{h + maximum(x, matmul(query, transpose(weight))), Array()};
+    };
+    return sum(scan(cell, zeros({1, 32}), full({3, 1, 32}, -1e3F)).first);
+  };
+  EXPECT_LT(max(abs(grad(loss)(noise({1, 64}, 2)) - 3 * sum(weight, 0))).item<float>(), 1e-3);
+}
+
 TEST(Scan, DifferentiatesAnEffectOnAWeightWithoutRepeatingIt) {
   int visits = 0;
   const Unary visited = probe([&](std::span<const float>) { ++visits; });
