@@ -1,7 +1,9 @@
 #include "flow/master.h"
 
 #include <algorithm>
+#include <chrono>
 #include <deque>
+#include <exception>
 #include <map>
 #include <mutex>
 
@@ -78,6 +80,27 @@ struct Plan {
   Dataflow together;
 };
 
+/// Each part has the time-out, and gets a moment to report that it has stopped. One that was only cut off
+/// could still be in a queue's line when the client's next run arrives, and put its elements out of order.
+void run_together(const Plan& plan, const WaitLimit& limit,
+                  FunctionRef<void(std::size_t, const WaitLimit&)> run_part) {
+  constexpr std::chrono::seconds kTimeToReport{1};
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<std::exception_ptr> time_outs(plan.parts.size());
+  const auto run_until_time_out = [&](std::size_t index, const WaitLimit& shared) {
+    try {
+      run_part(index, {limit.timeout, shared.cancellation});
+    } catch (const DeadlineExceeded&) {
+      if (std::chrono::steady_clock::now() - start < limit.timeout) throw;
+      time_outs[index] = std::current_exception();
+    }
+  };
+  plan.together.run({limit.timeout + kTimeToReport, limit.cancellation}, run_until_time_out);
+  for (const std::exception_ptr& time_out : time_outs) {
+    if (time_out) std::rethrow_exception(time_out);
+  }
+}
+
 class MasterSession final : public Runner {
  public:
   MasterSession(Tasks tasks, const PlacementOptions& options) : options_(options), tasks_(std::move(tasks)) {
@@ -107,7 +130,7 @@ class MasterSession final : public Runner {
       Values given = part.task->run(std::move(own));
       for (std::size_t i = 0; i < part.fetches.size(); ++i) results[part.fetches[i]] = std::move(given.at(i));
     };
-    plan->parts.size() == 1 ? run_part(0, request.wait) : plan->together.run(request.wait, run_part);
+    plan->parts.size() == 1 ? run_part(0, request.wait) : run_together(*plan, request.wait, run_part);
     return results;
   }
 

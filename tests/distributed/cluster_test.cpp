@@ -135,9 +135,12 @@ TEST_F(Cluster, AFedDequeueTakesNothingAndAnEmptyQueueTimesOut) {
   EXPECT_EQ(next({{graph->at(1), 5}}), 6);
   EXPECT_EQ(next(), 3);
   EXPECT_EQ(next(), 4);
-  EXPECT_THROW(session.run(graph->at(2), {}, WaitLimit{100ms}), DeadlineExceeded);
-  session.run(graph->at(0));
-  EXPECT_EQ(next(), 2);
+  // The dequeue that timed out must be gone before the next elements come, which is a race if it is not.
+  for (int round = 0; round < 30; ++round) {
+    EXPECT_THROW(session.run(graph->at(2), {}, WaitLimit{20ms}), DeadlineExceeded);
+    session.run(graph->at(0));
+    for (const float expected : {2.0F, 3.0F, 4.0F}) ASSERT_EQ(next(), expected) << round;
+  }
 }
 
 TEST_F(Cluster, FiveReadersGiveEachRowOnce) {
