@@ -75,13 +75,13 @@ void print_side_by_side(const tasks::Scores& scores, bool json) {
   print_result(format_table(rows));
 }
 
-/// A regression's value is the last column, and has more digits than a probability needs.
+/// A regression's value is the last column, and keeps all its digits: a time in seconds needs ten.
 std::string csv_line(const std::vector<Setting>& cells, bool is_regression) {
   std::vector<std::string> texts;
   for (const Setting& cell : cells) {
     const auto* number = std::get_if<double>(&cell);
     texts.push_back(number == nullptr ? data::csv_cell(to_string(cell))
-                    : is_regression   ? fmt::format("{:.9g}", *number)
+                    : is_regression   ? fmt::format("{}", *number)
                                       : fmt::format("{:.6f}", *number));
   }
   // Most readers of CSV pass over an empty line, so a skipped value has quotes.

@@ -32,6 +32,10 @@ void add_flag(CLI::App& command, const SettingInfo& row, const std::string& name
   } else if (takes_many) {
     option =
         command.add_option_function<std::vector<std::string>>(name, set, row.description())->type_name("");
+  } else if (row.has_paths) {
+    option = command.add_option_function<std::vector<std::string>>(name, set, row.description())
+                 ->type_name(row.placeholder)
+                 ->allow_extra_args(false);
   } else {
     option = command.add_option_function<std::string>(name, set, row.description())
                  ->type_name(row.is_positional ? "" : row.placeholder)

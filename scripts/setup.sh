@@ -6,7 +6,8 @@ case "${1:-}" in
   build)
     packages=(g++ make cmake ninja-build ccache libhwy-dev libfmt-dev nlohmann-json3-dev
       libtomlplusplus-dev libcli11-dev libutfcpp-dev zlib1g-dev libgtest-dev libgmock-dev
-      pkgconf libisal-dev libprotozero-dev libzip-dev libpng-dev libturbojpeg0-dev libstb-dev libutf8proc-dev
+      pkgconf libisal-dev libprotozero-dev libzip-dev libutf8proc-dev
+      libpng-dev libjpeg62-turbo-dev libwebp-dev libtiff-dev libgif-dev libexif-dev libstb-dev
       libpcre2-dev libboost-dev libgloo-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc)
     ;;
   test) packages=(openmpi-bin iproute2 openssl) ;;

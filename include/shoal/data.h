@@ -14,11 +14,15 @@
 #include <vector>
 
 #include "shoal/array.h"
+#include "shoal/paths.h"
 #include "shoal/tree.h"
 
 namespace shoal::data {
 
 using Indices = std::span<const std::int64_t>;
+using Seeds = std::span<const std::uint64_t>;
+/// Takes a line every few seconds while a reader is at work.
+using ProgressLog = std::function<void(const std::string& line)>;
 
 /// A numbered set of examples. Fill in the fields to serve data of your own.
 template <class Batch>
@@ -32,6 +36,9 @@ struct Source {
   /// For data on a disk: how many consecutive examples are cheap to read together. Training then shuffles the
   /// blocks, and the examples within a window of 256 of them. 0 shuffles all examples freely.
   std::int64_t block = 0;
+  /// For random augmentation: if it is set, training steps call it in the place of `read`. Each example comes
+  /// with a seed that follows from the run's seed, the step and its index, so the bits stay the same.
+  std::function<Batch(Indices indices, Seeds seeds)> draw{};
 };
 
 }  // namespace shoal::data
@@ -84,6 +91,9 @@ struct Examples {
   SHOAL_FIELDS(inputs, targets, mask)
 };
 
+/// The examples of all `parts`, one part after another. Their arrays have to agree in type and shape.
+Source<Examples> join(const std::vector<Source<Examples>>& parts);
+
 /// Images from IDX files of bytes, plain or gzip.
 struct Images {
   Source<Examples> examples;
@@ -120,9 +130,12 @@ class Vocabulary {
   [[nodiscard]] std::string to_json() const;
   /// The token "<|endoftext|>", if there is one.
   [[nodiscard]] std::optional<std::int32_t> end_of_text() const;
+  /// The same tokens, and after them that one if it is missing. No text of characters encodes to it.
+  [[nodiscard]] Vocabulary with_end_of_text() const;
 
   /// Throws, naming the character, the text's `name` and the line, if one is not in the vocabulary.
-  [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text, std::string_view name = "text") const;
+  [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text, std::string_view name = "text",
+                                                 std::int64_t first_line = 1) const;
   /// Bytes that make no character become U+FFFD.
   [[nodiscard]] std::string decode(std::span<const std::int32_t> tokens) const;
 
@@ -133,12 +146,20 @@ class Vocabulary {
   std::shared_ptr<const detail::Tokenizer> tokenizer_;
 };
 
-/// A UTF-8 file, plain or gzip, as tokens. A byte-order mark is dropped, and every kind of
-/// line end is read as "\n". Copies and sources share the tokens.
+struct TextOptions {
+  /// Any name that iconv knows, for files without a byte-order mark. Default: UTF-8.
+  std::string encoding{};
+  ProgressLog progress{};
+};
+
+/// Files of text, plain or gzip, as tokens. A folder gives all files in it and below it. A byte-order mark is
+/// dropped, and every kind of line end is read as "\n". `end_of_text`, or else a line end, comes between two
+/// files. Beyond a few megabytes the tokens are in a scratch file, which copies and sources share.
 class Text {
  public:
-  /// The vocabulary is the file's own unless one is given.
-  explicit Text(const std::filesystem::path& file, std::optional<Vocabulary> vocabulary = {});
+  /// The vocabulary is the files' own unless one is given.
+  explicit Text(const Paths& files, std::optional<Vocabulary> vocabulary = {},
+                const TextOptions& options = {});
 
   [[nodiscard]] const Vocabulary& vocabulary() const;
   /// In tokens.
@@ -165,10 +186,10 @@ struct Completions {
   Vocabulary vocabulary;
 };
 
-/// Reads JSON Lines of {"prompt": ..., "completion": ...}. A completion ends in `end_of_text` if the
-/// vocabulary has that. Examples are padded to the longest, which has to fit `context`. The vocabulary is the
-/// file's own characters unless one is given.
-Completions read_completions(const std::filesystem::path& file, std::int64_t context,
-                             std::optional<Vocabulary> vocabulary = {});
+/// Reads JSON Lines of {"prompt": ..., "completion": ...}, from files as for a Text. A completion ends in
+/// `end_of_text` if the vocabulary has that. Examples are padded to the longest, which has to fit `context`.
+/// Unless a vocabulary is given, it is the files' own characters and `end_of_text`.
+Completions read_completions(const Paths& files, std::int64_t context,
+                             std::optional<Vocabulary> vocabulary = {}, const TextOptions& options = {});
 
 }  // namespace shoal::data

@@ -37,6 +37,8 @@ auto spread_element(std::function<Result(Parameters...)> function) {
 
 namespace shoal::data {
 
+class Queue;
+
 /// A function of one element. It takes the `Element`, any tree that `Element::as` gives, or a parameter per
 /// leaf. Its parameters cannot be `auto`.
 template <class Result>
@@ -132,6 +134,9 @@ class Dataset {
   using Generator = std::function<std::optional<Element>(const WaitLimit& limit)>;
   /// Each pass calls `start` for a new generator. Restoring a position runs one up to it.
   static Dataset from_generator(std::function<Generator()> start);
+  /// What `queue` gives, until it is closed and empty. Each element goes to one pass only, so such a dataset
+  /// has no position to save.
+  static Dataset from_queue(const Queue& queue);
   /// The names that match a shell pattern now, sorted. Throws if there are none.
   static Dataset list_files(const std::string& pattern);
 

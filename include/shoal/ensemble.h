@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "shoal/cancellation.h"
+#include "shoal/images.h"
 #include "shoal/run.h"
 #include "shoal/session.h"
 #include "shoal/tables.h"
@@ -38,6 +39,8 @@ struct Signature {
   std::vector<NamedInput> inputs{};
   /// Of one example's answer, if there are no labels. The model gives it flat.
   Shape output_shape{1};
+  /// For image files of more than 8 bits; see `data::ImageDecoding`.
+  double white_level = data::kWhiteOf16Bits;
 
   [[nodiscard]] std::int64_t outputs() const {
     return labels.empty() ? element_count(output_shape) : std::ssize(labels);

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <memory>
 #include <string>
 #include <type_traits>
 #include <utility>
@@ -38,12 +39,16 @@ struct Evaluation {
 
 namespace detail {
 
+class BatchStream;
+
 /// A loss and its data, on flat arrays. The loss replaces those leaves of `model` that it reassigns. A result
 /// without a count is a plain scalar, which is to be minimised on the whole batch, and its metrics are plain
 /// scalars too.
 struct Objective {
   std::function<nn::Loss(Arrays& model, const Arrays& batch, nn::Pass& pass)> loss;
   data::Source<Arrays> source;
+  /// Set if the steps take their batches from a dataset. `source` then holds the first.
+  std::shared_ptr<BatchStream> stream{};
 };
 
 template <class Model, class Batch, class Loss>
@@ -70,22 +75,36 @@ Batch first_example(const data::Source<Batch>& source) {
 
 template <class Batch>
 data::Source<Arrays> flatten_source(const data::Source<Batch>& source) {
-  return {source.size, [read = source.read](data::Indices indices) { return tree_leaves(read(indices)); },
-          source.fingerprint, source.block};
+  data::Source<Arrays> flat{
+      source.size, [read = source.read](data::Indices indices) { return tree_leaves(read(indices)); },
+      source.fingerprint, source.block};
+  if (source.draw)
+    flat.draw = [draw = source.draw](data::Indices indices, data::Seeds seeds) {
+      return tree_leaves(draw(indices, seeds));
+    };
+  return flat;
+}
+
+/// `unflatten` makes a batch from its leaves.
+template <class Model, class Loss, class Unflatten>
+auto flatten_loss(const Model& model, Loss loss, Unflatten unflatten) {
+  return [model_like = skeleton_of(model), unflatten = std::move(unflatten), loss = std::move(loss)](
+             Arrays& leaves, const Arrays& batch, nn::Pass& pass) {
+    Model copy = tree_unflatten(model_like, leaves);
+    nn::Loss result = with_count(call_loss(loss, copy, unflatten(batch), pass));
+    Arrays after = tree_leaves(copy);
+    check_leaf_count(leaves.size(), after.size());
+    leaves = std::move(after);
+    return result;
+  };
 }
 
 template <class Model, class Loss, class Batch>
 Objective make_objective(const Model& model, Loss loss, const data::Source<Batch>& source) {
-  return {[model_like = skeleton_of(model), batch_like = first_example(source), loss = std::move(loss)](
-              Arrays& leaves, const Arrays& batch, nn::Pass& pass) {
-            Model copy = tree_unflatten(model_like, leaves);
-            nn::Loss result = with_count(call_loss(loss, copy, tree_unflatten(batch_like, batch), pass));
-            Arrays after = tree_leaves(copy);
-            check_leaf_count(leaves.size(), after.size());
-            leaves = std::move(after);
-            return result;
-          },
-          flatten_source(source)};
+  const auto unflatten = [like = first_example(source)](const Arrays& leaves) {
+    return tree_unflatten(like, leaves);
+  };
+  return {flatten_loss(model, std::move(loss), unflatten), flatten_source(source)};
 }
 
 /// The same examples, each read on a thread of its own. A second after `token` is cancelled, a read that

@@ -41,15 +41,22 @@ namespace shoal::data {
 template <class Batch>
 std::pair<Source<Batch>, Source<Batch>> split(const Source<Batch>& source, const Fold& fold) {
   const auto part = [&](detail::Selection selection, const char* name) {
-    const auto read = [whole = source.read, example = std::move(selection.example)](Indices indices) {
+    const auto originals = [example = std::move(selection.example)](Indices indices) {
       std::vector<std::int64_t> chosen;
       for (const std::int64_t index : indices) chosen.push_back(example(index));
-      return whole(chosen);
+      return chosen;
     };
-    return Source<Batch>{
-        selection.size, read,
+    Source<Batch> selected{
+        selection.size,
+        [whole = source.read, originals](Indices indices) { return whole(originals(indices)); },
         source.fingerprint + name + std::to_string(fold.index + 1) + '/' + std::to_string(fold.count),
         source.block};
+    if (source.draw) {
+      selected.draw = [whole = source.draw, originals](Indices indices, Seeds seeds) {
+        return whole(originals(indices), seeds);
+      };
+    }
+    return selected;
   };
   auto [training, validation] = detail::select_fold(source.size, fold);
   return {part(std::move(training), " without fold "), part(std::move(validation), " fold ")};

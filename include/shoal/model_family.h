@@ -70,7 +70,8 @@ struct Family {
   /// Its name, for `Spec::kind`.
   std::string kind;
   Inputs inputs = Inputs::features;
-  /// Which of "hidden", "layers", "heads" and "width" it has. A Spec that gives another is refused.
+  /// Which of "hidden", "layers", "heads", "width" and "embeddings" it has. A Spec that gives another is
+  /// refused.
   std::vector<std::string> sizes{};
   /// For tokens: whether it has weights for each position, and so never sees more than its context.
   bool has_positions = false;

@@ -43,6 +43,8 @@ struct Spec {
   std::int64_t context = 0;
   /// All but linear.
   double dropout = 0;
+  /// linear, mlp: the last features are numbers of categories, and each has an embedding with this many rows.
+  std::vector<std::int64_t> embeddings{};
 
   /// Whether the model predicts the next token, rather than a class.
   [[nodiscard]] bool reads_text() const;

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "shoal/named_enum.h"
+#include "shoal/paths.h"
 
 namespace shoal {
 
@@ -66,6 +67,8 @@ void parse_setting(const GivenSetting& given, std::string& field);
 void parse_setting(const GivenSetting& given, std::filesystem::path& field);
 void parse_setting(const GivenSetting& given, std::vector<std::int64_t>& field);
 void parse_setting(const GivenSetting& given, std::vector<std::string>& field);
+/// A text is one path, whatever commas it has.
+void parse_setting(const GivenSetting& given, Paths& field);
 void parse_setting(const GivenSetting& given, ByteCount& field);
 void parse_setting(const GivenSetting& given, ByteRate& field);
 template <class Enum>
@@ -80,6 +83,8 @@ void parse_setting(const GivenSetting& given, std::optional<Field>& field) {
 inline Setting to_setting(const Setting& field) { return field; }
 Setting to_setting(const std::string& field);
 Setting to_setting(const std::filesystem::path& field);
+inline Setting to_setting(const std::vector<std::string>& field) { return field; }
+Setting to_setting(const Paths& field);
 /// Text if it is too large for TOML's integers, which are signed.
 Setting to_setting(std::uint64_t field);
 template <class Field>
@@ -135,6 +140,8 @@ struct SettingInfo : SettingTraits {
   /// The heading under which the help lists it.
   std::string group;
   bool is_switch = false;
+  /// Whether it holds Paths, so that its flag may be repeated.
+  bool has_paths = false;
 
   /// The help, followed by the default if there is one.
   [[nodiscard]] std::string description() const;
@@ -168,7 +175,8 @@ class SettingsTable {
   template <class Field>
   SettingsTable& add(const char* name, const char* placeholder, Field Options::* field, const char* help,
                      SettingTraits traits = {}) {
-    Row row{{std::move(traits), name, placeholder, help, group_, std::is_same_v<Field, bool>},
+    Row row{{std::move(traits), name, placeholder, help, group_, std::is_same_v<Field, bool>,
+             std::is_same_v<Field, Paths>},
             [field](Options& options, const GivenSetting& given) { parse_setting(given, options.*field); },
             [field](const Options& options) { return to_setting(options.*field); }};
     if (const Setting value = row.get(Options());

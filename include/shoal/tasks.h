@@ -36,7 +36,8 @@ struct Progress {
   std::optional<double> loss{};
 };
 
-/// A row for each example. A cell is a text or a number, and an empty text where a bad row was skipped.
+/// A row for each example. A cell is a text or a number, and an empty text where a bad row or image was
+/// skipped.
 struct Predictions {
   std::vector<std::string> columns;
   std::vector<std::vector<Setting>> rows;
@@ -133,20 +134,22 @@ struct ModelChoice {
 };
 flow::ClusterSpec cluster_of(const std::string& file_or_json);
 
-/// How a table's file is written. What is empty or 0 is found from the file.
+/// How a table's file is written. What is empty or 0 is found from the file, or is as in training. The
+/// encoding is also that of a text.
 struct TableSpelling {
   std::string separator{}, decimal{}, date_order{}, encoding{};
   std::vector<std::string> missing{}, not_missing{};
   std::int64_t header_line = 0;
-  bool skip_bad_rows = false;
+  bool skip_bad_rows = false, no_header = false;
 };
 
 struct EvaluateOptions {
   ModelChoice models{};
-  std::string data{};
+  Paths data{};
   /// Scores all of the data, and not only the part that validates.
   bool whole = false;
   TableSpelling spelling{};
+  bool skip_bad_images = false;
   Hardware hardware{};
 };
 struct Scores {
@@ -159,10 +162,11 @@ Scores evaluate(const EvaluateOptions& options, const Observer& observer = {});
 
 struct PredictOptions {
   ModelChoice models{};
-  std::string data{};
+  Paths data{};
   /// A column of a table, to copy into the predictions.
   std::string id{};
   TableSpelling spelling{};
+  bool skip_bad_images = false;
   Hardware hardware{};
 };
 const SettingsTable<PredictOptions>& predict_settings();

@@ -16,6 +16,7 @@
 
 #include "shoal/cancellation.h"
 #include "shoal/data.h"
+#include "shoal/detail/batch_stream.h"
 #include "shoal/detail/listed_fields.h"
 #include "shoal/evaluation.h"
 #include "shoal/mesh.h"
@@ -102,7 +103,8 @@ struct ParameterServerOptions {
 struct TrainerOptions {
   // What the run computes, and on which devices.
 
-  /// Examples per step, over all devices and workers. The last batch of an epoch is short. Default: 32.
+  /// Examples per step, over all devices and workers. The last batch of an epoch is short. A Dataset brings
+  /// its own batches. Default: 32.
   std::int64_t batch = 32;
   /// How many parts a batch is cut into. Equal shards give the same bits on any devices. Raise it if the
   /// activations do not fit, or to let work move away from slow workers. Setting it also asks for a loss
@@ -309,6 +311,20 @@ FlatModel flatten_model(const Model& model) {
   return {tree_leaves(model), std::move(visitor.paths), std::move(visitor.statics)};
 }
 
+template <class Batch, class Model, class Loss>
+Objective stream_objective(const Model& model, Loss loss, const data::Dataset& batches,
+                           const WaitLimit& limit) {
+  const auto stream = std::make_shared<BatchStream>(batches, limit);
+  const auto unflatten = [like = stream->first()](const Arrays& leaves) {
+    return batch_like<Batch>(like, leaves);
+  };
+  return {flatten_loss(model, std::move(loss), unflatten), stream->first_rows(), stream};
+}
+
+/// Only declared: its result is the type of a loss's second parameter.
+template <class Result, class Model, class Batch, class... Rest>
+std::decay_t<Batch> batch_parameter(std::function<Result(Model, Batch, Rest...)> loss);
+
 /// See Trainer.
 class FlatTrainer {
  public:
@@ -357,11 +373,20 @@ class Trainer {
   Trainer(const Model& model, Loss loss, optim::Optimizer optimizer, const data::Source<Batch>& source,
           TrainerOptions options = {})
       : like_(detail::skeleton_of(model)),
-        loss_([loss = std::move(loss)](Model& copy, const Batch& batch, nn::Pass& pass) {
-          return detail::call_loss(loss, copy, batch, pass);
-        }),
+        loss_(with_pass(std::move(loss))),
         flat_(detail::flatten_model(model), detail::make_objective(like_, loss_, source),
               std::move(optimizer), std::move(options)) {}
+
+  /// Each element of `batches` is the batch of one step, and each pass an epoch. All workers get the same
+  /// dataset, and divide each batch among them. Checkpoints hold its position.
+  template <class Loss>
+  Trainer(const Model& model, Loss loss, optim::Optimizer optimizer, const data::Dataset& batches,
+          const TrainerOptions& options = {})
+      : like_(detail::skeleton_of(model)),
+        loss_(with_pass(std::move(loss))),
+        flat_(detail::flatten_model(model),
+              detail::stream_objective<Batch>(like_, loss_, batches, options.wait), std::move(optimizer),
+              options) {}
 
   /// Trains on the next batch. Throws Diverged, with the model unchanged, if the loss is not finite.
   StepReport step() { return flat_.step(); }
@@ -371,6 +396,9 @@ class Trainer {
   TrainingSummary fit(const data::Source<Batch>& validation) {
     const detail::Objective objective = detail::make_objective(like_, loss_, validation);
     return flat_.fit(&objective);
+  }
+  TrainingSummary fit(const data::Dataset& validation) {
+    return fit(data::from_dataset<Batch>(validation, flat_.evaluation_options().wait));
   }
 
   /// Adds a function to call after each step. It may use the Trainer, except to train or add callbacks.
@@ -402,7 +430,7 @@ class Trainer {
   }
 
   [[nodiscard]] std::int64_t steps_done() const { return flat_.steps_done(); }
-  /// Where `fit` ends.
+  /// Where `fit` ends, or 0 if only the end of a Dataset will tell.
   [[nodiscard]] std::int64_t total_steps() const { return flat_.total_steps(); }
   [[nodiscard]] int shards() const { return flat_.shards(); }
   [[nodiscard]] bool remat() const { return flat_.remat(); }
@@ -410,9 +438,21 @@ class Trainer {
   [[nodiscard]] std::vector<std::string> compile_reasons() const { return flat_.compile_reasons(); }
 
  private:
+  template <class Loss>
+  static auto with_pass(Loss loss) {
+    return [loss = std::move(loss)](Model& copy, const Batch& batch, nn::Pass& pass) {
+      return detail::call_loss(loss, copy, batch, pass);
+    };
+  }
+
   Model like_;
   std::function<nn::Loss(Model&, const Batch&, nn::Pass&)> loss_;
   detail::FlatTrainer flat_;
 };
+
+/// A Dataset has no type of batches, so the loss names it.
+template <class Model, class Loss>
+Trainer(const Model&, Loss, optim::Optimizer, const data::Dataset&, const TrainerOptions& = {})
+    -> Trainer<Model, decltype(detail::batch_parameter(std::function(std::declval<Loss>())))>;
 
 }  // namespace shoal

@@ -14,6 +14,7 @@
 #include "bindings.h"
 #include "elements.h"
 #include "shoal/detail/foreign_functions.h"
+#include "shoal/images.h"
 #include "shoal/records.h"
 #include "shoal/tfrecord.h"
 #include "stage_function.h"
@@ -144,6 +145,7 @@ void bind_dataset(nb::module_& module) {
           "from_tensor_slices", [](const Element& batch) { return Dataset::from_tensor_slices(batch); },
           kUnlocked)
       .def_static("from_generator", generated)
+      .def_static("from_queue", &Dataset::from_queue)
       .def_static("list_files", &Dataset::list_files, kUnlocked)
       .def("map", [](const Dataset& self, const WeakCallback& function,
                      int threads) { return detachable(self).map(on_element<Element>(function), threads); })
@@ -220,6 +222,10 @@ void bind_records(nb::module_& module) {
       },
       kUnlocked);
   module.def("decode_raw", decode_raw, kUnlocked);
+  module.def(
+      "decode_image",
+      [](const Bytes& content, int channels) { return decode_image(content.item(), channels); }, kUnlocked);
+  module.def("resize_image", resize_image, kUnlocked);
   module.def(
       "parse_example",
       [](const Bytes& records,

@@ -147,7 +147,14 @@ void bind_saved_models(nb::module_& module) {
       .def("__len__", &Vocabulary::size);
   nb::class_<Preparation>(module, "Preparation")
       .def("columns", &Preparation::columns)
-      .def("features", &Preparation::features, kUnlocked)
+      .def(
+          "features",
+          [](const Preparation& self, const std::vector<std::map<std::string, std::string>>& rows) {
+            std::vector<std::string> warnings;
+            const Array features = self.features(rows, &warnings);
+            return std::pair{features, warnings};
+          },
+          kUnlocked)
       .def("to_value", &Preparation::to_value);
   nb::class_<SavedModel>(module, "SavedModel")
       .def_static(

@@ -26,11 +26,17 @@ using Path = std::filesystem::path;
 /// nn::Loss.
 using FlatLoss = std::function<std::tuple<Arrays, Array, MaybeArray, NamedArrays>(Arrays, Arrays, nn::Pass)>;
 using OpenTrainer = Closable<detail::FlatTrainer>;
+using OpenStream = Closable<std::shared_ptr<detail::BatchStream>>;
 
-/// The `read` of a source whose examples come from Python.
+/// The `read` or the `draw` of a source whose examples come from Python.
 struct PythonRead {
   Arrays operator()(data::Indices indices) const {
     return function.call<Arrays>(std::vector(indices.begin(), indices.end()));
+  }
+
+  Arrays operator()(data::Indices indices, data::Seeds seeds) const {
+    return function.call<Arrays>(std::vector(indices.begin(), indices.end()),
+                                 std::vector(seeds.begin(), seeds.end()));
   }
 
   StageFunction function;
@@ -76,8 +82,21 @@ void bind_sources(nb::module_& module) {
           [](const Source& self, const std::vector<std::int64_t>& indices) { return self.read(indices); },
           kUnlocked);
   module.def("array_source", detail::array_source, kUnlocked);
-  module.def("function_source", [](std::int64_t size, nb::object read, const std::string& fingerprint) {
-    return Source{size, PythonRead{StageFunction(std::move(read))}, fingerprint};
+  module.def("function_source", [](std::int64_t size, nb::object read, std::optional<nb::object> draw,
+                                   const std::string& fingerprint) {
+    Source source{size, PythonRead{StageFunction(std::move(read))}, fingerprint};
+    if (draw) source.draw = PythonRead{StageFunction(std::move(*draw))};
+    return source;
+  });
+  module.def("collect_rows", [](const data::Dataset& dataset) {
+    return waiting({}, [&](const WaitLimit& limit) { return detail::collect_rows(dataset, limit); });
+  });
+  nb::class_<OpenStream>(module, "BatchStream").def("first", [](const OpenStream& self) {
+    return self.use([](const auto& own) { return std::pair{own->first_rows(), own->first()}; });
+  });
+  module.def("batch_stream", [](const data::Dataset& dataset) {
+    return OpenStream(waiting(
+        {}, [&](const WaitLimit& limit) { return std::make_shared<detail::BatchStream>(dataset, limit); }));
   });
   module.def(
       "save_weights",
@@ -200,14 +219,15 @@ void bind_trainer(nb::module_& module) {
       });
   module.def("trainer", [](const Arrays& leaves, const std::vector<std::string>& paths,
                            const Metadata& statics, const FlatLoss& loss, const Source& source,
-                           const optim::Optimizer& optimizer, TrainerOptions options, Timeout timeout) {
+                           std::optional<const OpenStream*> stream, const optim::Optimizer& optimizer,
+                           TrainerOptions options, Timeout timeout) {
     const detail::FlatModel model{leaves, paths, {statics.begin(), statics.end()}};
     options.wait = limit_of(timeout);
     const CancellationToken token = options.wait.cancellation;
+    detail::Objective objective = objective_of(loss, source, options.wait);
+    if (stream) objective.stream = (*stream)->use([](const auto& own) { return own; });
     return OpenTrainer(
-        interruptible(
-            token,
-            [&] { return FlatTrainer(model, objective_of(loss, source, options.wait), optimizer, options); }),
+        interruptible(token, [&] { return FlatTrainer(model, std::move(objective), optimizer, options); }),
         token);
   });
   module.def(

@@ -30,5 +30,5 @@ def progress_bar(steps_done: int, total_steps: int) -> Iterator[Callable[[StepRe
         bar.set_postfix(figures, refresh=False)
         bar.update(report.step - bar.n)
 
-    with tqdm(initial=steps_done, total=total_steps, unit="step", dynamic_ncols=True) as bar:
+    with tqdm(initial=steps_done, total=total_steps or None, unit="step", dynamic_ncols=True) as bar:
         yield show

@@ -15,7 +15,8 @@ from shoal._options import OPTIONS_HELP, Options, engine_options
 from shoal._progress import is_watched, progress_bar
 from shoal._tracing import Results, check_same_structure
 from shoal._weights import Path, save_model
-from shoal.data import Dataset, Source, from_arrays
+from shoal.data import Source
+from shoal.data._source import Stream, source_of
 from shoal.errors import InvalidArgument
 from shoal.nn import Loss
 from shoal.numpy import float32
@@ -23,12 +24,6 @@ from shoal.optim import Optimizer
 from shoal.tree import PyTreeDef, Tree
 
 Function = Callable[..., Any]
-
-
-def _source(x: Tree, y: Tree = None) -> Source:
-    if isinstance(x, Dataset):
-        raise TypeError("a Dataset cannot give examples by number. Pass arrays, or a data.Source.")
-    return x if isinstance(x, Source) and y is None else from_arrays(x if y is None else (x, y))
 
 
 def _caller(function: Function) -> Callable[[Tree, Tree, Pass], Any]:
@@ -88,14 +83,14 @@ def _flat_loss(loss: Function, structure: PyTreeDef, source: Source) -> Function
 def evaluate(model: Tree, loss: Function, x: Tree, y: Tree = None, *, batch_size: int = 128) -> Evaluation:
     """Scores each example once, in an evaluation pass. The loss and the data are as for a Trainer."""
     leaves, structure = flatten_arrays(model)
-    source = _source(x, y)
+    source = source_of(x, y)
     return _core.evaluate(leaves, _flat_loss(loss, structure, source), source.engine, batch_size)
 
 
 def predict(model: Tree, function: Function, x: Tree, *, batch_size: int = 128) -> Any:
     """`function(model, batch)` for every example, in order. It returns a tree with one row for each."""
     leaves, structure = flatten_arrays(model)
-    source, call, results = _source(x), _caller(function), Results()
+    source, call, results = source_of(x), _caller(function), Results()
 
     def flat(inputs: Sequence[Array]) -> tuple[list[Array], int]:
         own, batch = (
@@ -119,7 +114,8 @@ class Trainer:
     and a step is that on the whole batch. It may return `(loss, metrics)`, with a dict of scalars or of
     values to average. Leaves that it reassigns, such as running statistics, get no gradient.
 
-    `data` is a `data.Source` or a tree of arrays. It can be left for `fit`. The options are:
+    `data` is a tree of arrays, a `data.Source`, or a `data.Dataset` whose elements are batches. It can be
+    left for `fit`. The options are:
 
     """
 
@@ -142,7 +138,7 @@ class Trainer:
         self._folder = ""
         self._callbacks: list[Callable[[StepReport], object]] = []
         self._engine: _core.Trainer | None = None
-        self._source = None if data is None else _source(data)
+        self._source = None if data is None else source_of(data, trains=True)
         if self._source is not None:
             self._start(self._source, options)
 
@@ -170,6 +166,7 @@ class Trainer:
             statics,
             loss,
             source.engine,
+            source.batches if isinstance(source, Stream) else None,
             self._optimizer.engine,
             resolved,
             options.get("timeout"),
@@ -213,8 +210,8 @@ class Trainer:
             kept = self._run_options if x is None else self._options
             if options.keys() & {"steps", "epochs"}:
                 kept = kept | {"steps": 0, "epochs": 0}
-            self._start(_source(self._source if x is None else x, y), kept | options)
-        held_out = None if validation is None else _source(validation)
+            self._start(source_of(self._source if x is None else x, y, trains=True), kept | options)
+        held_out = None if validation is None else source_of(validation)
         loss = _flat_loss(self._loss, self._structure, held_out) if held_out else self._loss
         engine = self._running()
         _resting.pop(self._folder, None)
@@ -254,7 +251,7 @@ class Trainer:
         """`shoal.evaluate` with the current weights."""
         if self._engine is None:
             return evaluate(self._model, self._loss, x, y)
-        source = _source(x, y)
+        source = source_of(x, y)
         return self._engine.evaluate(_flat_loss(self._loss, self._structure, source), source.engine)
 
     def predict(self, function: Function, x: Tree) -> Any:
@@ -275,7 +272,7 @@ class Trainer:
 
     @property
     def total_steps(self) -> int:
-        """Where `fit` ends."""
+        """Where `fit` ends, or 0 if only the end of a Dataset will tell."""
         return self._running().progress()[1]
 
     @property

@@ -1,6 +1,7 @@
 """The models that `shoal.tasks.train` saves, and those in the folders of Hugging Face's `transformers`."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -46,7 +47,12 @@ class Preparation:
 
     def features(self, rows: Iterable[Mapping[str, Any]]) -> Array:
         """The model's inputs for rows of cells by column name. None and NaN are missing values."""
-        return self._engine.features([{name: _cell(value) for name, value in row.items()} for row in rows])
+        features, far = self._engine.features(
+            [{name: _cell(value) for name, value in row.items()} for row in rows]
+        )
+        if far:
+            warnings.warn(far[0], stacklevel=2)
+        return features
 
     def to_value(self, output: float) -> float:
         """A regression's output in the units of the table."""

@@ -14,16 +14,25 @@ constexpr std::size_t kBlockBytes = std::size_t{256} << 10;
 
 }  // namespace
 
-void RowStore::append(std::span<const std::byte> row) {
-  if (tail_.size() + row.size() > kBytesInMemory) {
+void RowStore::append(std::span<const std::byte> rows) {
+  if (tail_.size() + rows.size() > kBytesInMemory) {
     if (!file_) file_.emplace(File::open_scratch());
     file_->write(bytes_of(tail_));
     checksum_of_file_.add(bytes_of(tail_));
     bytes_in_file_ += tail_.size();
     tail_.clear();
   }
-  tail_.append(reinterpret_cast<const char*>(row.data()), row.size());
-  ++rows_;
+  tail_.append(reinterpret_cast<const char*>(rows.data()), rows.size());
+  rows_ += static_cast<std::int64_t>(rows.size() / row_bytes_);
+}
+
+void RowStore::read_from(std::int64_t first, std::span<std::byte> destination) const {
+  const std::uint64_t offset = static_cast<std::uint64_t>(first) * row_bytes_;
+  const std::size_t in_file = std::min(destination.size(), bytes_in_file_ - std::min(offset, bytes_in_file_));
+  if (in_file > 0) file_->read_at(offset, destination.first(in_file));
+  if (in_file == destination.size()) return;
+  std::copy_n(bytes_of(tail_).data() + (offset + in_file - bytes_in_file_), destination.size() - in_file,
+              destination.data() + in_file);
 }
 
 void RowStore::read(data::Indices indices, std::span<std::byte> destination) const {

@@ -20,9 +20,12 @@ class RowStore {
  public:
   explicit RowStore(std::size_t row_bytes) : row_bytes_(row_bytes) {}
 
-  void append(std::span<const std::byte> row);
+  /// Any number of whole rows.
+  void append(std::span<const std::byte> rows);
   /// One row after another.
   void read(data::Indices indices, std::span<std::byte> destination) const;
+  /// As many rows from `first` on as fill `destination`.
+  void read_from(std::int64_t first, std::span<std::byte> destination) const;
 
   [[nodiscard]] std::int64_t rows() const { return rows_; }
   /// For `Source::block` and `Source::fingerprint`. Both depend on the rows alone.

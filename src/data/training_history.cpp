@@ -8,6 +8,7 @@
 #include <array>
 #include <cstring>
 #include <memory>
+#include <utility>
 
 #include "base/fail.h"
 #include "data/permutation.h"
@@ -22,6 +23,8 @@ using TakeWord = std::function<void(std::uint64_t)>;
 constexpr std::string_view kHistoryHeader = "shoal examples 1\n";
 constexpr std::size_t kDigestBytes = sizeof(std::uint64_t);
 constexpr std::size_t kDigestsPerPiece = 8192;
+/// Each comparison reads the whole history, and takes 16 bytes of memory for each of these.
+constexpr std::size_t kDigestsPerComparison = std::size_t{4} << 20;
 constexpr std::int64_t kExamplesPerRead = 32;
 /// Shorter passages recur in unrelated texts.
 constexpr std::int64_t kPassage = 64;
@@ -63,14 +66,22 @@ void for_each_example_digest(const Source<Examples>& source, const TakeWord& tak
 /// The targets of a text, once each and in order. A window starts `stride` examples after the one that it
 /// follows: 1 where they are consecutive, and their length where there is one at every offset.
 void for_each_target(const Source<Examples>& source, std::int64_t stride, const TakeWord& take) {
-  for (std::int64_t wanted = 0; source.size > 0 && wanted < source.size - 1 + stride; wanted += stride) {
-    const std::array index{std::min(wanted, source.size - 1)};
-    const Examples example = source.read(index);
-    const std::vector<std::int32_t> targets = example.targets.to_vector<std::int32_t>();
-    const std::int64_t length = example.mask.defined()
-                                    ? std::ranges::count(example.mask.to_vector<std::int32_t>(), 1)
-                                    : std::ssize(targets);
-    for (std::int64_t at = wanted - index.front(); at < length; ++at) take(targets[at]);
+  constexpr std::size_t kWindowsPerRead = 128;
+  const std::int64_t end = source.size > 0 ? source.size - 1 + stride : 0;
+  for (std::int64_t wanted = 0; wanted < end;) {
+    std::vector<std::int64_t> indices;
+    for (std::int64_t next = wanted; next < end && indices.size() < kWindowsPerRead; next += stride)
+      indices.push_back(std::min(next, source.size - 1));
+    const Examples windows = source.read(indices);
+    const std::vector<std::int32_t> targets = windows.targets.to_vector<std::int32_t>();
+    const std::vector<std::byte> mask =
+        windows.mask.defined() ? element_bytes(windows.mask) : std::vector<std::byte>();
+    const std::int64_t length = windows.targets.shape(1);
+    for (std::int64_t row = 0; row < std::ssize(indices); ++row, wanted += stride) {
+      for (std::int64_t at = row * length + wanted - indices[row]; at < (row + 1) * length; ++at) {
+        if (mask.empty() || mask[at] != std::byte{0}) take(targets[at]);
+      }
+    }
   }
 }
 
@@ -100,24 +111,21 @@ class DigestIndex {
     std::ranges::sort(sorted_);
   }
 
-  /// For each of `size` positions, whether it is at most `before` before, or `after` after, one whose digest
-  /// is in `list`.
-  [[nodiscard]] std::vector<bool> near_matches(const std::function<void(const TakeWord&)>& list,
-                                               std::int64_t size, std::int64_t before,
-                                               std::int64_t after) const {
+  /// Marks each position that is at most `before` before, or `after` after, one whose digest is in `list`.
+  /// The first digest here is at `first`.
+  void mark_near_matches(const std::function<void(const TakeWord&)>& list, std::int64_t first,
+                         std::int64_t before, std::int64_t after, std::vector<bool>& near) const {
     std::vector<bool> listed(sorted_.size());
     list([&](std::uint64_t digest) {
       const std::size_t place = place_of(digest);
       if (place < sorted_.size() && sorted_[place] == digest) listed[place] = true;
     });
-    std::vector<bool> near(size);
+    near.resize(first + std::ssize(digests_) + after);
     std::int64_t next = 0;
-    for (std::int64_t position = 0; position < std::ssize(digests_); ++position) {
-      if (!listed[place_of(digests_[position])]) continue;
-      for (next = std::max(next, position - before); next < std::min(position + after + 1, size); ++next)
-        near[next] = true;
+    for (std::int64_t position = first; position < first + std::ssize(digests_); ++position) {
+      if (!listed[place_of(digests_[position - first])]) continue;
+      for (next = std::max(next, position - before); next <= position + after; ++next) near[next] = true;
     }
-    return near;
   }
 
  private:
@@ -216,20 +224,32 @@ void TrainingHistory::drop_last_run() {
 std::vector<bool> TrainingHistory::trained_on(const Source<Examples>& validation, std::int64_t window) const {
   std::vector<bool> trained(validation.size);
   if (runs_.empty()) return trained;
-  std::vector<std::uint64_t> digests;
-  const auto collect = [&](std::uint64_t digest) { digests.push_back(digest); };
-  window == 0 ? for_each_example_digest(validation, collect)
-              : for_each_passage_digest(validation, 1, 1, collect);
   // A position is an example, or a token of a text.
   const std::int64_t rest = window == 0 ? 0 : kPassage - 1;
-  const std::int64_t positions = digests.empty() ? 0 : std::ssize(digests) + rest;
-  const DigestIndex index(std::move(digests));
-  for (const Run& run : runs_) {
-    // A shared stretch of text may reach almost a passage beyond the whole passages in it, at both ends.
-    const std::vector<bool> seen = index.near_matches(run.trained, positions, rest, 2 * rest);
-    const std::vector<bool> held_out = index.near_matches(run.held_out, positions, 0, rest);
-    for (std::int64_t position = 0; position < positions; ++position) {
-      if (seen[position] && !held_out[position]) trained[position / std::max<std::int64_t>(window, 1)] = true;
+  std::vector<std::vector<bool>> seen(runs_.size());
+  std::vector<std::vector<bool>> held_out(runs_.size());
+  std::vector<std::uint64_t> digests;
+  std::int64_t compared = 0;
+  const auto compare = [&] {
+    const std::int64_t first = std::exchange(compared, compared + std::ssize(digests));
+    const DigestIndex index(std::exchange(digests, {}));
+    for (std::size_t run = 0; run < runs_.size(); ++run) {
+      // A shared stretch of text may reach almost a passage beyond the whole passages in it, at both ends.
+      index.mark_near_matches(runs_[run].trained, first, rest, 2 * rest, seen[run]);
+      index.mark_near_matches(runs_[run].held_out, first, 0, rest, held_out[run]);
+    }
+  };
+  const auto collect = [&](std::uint64_t digest) {
+    digests.push_back(digest);
+    if (digests.size() == kDigestsPerComparison) compare();
+  };
+  window == 0 ? for_each_example_digest(validation, collect)
+              : for_each_passage_digest(validation, 1, 1, collect);
+  compare();
+  for (std::size_t run = 0; run < runs_.size(); ++run) {
+    for (std::int64_t position = 0; compared > 0 && position < compared + rest; ++position) {
+      if (seen[run][position] && !held_out[run][position])
+        trained[position / std::max<std::int64_t>(window, 1)] = true;
     }
   }
   return trained;

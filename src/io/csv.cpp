@@ -91,6 +91,18 @@ bool CsvCells::take_quoted(std::string_view& rest) {
   return true;
 }
 
+std::string_view CsvCells::split_aligned(std::string_view record, std::size_t most) {
+  for (std::string_view rest = trim_blanks(record); !rest.empty() && cells.size() < most;
+       rest = trim_blanks(rest)) {
+    if (!rest.starts_with('"')) {
+      rest.remove_prefix(cells.emplace_back(rest.substr(0, rest.find_first_of(" \t"))).size());
+    } else if (!take_quoted(rest)) {
+      return "a quote is never closed";
+    }
+  }
+  return {};
+}
+
 std::string_view CsvCells::split(std::string_view record, const CsvDialect& dialect, std::size_t most) {
   cells.clear();
   unescaped_.clear();
@@ -99,6 +111,7 @@ std::string_view CsvCells::split(std::string_view record, const CsvDialect& dial
   const bool stray_line_end = !dialect.lenient && (record.find('\n') != kNone || record.find('\r') != kNone);
   // The views of earlier cells must survive the later ones.
   if (has_quotes) unescaped_.reserve(record.size());
+  if (dialect.aligned) return split_aligned(record, most);
   const auto skip_padding = [&](std::string_view text) {
     while (dialect.lenient && !text.empty() && is_padding(text.front(), separator)) text.remove_prefix(1);
     return text;

@@ -17,6 +17,8 @@ struct CsvDialect {
   bool quotes = true;
   /// As spreadsheets read: spaces may surround a quoted cell, and a quote within a plain cell is a character.
   bool lenient = false;
+  /// Whether cells stand between runs of spaces and tabs, whatever the separator.
+  bool aligned = false;
 };
 
 /// The next record of `input` with its line end, not yet consumed; empty at the end. With `dialect.quotes`, a
@@ -40,6 +42,7 @@ class CsvCells {
  private:
   /// Takes a quoted cell off the front of `rest`. False if its quote is never closed.
   bool take_quoted(std::string_view& rest);
+  std::string_view split_aligned(std::string_view record, std::size_t most);
 
   std::string unescaped_;
 };

@@ -195,7 +195,7 @@ bool File::try_lock() {
 
 std::string read_file(const fs::path& path) { return decompress(InputStream::open(path)).read_rest(); }
 
-std::vector<fs::path> match_files(const std::string& pattern) {
+std::vector<fs::path> match_files(const std::string& pattern, bool with_folders) {
   std::error_code ignored;
   if (fs::exists(pattern, ignored)) return {pattern};
   if (pattern.find_first_of("*?[{") == std::string::npos) File::open_to_read(pattern);  // Says why not.
@@ -203,7 +203,8 @@ std::vector<fs::path> match_files(const std::string& pattern) {
   const std::unique_ptr<glob_t, void (*)(glob_t*)> owner(&found, ::globfree);
   ::glob(pattern.c_str(), GLOB_BRACE | GLOB_NOSORT, nullptr, &found);
   std::vector<fs::path> files(found.gl_pathv, found.gl_pathv + found.gl_pathc);
-  std::erase_if(files, [&](const fs::path& file) { return fs::is_directory(file, ignored); });
+  std::erase_if(files,
+                [&](const fs::path& file) { return !with_folders && fs::is_directory(file, ignored); });
   if (files.empty()) fail("no file matches {}. Check the pattern.", pattern);
   // By bytes, so that the order does not depend on the locale.
   std::ranges::sort(files);

@@ -61,8 +61,8 @@ class File {
 std::string read_file(const std::filesystem::path& path);
 
 /// The file `pattern` if there is one, or else the matches of its `*`, `?`, `[]` and `{}`, sorted. Throws if
-/// there are none.
-std::vector<std::filesystem::path> match_files(const std::string& pattern);
+/// there are none. Folders match only `with_folders`.
+std::vector<std::filesystem::path> match_files(const std::string& pattern, bool with_folders = false);
 
 /// ".csv" for "a.CSV" and for "a.csv.gz".
 std::string extension_of(const std::filesystem::path& path);

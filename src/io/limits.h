@@ -13,6 +13,8 @@ inline constexpr std::int64_t kMaxRowBytes = std::int64_t{16} << 20;
 inline constexpr std::int64_t kMaxColumns = 100'000;
 /// Of a table's target.
 inline constexpr std::int64_t kMaxClasses = 1000;
+/// Of a column with an embedding. Its rarer values share one vector.
+inline constexpr std::int64_t kMaxEmbeddedCategories = 100'000;
 inline constexpr std::int64_t kMaxImagePixels = std::int64_t{1} << 28;
 
 /// Compressed data may give this much, and beyond it `kMaxExpansion` bytes for each of its own.

@@ -58,6 +58,11 @@ void check_sizes(const Family& family, const Spec& spec) {
   check_size(spec, "width", spec.width, has("width"));
   check_size(spec, "context", spec.context, reads_text);
   for (const std::int64_t width : spec.hidden) check_size(spec, "hidden", width, has("hidden"));
+  for (const std::int64_t rows : spec.embeddings) check_size(spec, "embeddings", rows, has("embeddings"));
+  if (!spec.embeddings.empty() &&
+      (spec.input.size() != 1 || spec.input.front() < std::ssize(spec.embeddings)))
+    fail("{}: an example has shape {}. Give it a feature for each of the {} embeddings.", spec.kind,
+         to_string(spec.input), spec.embeddings.size());
   for (const std::int64_t extent : spec.input) check_size(spec, "an extent of the input", extent, true);
   if (!(spec.dropout >= 0 && spec.dropout < 1))
     fail("{}: dropout is {}. Make it at least 0 and less than 1.", spec.kind, spec.dropout);

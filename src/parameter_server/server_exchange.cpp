@@ -123,7 +123,7 @@ void ServerExchange::add_term(Staged& staged, std::size_t shard, const ShardPlan
   if (is_gradient && (compression_.kind() == Kind::fp16 || compression_.kind() == Kind::bf16)) {
     // Near its mean, a sum is in the range of f16.
     described.set_scale(
-        static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(train_step_.batches().batch))));
+        static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(train_step_.batches().batch()))));
     x = to_16_bits(x / described.scale(), compression_.kind(), 1);
   }
   staged.values.emplace_back(std::move(x));

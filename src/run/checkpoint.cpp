@@ -33,6 +33,7 @@ constexpr std::string_view kBestPrefix = "best.";
 constexpr std::string_view kModelPrefix = "model.";
 constexpr std::string_view kOptimizerPrefix = "optimizer.";
 constexpr std::string_view kStrategyPrefix = "strategy.";
+constexpr const char* kStreamArray = "stream";
 constexpr std::string_view kFilePrefix = "step-";
 constexpr std::string_view kFileExtension = ".safetensors";
 /// The newest, and one to fall back on.
@@ -119,6 +120,9 @@ Weights to_weights(const Checkpoint& checkpoint) {
   add_prefixed(content.arrays, kStrategyPrefix, checkpoint.strategy);
   for (std::size_t index = 0; index < checkpoint.workers.size(); ++index)
     add_prefixed(content.arrays, worker_prefix(index), checkpoint.workers[index]);
+  if (!checkpoint.stream.empty())
+    content.arrays[kStreamArray] =
+        Array::from_bytes(DType::u8, {std::ssize(checkpoint.stream)}, bytes_of(checkpoint.stream));
   return content;
 }
 
@@ -137,6 +141,10 @@ Checkpoint to_checkpoint(Weights content, const std::string& origin) {
   checkpoint.strategy = take_prefixed(arrays, kStrategyPrefix);
   for (NamedArrays own; !(own = take_prefixed(arrays, worker_prefix(checkpoint.workers.size()))).empty();)
     checkpoint.workers.push_back(own);
+  if (const auto stream = arrays.find(kStreamArray); stream != arrays.end()) {
+    checkpoint.stream.resize(stream->second.nbytes());
+    stream->second.read(stream->second.dtype(), std::as_writable_bytes(std::span(checkpoint.stream)));
+  }
   for (const char* key : {kVersionKey, kStepKey, kProcessorKey, kBestKey, kFixedDigestKey})
     metadata.erase(key);
   checkpoint.model.metadata = std::move(metadata);

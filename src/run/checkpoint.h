@@ -36,6 +36,8 @@ struct Checkpoint {
   /// What the strategy remembers: for all workers, and for each, if they have state of their own.
   NamedArrays strategy{};
   std::vector<NamedArrays> workers{};
+  /// Where a dataset stands, if the run reads one. A source's place follows from the step.
+  std::string stream{};
 };
 
 /// As it is stored. `origin` is for errors.

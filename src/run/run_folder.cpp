@@ -94,6 +94,8 @@ void log_changes(const Settings& before, const Settings& now, const Log& log) {
   Settings all = now;
   all.insert(before.begin(), before.end());
   for (const auto& [key, value] : all) {
+    // A switch that an earlier release lacked was off.
+    if (!before.contains(key) && value == Setting(false)) continue;
     if (text(before, key) != text(now, key))
       log(fmt::format("{} changes from {} to {}.", key, text(before, key), text(now, key)));
   }

@@ -123,6 +123,12 @@ void parse_setting(const GivenSetting& given, std::vector<std::string>& field) {
   }
 }
 
+void parse_setting(const GivenSetting& given, Paths& field) {
+  const auto* list = std::get_if<std::vector<std::string>>(&given.value);
+  field = list != nullptr ? Paths(*list) : Paths(to_string(given.value));
+  std::erase(field.entries, "");
+}
+
 void parse_setting(const GivenSetting& given, ByteCount& field) {
   const std::string text = to_string(given.value);
   field.bytes = bytes_in(text);
@@ -142,6 +148,10 @@ void parse_setting(const GivenSetting& given, ByteRate& field) {
 
 Setting to_setting(const std::string& field) { return field; }
 Setting to_setting(const std::filesystem::path& field) { return field.string(); }
+
+Setting to_setting(const Paths& field) {
+  return field.entries.size() > 1 ? Setting(field.entries) : Setting(field.name());
+}
 
 Setting to_setting(std::uint64_t field) {
   if (std::in_range<std::int64_t>(field)) return static_cast<std::int64_t>(field);

@@ -72,7 +72,11 @@ void append_nested(std::string& text, std::span<const std::int64_t> shape, std::
                              ? signature.table->to_value(values.front())
                              : values.front();
     values = values.subspan(1);
-    fmt::format_to(std::back_inserter(text), fmt::runtime(std::isfinite(value) ? "{:.9g}" : "null"), value);
+    // In a table's units, a value may have more digits than the model's float.
+    const char* format = !std::isfinite(value)                         ? "null"
+                         : signature.table && signature.labels.empty() ? "{}"
+                                                                       : "{:.9g}";
+    fmt::format_to(std::back_inserter(text), fmt::runtime(format), value);
     return;
   }
   text += '[';
@@ -110,6 +114,7 @@ std::string predict_answer(const PredictRequest& request, const serve::Signature
   Shape shape = answer_shape(signature);
   shape.insert(shape.begin(), request.rows);
   append_nested(text, shape, outputs, signature);
+  if (!request.warnings.empty()) text += R"(,"warnings":)" + text_of(request.warnings);
   return text + (missing.empty() ? "" : R"(,"missing_members":)" + text_of(missing)) + "}\n";
 }
 

@@ -30,6 +30,8 @@ std::string listed(const std::vector<std::string>& names) {
 
 std::string describe_inputs(const Signature& signature) {
   if (signature.table) return "the rows of a table";
+  if (signature.white_level != data::kWhiteOf16Bits)
+    return fmt::format("images {} whose white is {}", to_string(signature.shape), signature.white_level);
   if (signature.inputs.empty())
     return fmt::format("{}{}", name_of(signature.dtype), to_string(signature.shape));
   return join(signature.inputs, [](const serve::NamedInput& input) {

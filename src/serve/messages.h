@@ -20,6 +20,8 @@ struct PredictRequest {
   std::int64_t rows = 0;
   /// The examples, as the signature has them.
   std::vector<std::byte> bytes{};
+  /// For the answer.
+  std::vector<std::string> warnings{};
 };
 PredictRequest read_predict_request(std::string_view body, const serve::Signature& signature);
 /// `missing` names the members that did not answer.

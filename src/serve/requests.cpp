@@ -10,6 +10,7 @@
 #include "data/tabular/plan.h"
 #include "io/csv.h"
 #include "io/json.h"
+#include "serve/encoded_images.h"
 #include "serve/messages.h"
 
 namespace shoal::detail {
@@ -40,7 +41,7 @@ void check_row_count(const Json& list, std::string_view name) {
 class ExampleReader {
  public:
   ExampleReader(const serve::Signature& signature, PredictRequest& request)
-      : inputs_(signature.inputs), stored_(signature.dtype), request_(request) {
+      : inputs_(signature.inputs), stored_(signature.dtype), request_(request), images_(signature) {
     if (inputs_.empty()) inputs_.push_back({"inputs", signature.dtype, signature.shape});
   }
 
@@ -70,7 +71,7 @@ class ExampleReader {
   /// A model's only input needs no name. The result lies within `given`, so that cannot be a temporary.
   const Json& part_for(const serve::NamedInput& input, Json&& given) const = delete;
   [[nodiscard]] const Json& part_for(const serve::NamedInput& input, const Json& given) const {
-    if (!given.is_object() && inputs_.size() == 1) return given;
+    if ((!given.is_object() || is_file(given)) && inputs_.size() == 1) return given;
     if (given.is_object() && given.size() == inputs_.size() && given.contains(input.name))
       return given[input.name];
     const std::string names = join(inputs_, [](const serve::NamedInput& own) { return quote(own.name); });
@@ -79,7 +80,14 @@ class ExampleReader {
     fail("the model has the inputs {}. Send an object with exactly those.", names);
   }
 
+  /// TensorFlow Serving's form for bytes.
+  static bool is_file(const Json& value) {
+    return value.is_object() && value.size() == 1 && value.contains("b64") && value["b64"].is_string();
+  }
+
   void read(const Json& example, const serve::NamedInput& input) {
+    if (is_file(example))
+      return images_.append(example["b64"].get_ref<const std::string&>(), request_.rows, request_.bytes);
     Shape shape;
     for (const Json* part = &example; part->is_array(); part = &part->front()) {
       shape.push_back(static_cast<std::int64_t>(part->size()));
@@ -149,34 +157,44 @@ class ExampleReader {
   std::vector<serve::NamedInput> inputs_;
   DType stored_;
   PredictRequest& request_;
+  EncodedImages images_;
 };
 
-std::string cell_of(const Json& value, std::size_t row, const std::string& column) {
-  if (value.is_structured())
-    fail("row {}: column {} is {}. Send a number, a text, or null if it is missing.", row, quote(column),
-         kind_of(value));
-  return value.is_string() ? value.get<std::string>() : value.is_null() ? "" : value.dump();
+/// The plan's column of that name, or null if it reads none.
+const ColumnPlan* column_in(const TablePlan& plan, const std::string& name) {
+  if (const auto exact = std::ranges::find(plan.columns, name, &ColumnPlan::name);
+      exact != plan.columns.end())
+    return &*exact;
+  const std::string folded = fold_text(name);
+  auto found = std::ranges::find(plan.columns, folded, &ColumnPlan::name);
+  if (found == plan.columns.end())
+    found = std::ranges::find(plan.columns, without_spaces(name),
+                              [](const ColumnPlan& known) { return without_spaces(known.name); });
+  return found == plan.columns.end() || found->has_twin ? nullptr : &*found;
 }
 
-/// As `plan` spells it, or empty if it does not read that column.
-std::string name_in(const TablePlan& plan, const std::string& column) {
-  std::string name = fold_text(column);
-  if (std::ranges::count(plan.columns, name, &ColumnPlan::name) > 0) return name;
-  const auto found = std::ranges::find(plan.columns, without_spaces(name),
-                                       [](const ColumnPlan& known) { return without_spaces(known.name); });
-  return found == plan.columns.end() ? "" : found->name;
+/// A text is written as in the model's table, and a number as in JSON.
+std::string cell_of(const Json& value, std::size_t row, const ColumnPlan& column) {
+  if (value.is_structured())
+    fail("row {}: column {} is {}. Send a number, a text, or null if it is missing.", row, quote(column.name),
+         kind_of(value));
+  if (!value.is_string()) return value.is_null() ? "" : value.dump();
+  return Categories::name_of(trim_cell(value.get_ref<const std::string&>()),
+                             column.notation.decimal_or_point());
 }
 
 std::vector<Cells> rows_of(const Json& instances, const TablePlan& plan) {
   check_row_count(instances, "\"instances\"");
   std::vector<Cells> rows(instances.size());
+  std::map<std::string, const ColumnPlan*> columns;
   for (std::size_t row = 0; row < rows.size(); ++row) {
     if (!instances[row].is_object())
       fail("row {} is {}, but the model reads a table. Send an object with a value for each column.", row,
            kind_of(instances[row]));
-    for (const auto& [column, value] : instances[row].items()) {
-      if (!value.is_structured() || !name_in(plan, column).empty())
-        rows[row][column] = cell_of(value, row, column);
+    for (const auto& [name, value] : instances[row].items()) {
+      auto [known, is_new] = columns.try_emplace(name);
+      if (is_new) known->second = column_in(plan, name);
+      if (known->second != nullptr) rows[row][known->second->name] = cell_of(value, row, *known->second);
     }
   }
   return rows;
@@ -194,9 +212,9 @@ std::vector<Cells> rows_of_columns(const Json& columns, const TablePlan& plan) {
            rows.size());
     rows.resize(values.size());
     // Each row gets a copy of the name, so other columns would take memory without bound.
-    const std::string name = name_in(plan, column);
-    for (std::size_t row = 0; row < rows.size() && !name.empty(); ++row)
-      rows[row][name] = cell_of(values[row], row, column);
+    const ColumnPlan* known = column_in(plan, column);
+    for (std::size_t row = 0; row < rows.size() && known != nullptr; ++row)
+      rows[row][known->name] = cell_of(values[row], row, *known);
   }
   return rows;
 }
@@ -224,7 +242,8 @@ PredictRequest read_predict_request(std::string_view body, const serve::Signatur
   if (signature.table) {
     const Array features =
         signature.table->features(request.by_rows ? rows_of(given, signature.table->plan())
-                                                  : rows_of_columns(given, signature.table->plan()));
+                                                  : rows_of_columns(given, signature.table->plan()),
+                                  &request.warnings);
     request.rows = features.shape(0);
     request.bytes.resize(features.nbytes());
     features.read(features.dtype(), request.bytes);

@@ -46,8 +46,8 @@ void check_source(std::int64_t size, bool readable) {
   if (!readable) fail("the source has no `read` function. Set one, or use data::from_arrays.");
 }
 
-Arrays read_examples(const data::Source<Arrays>& source, data::Indices indices) {
-  Arrays leaves = source.read(indices);
+Arrays read_examples(const data::Source<Arrays>& source, data::Indices indices, data::Seeds seeds) {
+  Arrays leaves = seeds.empty() ? source.read(indices) : source.draw(indices, seeds);
   for (const Array& leaf : leaves) {
     if (leaf.ndim() == 0 || leaf.shape(0) != std::ssize(indices)) {
       fail("the source was asked for {} examples and gave an array of shape {}. Return one row per index.",

@@ -9,8 +9,8 @@
 
 namespace shoal::detail {
 
-/// Throws unless every leaf has one row per index.
-Arrays read_examples(const data::Source<Arrays>& source, data::Indices indices);
+/// Throws unless every leaf has one row per index. With `seeds`, it calls the source's `draw`.
+Arrays read_examples(const data::Source<Arrays>& source, data::Indices indices, data::Seeds seeds = {});
 
 /// Those examples, in the source's order.
 Arrays read_rows(const data::Source<Arrays>& source, RowRange rows);

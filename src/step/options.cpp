@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 #include <utility>
 
 #include "base/fail.h"
@@ -10,14 +9,10 @@
 #include "base/text.h"
 #include "runtime/backend.h"
 #include "shoal/processes.h"
-#include "step/batches.h"
 
 namespace shoal {
 namespace detail {
 namespace {
-
-/// A step's number is folded into its random key as 32 bits.
-constexpr std::int64_t kMaxSteps = std::numeric_limits<std::uint32_t>::max();
 
 void check_at_least(std::int64_t least, std::string_view name, std::int64_t value) {
   if (value < least) fail("{} is {}. Use {} or more.", name, value, least);
@@ -64,7 +59,7 @@ TrainerOptions complete(TrainerOptions options, std::int64_t examples) {
   std::ranges::sort(options.frozen);
   if (options.monitor == "loss") options.monitor.clear();
   if (options.patience > 0 && options.eval_every == 0)
-    options.eval_every = Batches{examples, options.batch}.per_epoch();
+    options.eval_every = (examples - 1) / options.batch + 1;
   return options;
 }
 
@@ -99,7 +94,7 @@ std::int64_t total_steps(const TrainerOptions& options, std::int64_t examples) {
   if (options.steps > 0 && options.epochs > 0)
     detail::fail("both steps and epochs are set. Set one of them.");
   const std::int64_t rounds = options.steps > 0 ? options.steps : std::max<std::int64_t>(1, options.epochs);
-  const std::int64_t per_round = options.steps > 0 ? 1 : detail::Batches{examples, options.batch}.per_epoch();
+  const std::int64_t per_round = options.steps > 0 ? 1 : (examples - 1) / options.batch + 1;
   if (rounds > detail::kMaxSteps / per_round) {
     detail::fail("the run would take more than {} steps. Ask for fewer.", detail::kMaxSteps);
   }

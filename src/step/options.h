@@ -7,6 +7,9 @@
 
 namespace shoal::detail {
 
+/// A step's number is folded into its random key as 32 bits.
+inline constexpr std::int64_t kMaxSteps = 0xFFFF'FFFF;
+
 /// All arguments of a Trainer but its options.
 struct TrainingInputs {
   const FlatModel& model;

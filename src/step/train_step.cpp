@@ -39,6 +39,12 @@ void take_memory(Arrays& arrays) {
   }
 }
 
+/// See `Shard::origin`.
+Array origin_of(std::int64_t step, std::int64_t first_row, std::int64_t length) {
+  return array({static_cast<std::uint32_t>(step), static_cast<std::uint32_t>(first_row),
+                static_cast<std::uint32_t>(length)});
+}
+
 /// With top-k, PowerSGD or local steps, what travels is not a shard's gradient.
 GradientCompression::Kind rounding_of(const TrainerOptions& options) {
   const bool rounds = options.strategy == TrainingStrategy::sync && !options.compress.has_error_feedback();
@@ -57,7 +63,7 @@ ShardSumOptions first_pass_options(ShardSumOptions sharding, const TrainerOption
 TrainStep::TrainStep(const TrainingInputs& inputs, const TrainerOptions& options, Allocation allocation)
     : objective_(inputs.objective),
       optimizer_(inputs.optimizer),
-      batches_{objective_.source.size, options.batch, options.seed, objective_.source.block},
+      batches_(objective_, options.batch, options.seed),
       allocation_(allocation),
       setting_(training_setting(inputs, options)),
       variables_{copy_of(inputs.model.leaves), {}},
@@ -82,14 +88,16 @@ TrainStep::TrainStep(const TrainingInputs& inputs, const TrainerOptions& options
   const auto has_room = [](const Device& device) {
     return !device.impl().is_host() && device.memory().limit == 0;
   };
-  if (allocation == Allocation::eager && options.devices.size() == 1 && has_room(options.devices.front())) {
+  // A stream's next batch may be a long wait off, and its own `prefetch` reads ahead.
+  if (allocation == Allocation::eager && !objective_.stream && options.devices.size() == 1 &&
+      has_room(options.devices.front())) {
     prefetcher_.emplace([this](std::int64_t step, RowRange rows) { return tree_leaves(load(step, rows)); },
                         batches_, options.devices.front());
   }
 }
 
 void TrainStep::assign_roles() {
-  shard_like_ = load(0, {0, batches_.length(0)});
+  shard_like_ = {batches_.read_like_first(), origin_of(0, 0, batches_.first_length())};
   // Tracing shows what the loss assigns without computing anything.
   const auto observe = [&](const Arrays& model, const Shard& shard) {
     loss_like_ = compute_loss(objective_, model, loss_inputs(shard), setting_);
@@ -114,14 +122,24 @@ void TrainStep::assign_roles() {
 }
 
 TrainStep::Shard TrainStep::load(std::int64_t step, RowRange rows) const {
-  return {read_examples(objective_.source, batches_.indices(step, rows)),
-          array({static_cast<std::uint32_t>(step), static_cast<std::uint32_t>(rows.begin),
-                 static_cast<std::uint32_t>(batches_.length(step))})};
+  const std::int64_t length = batches_.length(step);
+  const auto is_extreme = [](const auto& entry) {
+    return entry.second.join == RowJoin::Kind::maximum || entry.second.join == RowJoin::Kind::minimum;
+  };
+  // The shards' extremes are joined through a table with a row for each example of the first batch.
+  if (length > setting_.batch && std::ranges::any_of(loss_like_.state, is_extreme)) {
+    fail(
+        "the batch of step {} has {} rows, and a loss that keeps a maximum or a minimum takes at most the {} "
+        "of the "
+        "first. Put the largest batch first.",
+        step + 1, length, setting_.batch);
+  }
+  return {batches_.read(step, rows), origin_of(step, rows.begin, length)};
 }
 
 LossInputs TrainStep::loss_inputs(const Shard& shard) const {
   const Array key =
-      random::fold_in(random::fold_in(random::key(batches_.seed), kTrainingStream), shard.origin[0]);
+      random::fold_in(random::fold_in(random::key(batches_.seed()), kTrainingStream), shard.origin[0]);
   const Array positions = shard.origin[1] + arange(row_count(shard.examples), DType::u32);
   return {shard.examples, shard.origin[2], shard.origin[1], nn::example_keys(key, positions), shard.totals};
 }
@@ -175,7 +193,7 @@ TrainStep::Sums TrainStep::differentiate(const Arrays& model, const Shard& shard
 double TrainStep::rounding_unit() const {
   return rounding_ == GradientCompression::Kind::none
              ? 1
-             : static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(batches_.batch)));
+             : static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(batches_.batch())));
 }
 
 TrainStep::Variables TrainStep::updated(Variables variables, const Sums& sums) const {

@@ -21,6 +21,14 @@ std::string checked_name(const std::string& key, const std::string& place) {
   fail("{}there is no setting \"{}\". Use the names of the flags in `shoal train --help`.", place, key);
 }
 
+/// `value` is a path or a list of them.
+Setting map_paths(const Setting& value, const std::function<fs::path(const fs::path&)>& change) {
+  Paths paths;
+  parse_setting({value, ""}, paths);
+  for (std::string& path : paths.entries) path = change(path).string();
+  return to_setting(paths);
+}
+
 }  // namespace
 
 RunSettings RunSettings::of(const models::Preset& preset) {
@@ -53,8 +61,8 @@ Choices::Layer Choices::layer_of(const Settings& settings, const fs::path& file)
   const std::string place = file.string() + ": ";
   for (const auto& [key, value] : settings) {
     const std::string name = checked_name(key, place);
-    const bool is_path = run_settings().find(name)->is_path && !to_string(value).empty();
-    layer[name] = {is_path ? (file.parent_path() / to_string(value)).string() : value, place + key};
+    const auto from_file = [&](const fs::path& path) { return file.parent_path() / path; };
+    layer[name] = {run_settings().find(name)->is_path ? map_paths(value, from_file) : value, place + key};
   }
   return layer;
 }
@@ -109,9 +117,11 @@ Settings to_settings(const RunSettings& settings) {
   Settings entries = run_settings().recorded(settings);
   for (auto& [name, value] : entries) {
     if (!run_settings().find(name)->is_path) continue;
-    std::error_code unnamed;  // Such as a pipe or a pattern.
-    const fs::path canonical = fs::canonical(to_string(value), unnamed);
-    value = (unnamed ? fs::absolute(to_string(value)) : canonical).string();
+    value = map_paths(value, [](const fs::path& path) {
+      std::error_code unnamed;  // Such as a pipe or a pattern.
+      const fs::path canonical = fs::canonical(path, unnamed);
+      return unnamed ? fs::absolute(path) : canonical;
+    });
   }
   return entries;
 }

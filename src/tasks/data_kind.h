@@ -24,6 +24,10 @@ inline constexpr const char* kUnscoredKey = "unscored";
 inline constexpr const char* kInputTypeKey = "input_type";
 /// Of a model that validated on the prompts of another file.
 inline constexpr const char* kAllPromptsKey = "trained_on_all_prompts";
+/// The fingerprint of the part of a text or of its prompts that training held out.
+inline constexpr const char* kTextKey = "text";
+/// Set if images had more than 8 bits and fewer than 16; see `data::ImageDecoding`.
+inline constexpr const char* kWhiteLevelKey = "white_level";
 
 struct TrainingData {
   Source training, validation;
@@ -43,13 +47,13 @@ class DataKind {
  public:
   virtual ~DataKind() = default;
 
-  /// Sets the sizes of `model` that follow from the data, unless it has them from --init. It prints and
-  /// writes nothing, so every worker calls it.
+  /// Sets the sizes of `model` that follow from the data, unless it has them from --init. It writes nothing,
+  /// and logs only its progress, so every worker calls it.
   virtual TrainingData read_training(const RunSettings& settings, SavedModel& model) const = 0;
 
   /// The data to score, as a trained `model` reads it. `holdout` divides it, unless it has parts of its own.
   [[nodiscard]] virtual TrainingData read_parts(const EvaluateOptions& options, const SavedModel& model,
-                                                const data::Holdout& holdout) const = 0;
+                                                const data::Holdout& holdout, const Log& log) const = 0;
 
   /// Throws, with `name`, for a model that answers no single example.
   [[nodiscard]] virtual serve::Signature signature(const SavedModel& model,
@@ -85,6 +89,12 @@ EvaluationOptions scoring_options(const SavedModel& model, std::vector<Device> d
 std::vector<std::string> class_columns(const std::vector<std::string>& labels);
 void add_class_cells(std::vector<Setting>& cells, const std::vector<std::string>& labels,
                      std::span<const float> probabilities);
+
+/// The sentences of `notes`, each between `before` and `after`.
+std::string lines_of(const std::vector<std::string>& notes, std::string_view before, std::string_view after);
+
+/// The files that `paths` name, where a folder gives its .npy and .npz files. Throws if there are none.
+std::vector<std::filesystem::path> numpy_files(const Paths& paths);
 
 /// In any letter case.
 bool has_extension(std::string_view path, std::initializer_list<std::string_view> extensions);

@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "io/json.h"
 #include "shoal/model_family.h"
 #include "tasks/data_kind.h"
 #include "tasks/holdout.h"
@@ -24,7 +25,7 @@ Value choose(const char* flag, const std::string& text,
   fail("{} is \"{}\". Choose from: {}", flag, text, fmt::join(names, " "));
 }
 
-data::TableFormat format_of(const TableSpelling& spelling) {
+data::TableFormat format_of(const TableSpelling& spelling, const Log& log) {
   using data::DateOrder;
   return {
       .separator =
@@ -42,22 +43,26 @@ data::TableFormat format_of(const TableSpelling& spelling) {
       .header_line = spelling.header_line,
       .skip_bad_rows = spelling.skip_bad_rows,
       .missing = spelling.missing,
-      .not_missing = spelling.not_missing};
+      .not_missing = spelling.not_missing,
+      .no_header = spelling.no_header,
+      .progress = log};
 }
 
 data::TableOptions options_of(const RunSettings& settings, const SavedModel& model) {
   const TableSettings& input = settings.reading.table;
-  data::TableOptions options{.target = input.target,
-                             .task = choose<data::Task>("--task", input.task,
-                                                        {{"classification", data::Task::classification},
-                                                         {"regression", data::Task::regression}}),
-                             .id = input.id,
-                             .ignore = input.ignore,
-                             .numeric = input.numeric,
-                             .categorical = input.categorical,
-                             .balance_classes = input.class_weights == std::vector<std::string>{"balanced"},
-                             .holdout = holdout_of(settings, model),
-                             .format = format_of(input.spelling)};
+  data::TableOptions options{
+      .target = input.target,
+      .task = choose<data::Task>(
+          "--task", input.task,
+          {{"classification", data::Task::classification}, {"regression", data::Task::regression}}),
+      .id = input.id,
+      .ignore = input.ignore,
+      .numeric = input.numeric,
+      .categorical = input.categorical,
+      .balance_classes = input.class_weights == std::vector<std::string>{"balanced"},
+      .holdout = holdout_of(settings, model),
+      .format = format_of(input.spelling, settings.trainer.log),
+      .embeds = std::ranges::count(models::find_family(model.spec.kind).sizes, "embeddings") > 0};
   if (options.balance_classes) return options;
   for (const std::string& entry : input.class_weights) {
     const std::size_t mark = entry.rfind('=');
@@ -71,16 +76,21 @@ data::TableOptions options_of(const RunSettings& settings, const SavedModel& mod
 data::Preparation preparation_of(const SavedModel& model) {
   data::Preparation preparation = data::Preparation::from_json(model.data_notes.at(kTableKey));
   if (model.spec.input != Shape{preparation.feature_count()} ||
+      model.spec.embeddings != preparation.embeddings() ||
       model.spec.outputs != std::max<std::int64_t>(1, std::ssize(preparation.labels()))) {
     fail("the model's sizes do not match its preparation of tables. Restore it from a copy.");
   }
   return preparation;
 }
 
-std::string lines_of(const std::vector<std::string>& notes, std::string_view before, std::string_view after) {
-  std::string text;
-  for (const std::string& note : notes) text.append(before).append(note).append(after);
-  return text;
+/// That of the run to go on with, if it is of version 1. Any later one is made anew, to the same result.
+std::optional<data::Preparation> earlier_preparation(const RunSettings& settings) {
+  if (!settings.earlier || !settings.earlier->contains(kTableKey)) return std::nullopt;
+  const std::string& json = settings.earlier->at(kTableKey);
+  return detail::parse_object(json, "the run's preparation of tables", "Restore the run from a copy.")
+                     .value("version", nlohmann::json()) == 1
+             ? std::optional(data::Preparation::from_json(json))
+             : std::nullopt;
 }
 
 std::vector<std::string> prediction_columns(const data::Preparation& preparation,
@@ -110,9 +120,11 @@ class TableKind final : public DataKind {
         !(columns.task.empty() && columns.id.empty() && columns.ignore.empty() && columns.numeric.empty() &&
           columns.categorical.empty() && columns.class_weights.empty()))
       fail("--init brings its own choice of columns, task and class weights. Leave those flags out.");
+    std::optional<data::Preparation> known = earlier_preparation(settings);
+    if (!known && inherited) known = preparation_of(model).with_format(options.format);
     data::PreparedTable table =
-        inherited ? data::prepare_table(settings.data, preparation_of(model), options.holdout, options.format)
-                  : data::prepare_table(settings.data, options);
+        known ? data::prepare_table(settings.data, *known, options.holdout, options.format)
+              : data::prepare_table(settings.data, options);
     if (!columns.target.empty() && !table.preparation.predicts(columns.target))
       fail("--init predicts another column than \"{}\". Leave out --target or --init.", columns.target);
     if (!input.validation_data.empty()) {
@@ -123,6 +135,7 @@ class TableKind final : public DataKind {
     }
     model.data_notes[kTableKey] = table.preparation.to_json();
     model.spec.input = {table.preparation.feature_count()};
+    model.spec.embeddings = table.preparation.embeddings();
     model.spec.outputs = std::max<std::int64_t>(1, std::ssize(table.preparation.labels()));
     TrainingData data{
         table.training, table.validation,
@@ -134,9 +147,9 @@ class TableKind final : public DataKind {
   }
 
   [[nodiscard]] TrainingData read_parts(const EvaluateOptions& options, const SavedModel& model,
-                                        const data::Holdout& holdout) const override {
+                                        const data::Holdout& holdout, const Log& log) const override {
     const data::PreparedTable table =
-        data::prepare_table(options.data, preparation_of(model), holdout, format_of(options.spelling));
+        data::prepare_table(options.data, preparation_of(model), holdout, format_of(options.spelling, log));
     return {table.training, table.validation, lines_of(table.notes, "", "\n")};
   }
 
@@ -162,8 +175,9 @@ class TableKind final : public DataKind {
       }
       observer.on_predictions(part);
     };
-    for (const std::string& note : data::read_features(options.data, preparation, predictor.batch(), report,
-                                                       options.id, format_of(options.spelling))) {
+    for (const std::string& note :
+         data::read_features(options.data, preparation, predictor.batch(), report, options.id,
+                             format_of(options.spelling, observer.log))) {
       observer.log(note);
     }
   }

@@ -1,64 +1,115 @@
 // Text for the tasks.
 
+#include <algorithm>
 #include <filesystem>
 
-#include "tasks/data_kind.h"
+#include "io/input_files.h"
+#include "tasks/holdout.h"
+#include "tasks/model_set.h"
 
 namespace shoal::tasks {
 namespace {
 
-bool holds_completions(std::string_view path) {
-  return has_extension(path, {".jsonl", ".jsonl.gz", ".ndjson", ".json", ".json.gz"});
+namespace fs = std::filesystem;
+
+bool holds_completions(const Paths& paths) {
+  std::vector<fs::path> files =
+      detail::list_files(paths, [](const fs::path& folder) { return detail::files_below(folder); });
+  if (!files.empty() && fs::is_directory(paths.entries.front()) &&
+      (data::is_image_file(files.front()) ||
+       files.front().filename().string().find("-ubyte") != std::string::npos)) {
+    fail("{} is a folder of images, and this model learns from text. Pass a text, or use mlp or cnn.",
+         paths.name());
+  }
+  const auto texts = std::ranges::stable_partition(files, [](const fs::path& file) {
+    return has_extension(file.string(),
+                         {".jsonl", ".jsonl.gz", ".ndjson", ".ndjson.gz", ".json", ".json.gz"});
+  });
+  if (texts.begin() != files.begin() && !texts.empty()) {
+    fail("{} has prompts, and {} is a text. Name files of one kind, as in --data 'folder/*.jsonl'.",
+         files.front().string(), texts.front().string());
+  }
+  return texts.empty();
 }
 
 class TextKind final : public DataKind {
   TrainingData read_training(const RunSettings& settings, SavedModel& model) const override {
     if (settings.classes != 0) fail("--classes is for images: a text has one per character. Leave it out.");
-    if (std::error_code ignored; std::filesystem::is_directory(settings.data, ignored)) {
-      fail("{} is a folder, and {} learns from text. Pass a UTF-8 file, or train mlp or cnn on images.",
-           settings.data, settings.model);
-    }
-    const std::int64_t length = model.sequence_length();
-    const auto adopt = [&](const data::Vocabulary& vocabulary) {
-      model.vocabulary = vocabulary;
-      model.spec.outputs = vocabulary.size();
-    };
-    const std::string& other = settings.reading.validation_data;
-    if (!other.empty() && holds_completions(other) != holds_completions(settings.data))
+    const bool has_prompts = holds_completions(settings.data);
+    const Paths& other = settings.reading.validation_data;
+    if (!other.empty() && holds_completions(other) != has_prompts)
       fail("of --data and --val-data, one is a text and one has prompts. Pass two files of one kind.");
-    model.data_notes.erase(kAllPromptsKey);
-    if (holds_completions(settings.data)) {
-      const data::Completions lines = data::read_completions(settings.data, length, model.vocabulary);
-      if (lines.training.size == 0 && other.empty())
-        fail("{} has one example, which would validate. Add more.", settings.data);
-      adopt(lines.vocabulary);
-      const std::string prompts = count_of(lines.whole.size, "prompt") + " and their completions; ";
-      if (other.empty()) return {lines.training, lines.validation, prompts + "every tenth validates."};
-      model.data_notes[kAllPromptsKey] = "true";
-      return {lines.whole, data::read_completions(other, length, model.vocabulary).whole,
-              prompts + other + " validates."};
+    const data::TextOptions options{settings.reading.table.spelling.encoding, settings.trainer.log};
+    const bool is_of_release = settings.earlier && !settings.earlier->contains(kTextKey);
+    if (has_prompts && is_of_release && settings.earlier->contains("vocabulary")) {
+      model.vocabulary.emplace(settings.earlier->at("vocabulary"));
+    } else if (has_prompts && model.vocabulary && !model.vocabulary->characters().empty()) {
+      model.vocabulary = model.vocabulary->with_end_of_text();
     }
-    const data::Text text(settings.data, model.vocabulary);
-    adopt(text.vocabulary());
-    return {text.training(length),
-            other.empty() ? text.validation(length) : data::Text(other, model.vocabulary).whole(length),
-            fmt::format("{}, from a vocabulary of {}; the last tenth {}.",
-                        count_of(text.size(), model.token_noun()), model.spec.outputs,
-                        other.empty() ? "validates" : "is held out, and " + other + " validates"),
-            length};
+    model.data_notes.erase(kAllPromptsKey);
+    TrainingData data =
+        has_prompts ? read_prompts(settings, options, model) : read_text(settings, options, model);
+    model.spec.outputs = model.vocabulary.value().size();
+    if (is_of_release) model.data_notes.erase(kTextKey);
+    return data;
+  }
+
+  static TrainingData read_prompts(const RunSettings& settings, const data::TextOptions& options,
+                                   SavedModel& model) {
+    const Paths& other = settings.reading.validation_data;
+    const data::Completions lines =
+        data::read_completions(settings.data, model.sequence_length(), model.vocabulary, options);
+    if (lines.training.size == 0 && other.empty())
+      fail("{} has one example, which would validate. Add more.", settings.data.name());
+    model.vocabulary = lines.vocabulary;
+    model.data_notes[kTextKey] = lines.validation.fingerprint;
+    const std::string prompts = count_of(lines.whole.size, "prompt") + " and their completions; ";
+    if (other.empty()) return {lines.training, lines.validation, prompts + "every tenth validates."};
+    model.data_notes[kAllPromptsKey] = "true";
+    return {lines.whole,
+            data::read_completions(other, model.sequence_length(), model.vocabulary, options).whole,
+            prompts + other.name() + " validates."};
+  }
+
+  static TrainingData read_text(const RunSettings& settings, const data::TextOptions& options,
+                                SavedModel& model) {
+    const Paths& other = settings.reading.validation_data;
+    const std::int64_t length = model.sequence_length();
+    const data::Text text(settings.data, model.vocabulary, options);
+    model.vocabulary = text.vocabulary();
+    model.data_notes[kTextKey] = text.validation(length).fingerprint;
+    return {
+        text.training(length),
+        other.empty() ? text.validation(length) : data::Text(other, model.vocabulary, options).whole(length),
+        fmt::format("{}, from a vocabulary of {}; the last tenth {}.",
+                    count_of(text.size(), model.token_noun()), text.vocabulary().size(),
+                    other.empty() ? "validates" : "is held out, and " + other.name() + " validates"),
+        length};
   }
 
   [[nodiscard]] TrainingData read_parts(const EvaluateOptions& options, const SavedModel& model,
-                                        const data::Holdout& /*holdout*/) const override {
+                                        const data::Holdout& /*holdout*/, const Log& log) const override {
+    const data::TextOptions reading{options.spelling.encoding, log};
+    const auto choose = [&](const Source& held_out, const Source& whole) -> TrainingData {
+      // Weights of release 0.1.0 do not know their text, so the path in their run's settings has to tell.
+      const bool is_trained_on =
+          model.data_notes.contains(kTextKey)
+              ? model.data_notes.at(kTextKey) == held_out.fingerprint
+              : names_same_data(ModelFolders(options.models).runs.front(), options.data);
+      if (options.whole || !is_trained_on || model.data_notes.contains(kAllPromptsKey))
+        return {{}, whole, ""};
+      return {{},
+              held_out,
+              "This is the data that the model was trained on, so only the tenth that it held out is scored. "
+              "--whole scores all.\n"};
+    };
     if (holds_completions(options.data)) {
       const data::Completions lines =
-          data::read_completions(options.data, model.spec.context, model.vocabulary);
-      return {{},
-              options.whole || model.data_notes.contains(kAllPromptsKey) ? lines.whole : lines.validation,
-              ""};
+          data::read_completions(options.data, model.spec.context, model.vocabulary, reading);
+      return choose(lines.validation, lines.whole);
     }
-    const data::Text text(options.data, model.vocabulary);
-    return {{}, options.whole ? text.whole(model.spec.context) : text.validation(model.spec.context), ""};
+    const data::Text text(options.data, model.vocabulary, reading);
+    return choose(text.validation(model.spec.context), text.whole(model.spec.context));
   }
 
   [[nodiscard]] serve::Signature signature(const SavedModel& /*model*/,

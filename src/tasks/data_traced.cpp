@@ -62,7 +62,7 @@ class TracedKind final : public DataKind {
   }
 
   [[nodiscard]] TrainingData read_parts(const EvaluateOptions& /*options*/, const SavedModel& /*model*/,
-                                        const data::Holdout& /*holdout*/) const override {
+                                        const data::Holdout& /*holdout*/, const Log& /*log*/) const override {
     fail_without_loss();
   }
 
@@ -82,8 +82,13 @@ class TracedKind final : public DataKind {
           "reduces them, or use serve.",
           count_of(signature.outputs(), "value"), count_of(data::kMaxColumns, "column"));
     }
+    for (const std::filesystem::path& file : numpy_files(options.data))
+      predict_rows(read_inputs(file.string(), signature), predictor, observer);
+  }
+
+  static void predict_rows(const Arrays& inputs, Predictor& predictor, const Observer& observer) {
+    const serve::Signature& signature = predictor.signature();
     const std::int64_t step = std::min(predictor.batch(), data::kMaxColumns / signature.outputs());
-    const Arrays inputs = read_inputs(options.data, signature);
     Predictions part{output_columns(signature), {}, !signature.labels.empty()};
     observer.on_predictions(part);
     const std::int64_t rows = inputs.front().shape(0);

@@ -7,8 +7,6 @@
 
 #include <fmt/format.h>
 
-#include "shoal/manipulation.h"
-
 namespace shoal::tasks {
 namespace {
 
@@ -33,7 +31,7 @@ void log_notes(const TrainingData& data, const Log& log) {
 }
 
 Source all_examples(const EvaluateOptions& options, const SavedModel& reader, const Log& log) {
-  const TrainingData all = kind_of(reader).read_parts(options, reader, {.share = 0});
+  const TrainingData all = kind_of(reader).read_parts(options, reader, {.share = 0}, log);
   log_notes(all, log);
   // Data that comes in two parts has its own idea of what validates.
   return all.validation.size > 0 ? all.validation : all.training;
@@ -52,24 +50,26 @@ Source without(const Source& source, const std::vector<bool>& left_out) {
   return {std::ssize(*kept), read, fmt::format("{} cut to {}", source.fingerprint, kept->size())};
 }
 
-Source joined(const Source& first, const Source& second) {
-  const auto read = [first, second](data::Indices indices) {
-    const auto is_first = [&](std::int64_t index) { return index < first.size; };
-    std::optional<data::Examples> batch;
-    for (auto begin = indices.begin(), end = begin; begin != indices.end(); begin = end) {
-      std::vector<std::int64_t> stretch;
-      for (; end != indices.end() && is_first(*end) == is_first(*begin); ++end)
-        stretch.push_back(is_first(*end) ? *end : *end - first.size);
-      const data::Examples more = (is_first(*begin) ? first : second).read(stretch);
-      const auto append = [](const Array& head, const Array& tail) { return concatenate({head, tail}); };
-      batch = batch ? tree_map(append, *batch, more) : more;
-    }
-    return batch.value();
-  };
-  return {first.size + second.size, read, first.fingerprint + ' ' + second.fingerprint};
+}  // namespace
+
+bool has_pipe(const Paths& data) {
+  std::error_code ignored;
+  return std::ranges::any_of(
+      data.entries, [&](const std::string& path) { return std::filesystem::is_other(path, ignored); });
 }
 
-}  // namespace
+bool names_same_data(const std::filesystem::path& run, const Paths& data) {
+  const std::filesystem::path folder = run.filename() == "model.safetensors" ? run.parent_path() : run;
+  std::error_code ignored;
+  if (!std::filesystem::exists(folder / "config.toml", ignored)) return false;
+  const Settings saved = read_settings(folder / "config.toml");
+  Paths own;
+  if (saved.contains("data")) parse_setting({saved.at("data"), "data"}, own);
+  return std::ranges::equal(own.entries, data.entries,
+                            [&](const std::string& theirs, const std::string& ours) {
+                              return std::filesystem::equivalent(folder / theirs, ours, ignored);
+                            });
+}
 
 std::optional<SavedHoldout> saved_holdout(const SavedModel& model) {
   const auto found = model.data_notes.find(kHoldoutKey);
@@ -101,7 +101,7 @@ void accept_split(const TrainingData& data, const RunSettings& settings, bool he
   if (data.training.size == 0 || data.validation.size == 0) {
     fail(
         "{} is too small: {} would train, and {} validate. Add more, change --val-share, or pass --val-data.",
-        settings.data, count_of(data.training.size, "example"), data.validation.size);
+        settings.data.name(), count_of(data.training.size, "example"), data.validation.size);
   }
   const data::Holdout holdout = holdout_of(settings, model);
   model.data_notes.erase(kHoldoutKey);
@@ -155,32 +155,31 @@ Source held_out_or_all(const EvaluateOptions& options, const SavedModel& reader,
   if (options.whole) return all_examples(options, reader, log);
   if (std::ranges::none_of(members, held_some_out))
     return scored_part(reader, all_examples(options, reader, log));
-  std::error_code ignored;
-  const bool is_read_once = std::filesystem::is_other(options.data, ignored);
+  const bool is_read_once = has_pipe(options.data);
   if (is_read_once && members.size() > 1) {
     fail(
         "{} can be read only once, which cannot tell the rows that each member was trained on. Pass a file, "
         "or "
         "--whole to score all rows.",
-        options.data);
+        options.data.name());
   }
   const SavedModel* owner = nullptr;
   TrainingData parts;
   for (const SavedModel* member : members) {
     const std::optional<SavedHoldout> saved = saved_holdout(*member);
     if (!saved || (owner != nullptr && split_of(*member) == split_of(*owner))) continue;
-    TrainingData own = kind_of(*member).read_parts(options, *member, saved->holdout);
+    TrainingData own = kind_of(*member).read_parts(options, *member, saved->holdout, log);
     if (own.validation.fingerprint != saved->fingerprint) {
       if (!is_read_once) continue;
       log_notes(own, log);
-      return joined(own.training, own.validation);
+      return data::join({own.training, own.validation});
     }
     if (owner != nullptr) {
       fail(
           "the members held out different examples of {}, so each would be scored on some that it was "
           "trained "
           "on. Score other data, train them with one --val-seed, or pass --whole.",
-          options.data);
+          options.data.name());
     }
     owner = member;
     parts = std::move(own);
@@ -188,7 +187,7 @@ Source held_out_or_all(const EvaluateOptions& options, const SavedModel& reader,
   if (owner == nullptr) return all_examples(options, reader, log);
   const std::optional<std::vector<bool>> unscored = noted_unscored(*owner, parts.validation);
   if (reader.data_notes != owner->data_notes)
-    parts = kind_of(reader).read_parts(options, reader, saved_holdout(*owner).value().holdout);
+    parts = kind_of(reader).read_parts(options, reader, saved_holdout(*owner).value().holdout, log);
   const Source scored = unscored ? without(parts.validation, *unscored) : parts.validation;
   log(fmt::format(
       "{}This is the data that the model was trained on, so only the {} that it held out are scored. --whole "

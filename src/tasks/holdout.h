@@ -11,6 +11,11 @@
 
 namespace shoal::tasks {
 
+/// Whether some of it can be read only once.
+bool has_pipe(const Paths& data);
+/// Whether the config.toml of `run`, which is a folder or its model.safetensors, names these very files.
+bool names_same_data(const std::filesystem::path& run, const Paths& data);
+
 /// What a model's training held out.
 struct SavedHoldout {
   data::Holdout holdout;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <utility>
 
+#include "shoal/detail/source_progress.h"
 #include "shoal/model_family.h"
 #include "tasks/holdout.h"
 #include "tasks/scorer.h"
@@ -10,8 +11,10 @@
 namespace shoal::tasks {
 namespace {
 
-Figures evaluate_alone(const SavedModel& model, const Source& source, const EvaluationOptions& options) {
-  const Evaluation result = shoal::evaluate(model.network, &loss_of, source, options);
+Figures evaluate_alone(const SavedModel& model, const Source& source, const EvaluationOptions& options,
+                       const Log& log) {
+  const Evaluation result =
+      shoal::evaluate(model.network, &loss_of, detail::with_progress(source, "Scoring", log), options);
   Figures figures{{model.spec.reads_text() ? model.token_noun() + "s" : "examples",
                    std::int64_t{std::llround(result.count)}}};
   append(figures, figures_of(result));
@@ -38,7 +41,7 @@ Scores evaluate(const EvaluateOptions& options, const Observer& observer) {
       ensemble_options(options.models, lease.devices(), wait, observer.log);
   if (const SavedModel& first = models.front().model; is_alone(models, options.models))
     return {evaluate_alone(first, held_out_or_all(options, first, observer.log),
-                           scoring_options(first, lease.devices(), wait))};
+                           scoring_options(first, lease.devices(), wait), observer.log)};
 
   Predictor predictor(models, ensemble);
   std::vector<const SavedModel*> members;
@@ -46,12 +49,14 @@ Scores evaluate(const EvaluateOptions& options, const Observer& observer) {
   const Source source = held_out_or_all(options, predictor.front(), members, observer.log);
   Scorer joint(predictor.signature(), source.size);
   std::vector<Scorer> scorers(models.size(), joint);
-  predictor.for_each_batch(source, [&](const data::Examples& batch, const serve::Prediction& prediction) {
-    for (std::size_t i = 0; i < models.size(); ++i) {
-      if (prediction.members[i].defined()) scorers[i].add(batch, prediction.members[i]);
-    }
-    joint.add(batch, prediction.outputs);
-  });
+  predictor.for_each_batch(detail::with_progress(source, "Scoring", observer.log),
+                           [&](const data::Examples& batch, const serve::Prediction& prediction) {
+                             for (std::size_t i = 0; i < models.size(); ++i) {
+                               if (prediction.members[i].defined())
+                                 scorers[i].add(batch, prediction.members[i]);
+                             }
+                             joint.add(batch, prediction.outputs);
+                           });
   predictor.report_missing(observer.log);
   const Figures baseline = baseline_figures(baseline_accuracy(predictor.front(), source));
   Scores scores{all_figures(joint, baseline)};

@@ -21,7 +21,9 @@ Predictor::Predictor(const ModelSet& models, serve::EnsembleOptions options)
         "a saved model and a built-in one read files differently, so only `shoal serve` joins them. Leave "
         "one out.");
   front_.spec.input = signature_.shape;
-  if (signature_.table) front_.data_notes[kTableKey] = signature_.table->to_json();
+  if (!signature_.table) return;
+  front_.data_notes[kTableKey] = signature_.table->to_json();
+  front_.spec.embeddings = signature_.table->embeddings();
 }
 
 serve::Prediction Predictor::operator()(const Array& inputs) {

@@ -75,11 +75,16 @@ SettingsTable<RunSettings> make_run_settings() {
   table.group("Options")
       .add("model", "MODEL", &RunSettings::model, models.c_str(),
            {.changes_step_time = true, .is_positional = true})
-      .add("data", "PATH", &RunSettings::data,
-           "A table, a pattern of tables, a folder of images, an .npz, a text or a .jsonl", {.is_path = true})
+      .add(
+          "data", "PATH", &RunSettings::data,
+          "Tables, images, .npz files, texts or .jsonl files: a file, a folder or a pattern; may be repeated",
+          {.is_path = true})
       .add("init", "DIR", &RunSettings::init,
            "Start from the weights and sizes of another run, or of Hugging Face's GPT-2", {.is_path = true})
       .include(reading_settings(), &RunSettings::reading)
+      .group("Data")
+      .add("augment", "KIND,...", &RunSettings::augment,
+           "Images: change each at random in training, by crop, flip or colour")
       .group("Sizes (defaults come from MODEL)")
       .include(size_settings(), &RunSettings::spec, from_preset)
       .add("classes", "N", &RunSettings::classes,
@@ -110,13 +115,16 @@ const SettingsTable<TableSpelling>& spelling_settings() {
           .add("decimal", "point|comma", &Spelling::decimal, "Whether 1,234 is a thousand or about one")
           .add("date-order", "dmy|mdy|ymd", &Spelling::date_order,
                "Whether 01/02/2024 is in February or January")
-          .add("encoding", "NAME", &Spelling::encoding, "Such as shift_jis or windows-1251")
+          .add("encoding", "NAME", &Spelling::encoding,
+               "Of tables and texts, such as windows-1252 or shift_jis", {.default_text = "UTF-8"})
           .add("missing", "TEXT,...", &Spelling::missing,
                "Cells that mean a missing value, besides NA, null and the like")
           .add("not-missing", "TEXT,...", &Spelling::not_missing,
                "Categories that look like a missing value, such as NA")
           .add("header-line", "N", &Spelling::header_line, "The line that holds the names of the columns",
                {.least = 1})
+          .add("no-header", "", &Spelling::no_header,
+               "The first row is data, and the columns are named 1, 2 and so on")
           .add("skip-bad-rows", "", &Spelling::skip_bad_rows, "Count and pass over rows that cannot be read");
   return kTable;
 }
@@ -153,6 +161,7 @@ const SettingsTable<ReadingSettings>& reading_settings() {
           .add("fold", "I/K", &Reading::fold,
                "Validate on the I-th of K parts of the training data, and leave the held-out part unseen")
           .add("image-size", "HxW", &Reading::image_size, "Image folders: resize every image to this")
+          .add("skip-bad-images", "", &Reading::skip_bad_images, kSkipBadImagesHelp)
           .include(table_settings(), &Reading::table);
   return kTable;
 }

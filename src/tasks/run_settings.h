@@ -26,10 +26,11 @@ struct TableSettings {
 
 /// How the data is read, and which examples validate.
 struct ReadingSettings {
-  std::string validation_data{};
+  Paths validation_data{};
   std::optional<double> validation_share{};
   std::optional<std::uint64_t> validation_seed{};
   std::string fold{}, image_size{};
+  bool skip_bad_images = false;
   TableSettings table{};
 };
 
@@ -37,8 +38,11 @@ enum class Precision : std::uint8_t { f32, bf16 };
 const EnumNames& names_of(Precision);
 
 struct RunSettings {
-  std::string model{}, data{}, init{};
+  std::string model{};
+  Paths data{};
+  std::string init{};
   ReadingSettings reading{};
+  std::vector<std::string> augment{};
   std::int64_t classes = 0;
   models::Spec spec{};
   /// Its batch and its length are not used: those are the trainer's.
@@ -47,9 +51,13 @@ struct RunSettings {
   /// Whether the planner chooses the trainer's mesh.
   bool plans_mesh = false;
   TrainerOptions trainer{};
+  /// No setting: see EarlierRuns.
+  std::optional<Metadata> earlier{};
 
   static RunSettings of(const models::Preset& preset);
 };
+
+inline constexpr const char* kSkipBadImagesHelp = "Count and pass over image files that cannot be decoded";
 
 const SettingsTable<TableSpelling>& spelling_settings();
 const SettingsTable<TableSettings>& table_settings();

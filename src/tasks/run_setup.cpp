@@ -54,6 +54,19 @@ void validate_on_fold(const ReadingSettings& input, TrainingData& data) {
                   input.fold, count_of(data.validation.size, "example"));
 }
 
+data::Augmentation augmentation_of(const std::vector<std::string>& kinds) {
+  data::Augmentation augmentation;
+  for (const std::string& kind : kinds) {
+    bool* chosen = kind == "crop"                        ? &augmentation.crop
+                   : kind == "flip"                      ? &augmentation.flip
+                   : kind == "colour" || kind == "color" ? &augmentation.colour
+                                                         : nullptr;
+    if (chosen == nullptr) fail("--augment has \"{}\". Choose from: crop flip colour", kind);
+    *chosen = true;
+  }
+  return augmentation;
+}
+
 /// A model without weights, which has the sizes and the preparation of `origin` if there is one.
 SavedModel model_for(const RunSettings& settings, const std::optional<Origin>& origin) {
   SavedModel model{settings.spec, origin ? origin->vocabulary : std::nullopt};
@@ -65,24 +78,14 @@ SavedModel model_for(const RunSettings& settings, const std::optional<Origin>& o
   return model;
 }
 
-bool names_same_data(const fs::path& config, const std::string& data) {
-  std::error_code ignored;
-  if (!fs::exists(config, ignored)) return false;
-  const Settings saved = read_settings(config);
-  return saved.contains("data") &&
-         fs::equivalent(config.parent_path() / to_string(saved.at("data")), data, ignored);
-}
-
 /// For weights that come without their history. It is known only if the data of `settings` is theirs, as the
 /// fingerprint of their holdout shows, or else the path in their run's settings.
 std::optional<data::TrainingHistory> rebuild_history(RunSettings settings, const Origin& origin,
                                                      const fs::path& folder) {
   const std::optional<SavedHoldout> saved = saved_holdout(origin);
-  if (std::error_code ignored; fs::is_other(settings.data, ignored) ||
-                               (!saved && !names_same_data(folder / "config.toml", settings.data)))
-    return std::nullopt;
+  if (has_pipe(settings.data) || (!saved && !names_same_data(folder, settings.data))) return std::nullopt;
   ReadingSettings& input = settings.reading;
-  input.validation_data.clear();
+  input.validation_data = {};
   input.validation_share.reset();
   input.validation_seed.reset();
   SavedModel model = model_for(settings, origin);
@@ -114,7 +117,7 @@ std::optional<data::TrainingHistory> rebuild_from_own_data(const Origin& origin,
     // Weights may have been copied beside another program's config.toml.
     return std::nullopt;
   }
-  if (!fs::exists(own.data, ignored)) return std::nullopt;
+  if (own.data.empty() || !fs::exists(own.data.entries.front(), ignored)) return std::nullopt;
   return rebuild_history(own, origin, folder);
 }
 
@@ -174,12 +177,15 @@ RunSettings resolve(const Choices& choices, const std::optional<Origin>& origin)
   RunSettings settings = choices.over(defaults);
   if (settings.data.empty()) {
     fail("--data is missing. Pass {}.",
-         settings.spec.reads_text() ? "a UTF-8 text file" : "a table, a folder of images or an .npz file");
+         settings.spec.reads_text() ? "a text file" : "a table, a folder of images or an .npz file");
   }
   return settings;
 }
 
-PreparedRun read_run(RunSettings& settings, const Choices& choices, const std::optional<Origin>& origin) {
+PreparedRun read_run(RunSettings& settings, const Choices& choices, const std::optional<Origin>& origin,
+                     const EarlierRuns& earlier) {
+  settings.earlier = earlier.metadata_for(settings);
+  const data::Augmentation augmentation = augmentation_of(settings.augment);
   PreparedRun run{model_for(settings, origin), {}, {}};
   TrainingData& data = run.data;
   data = kind_to_train(settings, run.model).read_training(settings, run.model);
@@ -194,6 +200,7 @@ PreparedRun read_run(RunSettings& settings, const Choices& choices, const std::o
     leave_out_trained_examples(run, *origin, held_out);
   }
   run.history.add_run(data.training, data.validation, data.overlap);
+  data.training = data::augment(data.training, augmentation);
   return run;
 }
 
@@ -214,6 +221,11 @@ void initialize(PreparedRun& run, const RunSettings& settings, const std::option
   if (!origin) return;
   SavedModel expected{origin->spec, origin->vocabulary, {}, model.data_notes};
   expected.spec.dropout = model.spec.dropout;
+  // A model of characters gains the token that ends a completion.
+  if (origin->vocabulary && !origin->vocabulary->end_of_text() && model.vocabulary.value().end_of_text()) {
+    expected.vocabulary = model.vocabulary;
+    expected.spec.outputs = model.spec.outputs;
+  }
   // Only the weights of positions depend on the length of the sequences.
   if (!models::find_family(model.spec.kind).has_positions) expected.spec.context = model.spec.context;
   const Metadata sizes = model.metadata();
@@ -222,7 +234,13 @@ void initialize(PreparedRun& run, const RunSettings& settings, const std::option
     fail("--init {} has {} {}, but this run has {}. Leave the sizes out: they come with the weights.",
          settings.init, key, value, sizes.at(key));
   }
-  model.network = tree_unflatten(model.network, tree_leaves(origin->network));
+  const auto take_over = [](const Array& fresh, const Array& trained) {
+    return fresh.shape() == trained.shape()
+               ? trained
+               : dynamic_update_slice(fresh, trained, Arrays(fresh.ndim(), Array(0)));
+  };
+  model.network = tree_unflatten(
+      model.network, tree_map(take_over, tree_leaves(model.network), tree_leaves(origin->network)));
 }
 
 void check_run_outputs(const fs::path& folder) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "shoal/training_history.h"
+#include "tasks/earlier_runs.h"
 #include "tasks/model_set.h"
 
 namespace shoal::tasks {
@@ -34,7 +35,8 @@ struct PreparedRun {
 };
 /// Reads the data, and fits the `settings` that are no choices to it. Examples that `origin` was trained on
 /// do not validate, which may leave none. The model has no weights yet.
-PreparedRun read_run(RunSettings& settings, const Choices& choices, const std::optional<Origin>& origin);
+PreparedRun read_run(RunSettings& settings, const Choices& choices, const std::optional<Origin>& origin,
+                     const EarlierRuns& earlier);
 /// Throws if no example is left to validate.
 void check_validates(const TrainingData& data);
 /// Checks that, and gives the model its first weights.

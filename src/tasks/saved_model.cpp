@@ -16,6 +16,7 @@ namespace fs = std::filesystem;
 /// Below these, a shard's matrix products fall well short of the processor's rate.
 constexpr std::int64_t kEfficientImages = 32;
 constexpr std::int64_t kEfficientTokens = 256;
+constexpr const char* kEmbeddingsKey = "embeddings";
 constexpr const char* kTokenizerKey = "tokenizer";
 
 /// The sizes, under their keys in the metadata.
@@ -53,8 +54,9 @@ std::int64_t count_elements(const NamedArrays& arrays) {
 Metadata SavedModel::metadata() const {
   Metadata entries = data_notes;
   for (const auto& row : stored_sizes().rows()) entries[row.name] = to_string(row.get(spec));
+  if (!spec.embeddings.empty()) entries[kEmbeddingsKey] = to_string(Setting(spec.embeddings));
   if (!vocabulary) return entries;
-  if (std::string characters = vocabulary->characters(); !characters.empty()) {
+  if (std::string characters = vocabulary->characters(); !characters.empty() && !vocabulary->end_of_text()) {
     entries["vocabulary"] = std::move(characters);
   } else {
     entries[kTokenizerKey] = vocabulary->to_json();
@@ -101,12 +103,15 @@ SavedModel load_one(const fs::path& path, const Log& log) {
   SavedModel model;
   for (const auto& row : stored_sizes().rows())
     row.set(model.spec, entry(row.name), path.string() + ": " + row.name);
+  if (weights.metadata.contains(kEmbeddingsKey))
+    parse_setting({entry(kEmbeddingsKey), path.string() + ": " + kEmbeddingsKey}, model.spec.embeddings);
   if (weights.metadata.contains(kTokenizerKey)) {
     model.vocabulary = data::Vocabulary::from_json(weights.metadata.at(kTokenizerKey), path.string());
   } else if (model.spec.reads_text()) {
     model.vocabulary.emplace(entry("vocabulary"));
   }
-  for (const char* key : {kTableKey, kClassesKey, kHoldoutKey, kUnscoredKey, kInputTypeKey, kAllPromptsKey}) {
+  for (const char* key : {kTableKey, kClassesKey, kHoldoutKey, kUnscoredKey, kInputTypeKey, kAllPromptsKey,
+                          kTextKey, kWhiteLevelKey}) {
     if (weights.metadata.contains(key)) model.data_notes[key] = weights.metadata.at(key);
   }
   if (models::parameter_count(model.spec) != count_elements(weights.arrays) ||

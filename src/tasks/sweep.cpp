@@ -64,7 +64,7 @@ fs::path folder_of(const SweepOptions& options) {
 sweep::Leaderboard sweep(const SweepOptions& options, const Observer& observer) {
   sweep::Search search = sweep::Search::read(options.file);
   const DeviceLease lease(options.hardware);
-  const SweepInputs inputs(search, options.file, observer.log);
+  const SweepInputs inputs(search, options.file, EarlierRuns::of_sweep(folder_of(options)), observer.log);
   sweep::SweepOptions sweeping;
   sweeping.out = folder_of(options);
   sweeping.devices = lease.devices();

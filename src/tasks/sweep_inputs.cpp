@@ -49,13 +49,14 @@ std::optional<Origin> origin_of(const Choices& choices) {
 
 }  // namespace
 
-Trial::Trial(const Settings& given, const fs::path& file)
+Trial::Trial(const Settings& given, const fs::path& file, const EarlierRuns& earlier)
     : choices(given, file),
       origin(origin_of(choices)),
       settings(resolve(choices, origin)),
-      run(read_run(settings, choices, origin)) {}
+      run(read_run(settings, choices, origin, earlier)) {}
 
-SweepInputs::SweepInputs(sweep::Search& search, fs::path file, const Log& log) : file_(std::move(file)) {
+SweepInputs::SweepInputs(sweep::Search& search, fs::path file, EarlierRuns earlier, const Log& log)
+    : file_(std::move(file)), earlier_(std::move(earlier)) {
   check_comparable(search, file_);
   for (const auto& [name, dimension] : search.space) {
     if (decides_reading(name)) varied_.push_back(name);
@@ -125,7 +126,7 @@ void SweepInputs::inspect(const sweep::Search& search) {
 }
 
 SweepInputs::Reading SweepInputs::inspect(const Settings& given, const std::string& metric) const {
-  const Trial trial(given, file_);
+  const Trial trial(given, file_, earlier_);
   const SavedModel& model = trial.run.model;
   if (metric != "loss" && (metric != "accuracy" || !classifies(model)))
     fail("{}: the metric is \"{}\". Choose loss, or for a classifier accuracy.", file_.string(), metric);
@@ -165,19 +166,19 @@ Trial SweepInputs::read(const sweep::Task& task) const {
   Settings given = task.settings;
   if (task.fold) given["fold"] = fmt::format("{}/{}", task.fold->index + 1, task.fold->count);
   const auto found = readings_.find(name_of(given));
-  if (found == readings_.end()) return {given, file_};
+  if (found == readings_.end()) return {given, file_, earlier_};
   const Reading& reading = found->second;
   const auto stop = [&](const std::string& cause) {
     return IoError(
         fmt::format("{} Put that back and run the sweep again, or start it anew with another --out.", cause));
   };
   const auto read_unchanged = [&](const Settings& settings) {
-    Trial trial(settings, file_);
+    Trial trial(settings, file_, earlier_);
     for (const auto& [name, fingerprint] : fingerprints_of(trial, settings)) {
       if (fingerprint == reading.fingerprints.at(name)) continue;
       throw stop(fmt::format(
           "the sweep's {} changed while it ran{}, so later trials would not compare with earlier ones.", name,
-          name.starts_with("data") ? " (" + trial.settings.data + ')' : ""));
+          name.starts_with("data") ? " (" + trial.settings.data.name() + ')' : ""));
     }
     return trial;
   };

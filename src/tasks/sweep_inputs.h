@@ -14,7 +14,7 @@ namespace shoal::tasks {
 /// A trial with its data read, and no weights yet.
 struct Trial {
   /// As if `file` held `given`.
-  Trial(const Settings& given, const std::filesystem::path& file);
+  Trial(const Settings& given, const std::filesystem::path& file, const EarlierRuns& earlier);
 
   Choices choices;
   std::optional<Origin> origin;
@@ -27,7 +27,7 @@ class SweepInputs {
   /// Fixes in `search` what validates, so that scores compare and come neither from the test set nor from
   /// examples that starting weights trained on. Reads the data, and throws for mistakes that would fail every
   /// trial.
-  SweepInputs(sweep::Search& search, std::filesystem::path file, const Log& log);
+  SweepInputs(sweep::Search& search, std::filesystem::path file, EarlierRuns earlier, const Log& log);
 
   /// For `SweepOptions`.
   [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
@@ -57,6 +57,7 @@ class SweepInputs {
                                                                    const Settings& given) const;
 
   std::filesystem::path file_;
+  EarlierRuns earlier_;
   /// The names in the space that decide how the data is read.
   std::vector<std::string> varied_;
   /// By `name_of`. The first one read gives `fingerprint_`.

@@ -123,8 +123,10 @@ const SettingsTable<EvaluateOptions>& evaluate_settings() {
   using Options = EvaluateOptions;
   static const auto kTable =
       SettingsTable<Options>()
-          .add("data", "PATH", &Options::data, "As for train; the part that validates is scored", kRequired)
+          .add("data", "PATH", &Options::data,
+               "As for train. Of the training data, the part that validates is scored", kRequired)
           .add("whole", "", &Options::whole, "Score all of the data, not only the part that validates")
+          .add("skip-bad-images", "", &Options::skip_bad_images, kSkipBadImagesHelp)
           .include(model_choice_settings(), &Options::models)
           .include(spelling_settings(), &Options::spelling)
           .include(hardware_settings(kDeviceTimeout), &Options::hardware, outside_jobs);
@@ -135,7 +137,9 @@ const SettingsTable<PredictOptions>& predict_settings() {
   using Options = PredictOptions;
   static const auto kTable =
       SettingsTable<Options>()
-          .add("data", "FILE", &Options::data, "Tables, images, or an IDX or NumPy file", kRequired)
+          .add("data", "PATH", &Options::data, "Tables, images, or IDX or NumPy files; may be repeated",
+               kRequired)
+          .add("skip-bad-images", "", &Options::skip_bad_images, kSkipBadImagesHelp)
           .add("id", "COLUMN", &Options::id, "Copy this column of a table into the predictions")
           .include(model_choice_settings(), &Options::models)
           .include(spelling_settings(), &Options::spelling)

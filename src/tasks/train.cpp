@@ -144,7 +144,9 @@ Figures train(const TrainOptions& options, const Observer& observer) {
   check_all_take_effect(options.settings, settings);
   if (options.resume)
     leave_saved_layout(options, std::ssize(lease.devices()) * process_count(), settings.trainer);
-  PreparedRun run = read_run(settings, choices, origin);
+  if (speaks()) settings.trainer.log = log;
+  PreparedRun run =
+      read_run(settings, choices, origin, options.resume ? EarlierRuns::of_run(options.out) : EarlierRuns());
   initialize(run, settings, std::exchange(origin, std::nullopt));
 
   settings.trainer.devices = lease.devices();

@@ -10,10 +10,12 @@
 #include "ops/rules.h"
 #include "ops/storage.h"
 #include "run/prefixes.h"
+#include "shoal/detail/batch_stream.h"
 #include "shoal/math.h"
 #include "step/digest.h"
 #include "step/objective.h"
 #include "train/identity.h"
+#include "train/stream_sharing.h"
 
 namespace shoal::detail {
 namespace {
@@ -73,6 +75,8 @@ RunState::RunState(const TrainingInputs& inputs, const TrainerOptions& options, 
 }
 
 double RunState::train(bool validates) {
+  if (BatchStream* stream = train_step_.batches().stream())
+    stream->release_before(strategy_->steps_held(step_));
   const Evaluation figures = strategy_->train(step_);
   if (!std::isfinite(figures.loss)) return figures.loss;
   report_ = report_of(train_step_.batches(), ++step_, figures);
@@ -127,19 +131,23 @@ Checkpoint RunState::checkpoint() const {
   Checkpoint checkpoint{step_,     {train_step_.weights(), options_.metadata}, train_step_.optimizer_state(),
                         identity_, options_.devices.front().description(),     best_};
   strategy_->save(checkpoint);
+  if (BatchStream* stream = train_step_.batches().stream())
+    checkpoint.stream = stream->save(strategy_->steps_held(step_));
   return checkpoint;
 }
 
 void RunState::restore(const Checkpoint& checkpoint) {
   train_step_.restore(checkpoint.model.arrays, checkpoint.optimizer);
   strategy_->restore(checkpoint);
+  if (BatchStream* stream = train_step_.batches().stream()) stream->restore(checkpoint.stream);
   step_ = checkpoint.step;
   if (options_.patience > 0) best_ = checkpoint.best;
   report_.reset();
 }
 
 std::int64_t RunState::version() const {
-  return 8 * step_ + (needs_merge_ ? 0 : 4) + (needs_validation_ ? 0 : 2) + (stopped_ ? 1 : 0);
+  return 16 * step_ + (needs_merge_ ? 0 : 8) + (needs_validation_ ? 0 : 4) + (out_of_data_ ? 2 : 0) +
+         (stopped_ ? 1 : 0);
 }
 
 Weights RunState::save() const {
@@ -166,16 +174,18 @@ void RunState::load(Weights saved) {
                               progress["val_count"]};
   restore(to_checkpoint(std::move(saved), "another worker's state"));
   const auto version = static_cast<std::int64_t>(progress.at("version"));
-  needs_merge_ = (version & 4) == 0;
-  needs_validation_ = (version & 2) == 0;
+  needs_merge_ = (version & 8) == 0;
+  needs_validation_ = (version & 4) == 0;
+  out_of_data_ = (version & 2) != 0;
   stopped_ = (version & 1) != 0;
   if (has_report) report_ = report_of(train_step_.batches(), step_, figures);
   if (has_validation) report_->validation = validation;
 }
 
 void RunState::deal_out() {
-  needs_validation_ = stopped_ = false;
+  needs_validation_ = stopped_ = out_of_data_ = false;
   strategy_->deal_out(step_, best_);
+  if (BatchStream* stream = train_step_.batches().stream()) share_position(*stream, step_, options_.wait);
   report_.reset();
 }
 

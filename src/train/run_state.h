@@ -46,6 +46,9 @@ class RunState {
   /// The workers have agreed to end `fit` here.
   [[nodiscard]] bool stopped() const { return stopped_; }
   void set_stopped(bool stopped) { stopped_ = stopped; }
+  /// They have found that the dataset has no batch for the next step.
+  [[nodiscard]] bool out_of_data() const { return out_of_data_; }
+  void set_out_of_data(bool is_out) { out_of_data_ = is_out; }
 
   /// Whether `checkpoint` would be whole. It is the same on all workers.
   [[nodiscard]] bool can_checkpoint() const;
@@ -80,7 +83,7 @@ class RunState {
   std::int64_t step_ = 0;
   std::optional<StepReport> report_;
   BestWeights best_;
-  bool needs_merge_ = false, needs_validation_ = false, stopped_ = false;
+  bool needs_merge_ = false, needs_validation_ = false, stopped_ = false, out_of_data_ = false;
 };
 
 }  // namespace shoal::detail

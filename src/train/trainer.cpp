@@ -12,11 +12,13 @@
 #include "cluster/initialize.h"
 #include "cluster/job.h"
 #include "cluster/lockstep.h"
+#include "shoal/detail/source_progress.h"
 #include "train/agreement.h"
 #include "train/bottlenecks.h"
 #include "train/grace.h"
 #include "train/identity.h"
 #include "train/run_writer.h"
+#include "train/stream_sharing.h"
 
 namespace shoal::detail {
 namespace {
@@ -33,8 +35,10 @@ StrategyType strategy_type(const TrainerOptions& options) {
   fail<Error>("the strategy {} is not part of this build.", options.strategy.name());
 }
 
-std::int64_t last_step(const TrainerOptions& options, std::int64_t examples) {
-  const std::int64_t all = shoal::total_steps(options, examples);
+/// The epochs of a stream end when its data does.
+std::int64_t last_step(const TrainerOptions& options, const Objective& objective) {
+  const std::int64_t planned = shoal::total_steps(options, objective.source.size);
+  const std::int64_t all = objective.stream && options.steps == 0 ? kMaxSteps : planned;
   return options.stop_after > 0 ? std::min(all, options.stop_after) : all;
 }
 
@@ -43,15 +47,20 @@ std::int64_t last_step(const TrainerOptions& options, std::int64_t examples) {
 class FlatTrainer::State final : private Replica {
  public:
   State(const FlatModel& model, Objective objective, optim::Optimizer optimizer, TrainerOptions options)
-      : options_(complete(std::move(options), objective.source.size)),
+      : options_(complete(
+            objective.stream ? fit_to_stream(std::move(options), *objective.stream) : std::move(options),
+            objective.source.size)),
         request_(options_.wait.cancellation),
-        total_steps_(last_step(options_, objective.source.size)),
+        total_steps_(last_step(options_, objective)),
+        stream_(objective.stream),
         inputs_({model, with_fingerprint(std::move(objective)), std::move(optimizer)}) {
     if (Job::current() != nullptr && strategy_type_.grace.count() > 0)
       options_.wait.cancellation = grace_.emplace(request_, strategy_type_.grace).token();
+    if (stream_) stream_->begin_run(options_.wait);
     lockstep_.emplace(static_cast<Replica&>(*this), job_identity_of(options_, *inputs_), options_.log,
                       options_.wait);
     lockstep_->synchronize();
+    if (stream_) announce_stream(*stream_, options_);
     inputs_.reset();
     reported_ = run_->step() - (run_->is_between_steps() ? 0 : 1);
   }
@@ -63,6 +72,10 @@ class FlatTrainer::State final : private Replica {
   }
 
   TrainingSummary fit(const Objective* validation) {
+    if (stream_ && stream_->is_endless() && total_steps_ == kMaxSteps)
+      fail(
+          "the dataset repeats for ever, so its first epoch would never end. Set steps, or leave out "
+          "`repeat`.");
     stop_wanted_ = false;
     keeps_history_ = true;
     final_leaves_.clear();
@@ -85,6 +98,7 @@ class FlatTrainer::State final : private Replica {
       if (!summary) throw;
     }
     run_->set_stopped(false);
+    run_->set_out_of_data(false);
     summary->history = history_;
     return *summary;
   }
@@ -99,7 +113,7 @@ class FlatTrainer::State final : private Replica {
   }
 
   [[nodiscard]] EvaluationOptions evaluation_options() const {
-    return {ceil_div(run_->train_step().batches().length(0), options_.shards),
+    return {ceil_div(run_->train_step().batches().first_length(), options_.shards),
             options_.devices,
             {options_.wait.timeout, request_}};
   }
@@ -110,7 +124,9 @@ class FlatTrainer::State final : private Replica {
   [[nodiscard]] Arrays leaves() const {
     return final_leaves_.empty() ? run_->strategy().common_leaves() : final_leaves_;
   }
-  [[nodiscard]] std::int64_t total_steps() const { return total_steps_; }
+  [[nodiscard]] std::int64_t total_steps() const {
+    return stream_ && total_steps_ == kMaxSteps ? 0 : total_steps_;
+  }
   [[nodiscard]] const TrainerOptions& options() const { return options_; }
 
  private:
@@ -165,12 +181,21 @@ class FlatTrainer::State final : private Replica {
     } catch (const InvalidArgument& error) {
       fail("cannot resume {}: it has another model or optimizer. {}", folder, error.what());
     }
+    if (stream_ && !stream_->is_live() && options_.epochs > 0 && run_->step() > 0 &&
+        stream_->epoch(run_->step() - 1) >= options_.epochs) {
+      fail("cannot resume {0}: it has begun epoch {1}, and this run ends with {2}. Ask for {1} or more.",
+           folder, stream_->epoch(run_->step() - 1) + 1, options_.epochs);
+    }
     // The callback that ended a run would end it again at once, and leave the old model.
     const bool was_stopped = writer_.folder()->planned_steps_if_stopped() >= total_steps_;
+    const bool has_finished =
+        run_->step() >= total_steps_ || was_stopped ||
+        (stream_ && !stream_->is_live() && !stream_->fetch(run_->step(), epochs_of_stream()));
     for (const auto& [key, name] : {std::pair{kTracedLoss, "loss"}, {kTracedOptimizer, "optimizer"}}) {
-      if (!(is_at_end() || was_stopped) || !is_traced_differently(checkpoint.identity, run_->identity(), key))
+      if (!(is_at_end() || has_finished) ||
+          !is_traced_differently(checkpoint.identity, run_->identity(), key))
         continue;
-      if (run_->step() < total_steps_ && !was_stopped) {
+      if (!has_finished) {
         fail(
             "cannot resume {}: it stopped early after step {}, with another {} or schedule. Raise --patience "
             "or set it to 0, or "
@@ -204,8 +229,8 @@ class FlatTrainer::State final : private Replica {
   [[nodiscard]] bool is_due(std::int64_t every) const { return every > 0 && run_->step() % every == 0; }
 
   [[nodiscard]] bool is_at_end() const {
-    return run_->is_between_steps() &&
-           (run_->step() >= total_steps_ || run_->stopped() || run_->out_of_patience());
+    return run_->is_between_steps() && (run_->step() >= total_steps_ || run_->stopped() ||
+                                        run_->out_of_data() || run_->out_of_patience());
   }
 
   /// See `Lockstep::attempt`. If the run has to end, it saves what it can first.
@@ -244,12 +269,32 @@ class FlatTrainer::State final : private Replica {
 
   void train(bool validates, bool may_stop) {
     if (options_.wait.cancellation.cancelled()) throw Cancelled("cancelled");
-    if (run_->strategy().meets_after(run_->step()) && !vote(may_stop)) return;
+    if (run_->strategy().meets_after(run_->step()) && (!vote(may_stop) || !has_batch(may_stop))) return;
     if (RunFolder* folder = writer_.writable()) folder->mark_unfinished();
     final_leaves_.clear();
     const double loss = run_->train(validates);
     if (!std::isfinite(loss))
       writer_.check_loss(*run_, loss, fmt::format("loss of step {}", run_->step() + 1));
+  }
+
+  /// 0 if the steps decide.
+  [[nodiscard]] std::int64_t epochs_of_stream() const {
+    return options_.steps > 0 ? 0 : std::max<std::int64_t>(options_.epochs, 1);
+  }
+
+  /// Whether there is data for the next step. Only a stream's can end.
+  bool has_batch(bool may_stop) {
+    if (!stream_ || share_batch(*stream_, run_->step(), may_stop ? epochs_of_stream() : 0, options_.wait))
+      return true;
+    if (!may_stop) fail<OutOfRange>("the dataset has ended after step {}.", run_->step());
+    if (process_index() == 0 &&
+        (options_.steps > 0 || stream_->epoch(run_->step() - 1) + 1 < options_.epochs))
+      options_.log(fmt::format(
+          "warning: the dataset gives nothing more after step {}, so the run ends there.", run_->step()));
+    run_->set_out_of_data(true);
+    if (run_->report() && !writer_.is_logged(*run_->report(), /*is_last=*/false))
+      record(*run_->report(), /*is_last=*/true);
+    return false;
   }
 
   /// Whether the workers go on to the next step.
@@ -278,6 +323,13 @@ class FlatTrainer::State final : private Replica {
     writer_.save_checkpoint(*run_);
   }
 
+  void record(const StepReport& done, bool is_last) {
+    writer_.record(*run_, is_last);
+    // A job may have gone back to a checkpoint, and take steps again.
+    while (!history_.empty() && history_.back().step >= done.step) history_.pop_back();
+    if (keeps_history_ && writer_.is_logged(done, is_last)) history_.push_back(done);
+  }
+
   /// Logs a step that is done, here or by another worker, saves it if that is due, and calls the callbacks.
   void report() {
     if (!run_->is_between_steps() || std::exchange(reported_, run_->step()) == run_->step()) return;
@@ -285,18 +337,18 @@ class FlatTrainer::State final : private Replica {
     if (!run_->report()) return;
     ++reports_;
     const StepReport done = *run_->report();
-    const bool is_last = done.step == total_steps_;
-    writer_.record(*run_, is_last);
-    // A job may have gone back to a checkpoint, and take steps again.
-    while (!history_.empty() && history_.back().step >= done.step) history_.pop_back();
-    if (keeps_history_ && writer_.is_logged(done, is_last)) history_.push_back(done);
+    record(done, done.step == total_steps_);
     // Saving may form a new group, which may bring the next step or go back to a checkpoint.
     if (is_due(options_.checkpoint_every)) save_checkpoint();
     if (!run_->report()) return;
     for (const auto& callback : callbacks_) callback(done);
   }
 
-  [[nodiscard]] Evaluation validate(const Objective& validation) const {
+  [[nodiscard]] Evaluation validate(Objective validation) const {
+    if (process_index() == 0)
+      validation.source = with_progress(
+          std::move(validation.source), "Validating", options_.log,
+          options_.mesh.splits_state() ? std::min(options_.mesh.data, process_count()) : process_count());
     EvaluationOptions how = evaluation_options();
     how.wait = options_.wait;
     how.all_processes = true;
@@ -366,6 +418,8 @@ class FlatTrainer::State final : private Replica {
   CancellationToken request_;
   std::optional<GracePeriod> grace_;
   std::int64_t total_steps_;
+  /// Null if the data is a source.
+  std::shared_ptr<BatchStream> stream_;
   StrategyType strategy_type_ = strategy_type(options_);
   /// Only during the constructor. The RunState is made from them once the workers have agreed on the shards.
   std::optional<TrainingInputs> inputs_;

@@ -1,6 +1,8 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/fixture.h"
+#include "shoal/training_history.h"
+#include "shoal/weights.h"
 
 namespace shoal::test {
 namespace {
@@ -76,7 +78,10 @@ TEST_F(Command, InitStartsFromTheWeightsAndVocabularyOfAnotherRun) {
   run(kSmallGpt + std::string("--steps 5 --out base"));
   write_file(folder / "fewer.txt", std::string(100, 's'));
   run("train gpt --init base --data fewer.txt --lr 0 --steps 2 --out tuned");
-  EXPECT_TRUE(same_file("model.safetensors", "base", "tuned"));
+  const auto weights = [&](const char* name) { return load_weights(folder / name / "model.safetensors"); };
+  EXPECT_EQ(data::digest_of(tree_leaves(weights("tuned").arrays)),
+            data::digest_of(tree_leaves(weights("base").arrays)));
+  EXPECT_EQ(weights("tuned").metadata.at("vocabulary"), weights("base").metadata.at("vocabulary"));
   fs::remove_all(folder / "base");
   EXPECT_THAT(run("train --out tuned --resume --steps 4").out, HasSubstr("steps: 4\n"));
 }

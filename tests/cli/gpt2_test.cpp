@@ -39,7 +39,7 @@ class Gpt2 : public Command {
     return load_weights(folder / model / "model.safetensors").arrays;
   }
   double loss(const std::string& model, const std::string& data) {
-    return Json::parse(run("eval " + model + " --json --data " + data).out)["loss"];
+    return Json::parse(run("eval " + model + " --json --whole --data " + data).out)["loss"];
   }
 };
 

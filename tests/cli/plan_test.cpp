@@ -13,7 +13,7 @@ TEST_F(Planning, ThePlanEndsWithACommandThatRunsWithinItsMemory) {
   const std::string sizes = " --width 128 --layers 4 --context 8 --device-memory 5MiB";
   const std::string last = lines_of(run("plan gpt-tiny --devices 4" + sizes).out).back();
   ASSERT_THAT(last, ::testing::StartsWith("shoal train gpt-tiny --data PATH --out DIR --devices 4 --mesh "));
-  EXPECT_THAT(run(last.substr(std::string("shoal ").size()) + " --data text.txt --steps 2").err,
+  EXPECT_THAT(run("train gpt-tiny --data text.txt --steps 2 " + last.substr(last.find("--out"))).err,
               HasSubstr("of its 5.0 MiB"));
 
   const std::string train = "train gpt-tiny --data text.txt --steps 2 --out run" + sizes;

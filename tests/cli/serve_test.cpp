@@ -158,10 +158,13 @@ TEST_F(Serving, TakesATablesRowsAndColumnsByName) {
         Json::parse(HttpClient(port).get("/v1/models/model/metadata").body)["metadata"]["labels"];
     EXPECT_EQ(labels, target == "size" ? Json({"<b>big</b>", "small"}) : Json::array());
   }
+  // The training file has decimal points.
+  EXPECT_EQ(predict(R"({"instances": [{"water": "sea", "length": "1,234"}]})").at("predictions"),
+            predict(R"({"instances": [{"water": "sea", "length": 1234}]})").at("predictions"));
   for (const auto& [body, cause] :
        {std::pair{R"({"instances": [{"water": "sea"}]})", "no column"},
         {R"({"instances": [{"water": "sea", "length": "long"}]})", "not a number"},
-        {R"({"instances": [{"water": "sea", "length": "1,234"}]})", "1234.5"},
+        {R"({"instances": [{"water": "sea", "length": "12,34"}]})", "1234.5"},
         {R"({"instances": [[4.9, "sea"]]})", "reads a table"},
         {R"({"inputs": {"length": [1, 2], "water": ["sea"]}})", "equally long"}})
     EXPECT_THAT(predict(body).at("error").get<std::string>(), HasSubstr(cause));

@@ -84,3 +84,25 @@ def test_a_checkpoint_without_its_frozen_weights_resumes(run, tmp_path):
     run("shoal", "train", "--out", "frozen-2", "--resume")
     now, then = (shoal.load_weights(folder / "frozen-2/model.safetensors") for folder in (tmp_path, HERE))
     shoal.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-4), now, then)
+
+
+def test_a_table_with_an_embedding_and_what_it_remembers_predicts_what_it_did(run):
+    now = run("shoal", "predict", "table-2", "--data", "table-2.csv").split()
+    then = (HERE / "table-2-predictions.csv").read_text().split()
+    assert len(then) == 7
+    assert_allclose(np.array(now[1:], float), np.array(then[1:], float), atol=1e-3)
+
+
+def test_a_model_of_characters_ends_its_completion(run):
+    text = run("shoal", "generate", "completions-2", "--prompt", "fish?", "--temperature", "0")
+    assert text == "fish? swim\n"
+
+
+def test_a_checkpoint_goes_on_where_its_dataset_stood(tmp_path):
+    batches = shoal.data.Dataset.range(30).shuffle(8, seed=1).batch(3)
+    shoal.Trainer(
+        0.0, lambda w, x: (w * x).sum(), shoal.optim.sgd(1.0), batches, out=tmp_path / "stream-2", resume=True
+    ).fit()
+    # Each step takes the sum of its batch off the weight, and the checkpoint is that of step 4.
+    assert shoal.load_run(tmp_path / "stream-2", 0.0).item() == -sum(range(30))
+    assert json.loads((tmp_path / "stream-2/summary.json").read_text())["steps"] == 10

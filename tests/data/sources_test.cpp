@@ -4,6 +4,7 @@
 #include <zlib.h>
 
 #include "shoal/data.h"
+#include "shoal/manipulation.h"
 #include "support/checks.h"
 #include "support/files.h"
 
@@ -174,6 +175,42 @@ TEST_F(TextFile, ByteOrderMarkAndLineEndsDoNotMatter) {
   EXPECT_NE(load("two\none\n").training(2).fingerprint, plain);
 }
 
+TEST_F(TextFile, AnEncodingIsToldByItsMarkOrByName) {
+  const std::string plain = load("café\n").whole(2).fingerprint;
+  EXPECT_EQ(load("\xFF\xFE\x63\0a\0f\0\xE9\0\n\0"s).whole(2).fingerprint, plain);
+  EXPECT_EQ(data::Text(write_file(folder / "old.txt", "caf\xE9\r\n"), {}, {.encoding = "latin1"})
+                .whole(2)
+                .fingerprint,
+            plain);
+}
+
+TEST_F(TextFile, ManyFilesAndManyMegabytesAreReadWhole) {
+  std::string first;
+  for (int line = 0; first.size() < std::size_t{5} << 20; ++line)
+    first += "ünë " + std::to_string(line * 7) + std::string(200, '.') + "\n";
+  write_file(folder / "parts/1.txt", first + "end");
+  write_file(folder / "parts/2/empty.txt", "");
+  write_file(folder / "parts/2/last.txt", "of it");
+  const data::Text text(folder / "parts");
+  EXPECT_TRUE(targets_of(text, text.whole(100'003)) == first.substr(2) + "end\nof it");
+  const std::string twice = folder / "parts/1.txt";
+  EXPECT_TRUE(throws([&] { data::Text(std::vector{twice, twice}); }, {"1.txt is named twice"}));
+  EXPECT_TRUE(throws([&] { data::Text(twice, data::Vocabulary("ünë .0123456789\n")); },
+                     {"1.txt:" + std::to_string(std::ranges::count(first, '\n') + 1), "\"e\""}));
+}
+
+TEST(JoinedSources, GiveAnyRowsOfAllPartsAndRefuseUnlikeOnes) {
+  const auto part = [](const std::vector<int>& values, std::int64_t width = 1) {
+    const Array all = array(values);
+    return data::from_arrays(data::Examples{broadcast_to(expand_dims(all, 1), {all.size(), width}), all});
+  };
+  const auto joined = data::join({part({1, 2}), {}, part({3, 4, 5})});
+  const data::Examples batch = read(joined, {4, 0, 2, 4, 1});
+  EXPECT_THAT(integers(batch.inputs), ElementsAre(5, 1, 3, 5, 2));
+  EXPECT_THAT(integers(batch.targets), ElementsAre(5, 1, 3, 5, 2));
+  EXPECT_TRUE(throws([&] { data::join({part({1}), part({2}, 2)}); }, {"i32[1]", "i32[2]"}));
+}
+
 TEST_F(TextFile, HoldsMoreCharactersThanAByteCounts) {
   std::string content;
   for (unsigned code = 0x100; code < 0x300; ++code) {
@@ -189,11 +226,10 @@ TEST_F(TextFile, NamesWhatIsWrong) {
     return throws([&] { std::ignore = load(content).training(8); }, fragments);
   };
   EXPECT_TRUE(refuses("", {"text.txt", "empty"}));
-  EXPECT_TRUE(refuses("fine\ncaf\xE9\n", {"text.txt:2", "0xe9", "UTF-8"}));
+  EXPECT_TRUE(refuses("fine\ncaf\xE9\n", {"text.txt:2", "UTF-8", "--encoding"}));
   EXPECT_TRUE(refuses("cut inside \xE2\x82", {"text.txt:1", "UTF-8"}));
-  EXPECT_TRUE(refuses("\xFF\xFEh\0i\0"s, {"UTF-16"}));
+  EXPECT_TRUE(refuses("h\0i\0"s, {"UTF-16"}));
   EXPECT_TRUE(refuses("short", {"context of 8"}));
-  EXPECT_TRUE(throws([&] { data::Text{folder.path()}; }, {"it is a folder"}));
   EXPECT_TRUE(
       throws([&] { data::Text(write_file(folder / "other.txt", "ab\nbä"), data::Vocabulary("ab\n")); },
              {"other.txt:2", "\"ä\" (U+00E4)"}));

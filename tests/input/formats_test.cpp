@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <random>
+#include <set>
 
-#include "input/helpers.h"
+#include "input/fixture.h"
 #include "input/parsers.h"
 #include "io/limits.h"
+#include "shoal/manipulation.h"
 #include "shoal/math.h"
 #include "shoal/npy.h"
 #include "shoal/tables.h"
@@ -18,28 +18,6 @@ namespace {
 
 using namespace data;
 using ::testing::ElementsAre;
-
-class Formats : public ::testing::Test {
- protected:
-  std::string file(const std::string& name, std::string_view content) {
-    return write_file(folder / name, content);
-  }
-
-  std::string random_text(std::string_view alphabet, std::size_t most) {
-    std::string text(random() % (most + 1), ' ');
-    for (char& letter : text) letter = alphabet[random() % alphabet.size()];
-    return text;
-  }
-
-  static Examples all_of(const Source<Examples>& source) {
-    Numbers indices(static_cast<std::size_t>(source.size));
-    std::iota(indices.begin(), indices.end(), 0);
-    return source.read(indices);
-  }
-
-  ScratchFolder folder;
-  std::minstd_rand random{7};
-};
 
 TEST_F(Formats, LinesAndCsvRecordsHaveKeysThatNameTheirLine) {
   const std::string path = file("a.csv", "\xEF\xBB\xBFn,note\r\n1,\"x\ny\"\r\n\n2,5\" nail\nbad,z");
@@ -189,7 +167,34 @@ TEST_F(Formats, ImagesDecodeAndFoldersGiveClasses) {
   EXPECT_THAT(held_out.targets.to_vector<int>(), ElementsAre(0, 1));
   EXPECT_TRUE(same_bits(held_out.inputs[1], decode_image(jpeg)));
   file("pets/dog/broken.png", "GIF89a");
-  EXPECT_TRUE(throws([&] { read_image_folder(folder / "pets"); }, {"broken.png", "neither PNG nor JPEG"}));
+  EXPECT_TRUE(throws([&] { read_image_folder(folder / "pets"); }, {"broken.png", "--skip-bad-images"}));
+  EXPECT_THAT(read_image_folder(folder / "pets", {.reading = {.skip_bad = true}}).notes,
+              ElementsAre(::testing::HasSubstr("Skipped 1 bad image")));
+}
+
+TEST_F(Formats, AugmentationFollowsEachExamplesSeedAndLeavesReadingAlone) {
+  const Array image = decode_image(read_file("input/samples/ramp.png"));
+  const Source<Examples> plain = from_arrays(Examples{stack({image, image, image}), array({0, 1, 2})});
+  const Source<Examples> all = augment(plain, {.crop = true, .flip = true, .colour = true});
+  EXPECT_TRUE(same_bits(all_of(all).inputs, all_of(plain).inputs));
+  EXPECT_NE(all.fingerprint, plain.fingerprint);
+  const auto drawn = [](const Source<Examples>& source, const std::vector<std::uint64_t>& seeds) {
+    return source.draw(Numbers(seeds.size()), seeds).inputs;
+  };
+  EXPECT_TRUE(same_bits(drawn(all, {1000, 2000})[1], drawn(all, {2000})[0]));
+  EXPECT_FALSE(same_bits(drawn(all, {1000}), drawn(all, {2000})));
+
+  // The red of the ramp is 20 times its column, and the green 30 times its row.
+  std::set<std::vector<int>> flipped;
+  std::set<std::vector<int>> shifted;
+  for (std::uint64_t seed = 0; seed < 20'000; seed += 100) {
+    flipped.insert(drawn(augment(plain, {.flip = true}), {seed})[0][4][2].to_vector<int>());
+    shifted.insert(drawn(augment(plain, {.crop = true}), {seed})[0][4][2].to_vector<int>());
+    EXPECT_NEAR(drawn(augment(plain, {.colour = true}), {seed})[0][4][5][0].item<int>(), 100, 30);
+  }
+  EXPECT_THAT(flipped, ElementsAre(ElementsAre(40, 120, 90), ElementsAre(180, 120, 90)));
+  EXPECT_EQ(shifted.size(), 9);
+  EXPECT_THAT(*shifted.begin(), ElementsAre(20, 90, 90));
 }
 
 TEST_F(Formats, LimitsAreRefusedByName) {
@@ -229,223 +234,6 @@ TEST_F(Formats, MutatedFilesAreReadOrRefusedAndNeverCrash) {
       }
     }
     EXPECT_EQ(refused > 0, name != "csv_records") << name;
-  }
-}
-
-class Tables : public Formats {
- protected:
-  /// 60 rows. Each cell comes from `cell(row, column)`.
-  static std::string csv(const Strings& names, const std::function<std::string(int, std::size_t)>& cell,
-                         const std::string& separator = ",", const std::string& end = "\n") {
-    std::string text;
-    for (int row = -1; row < 60; ++row) {
-      for (std::size_t i = 0; i < names.size(); ++i)
-        text += (row < 0 ? names[i] : cell(row, i)) + (i + 1 < names.size() ? separator : end);
-    }
-    return text;
-  }
-
-  PreparedTable prepare(const std::string& content, TableOptions options = {}) {
-    options.target = "y";
-    return prepare_table(file("t.csv", content), options);
-  }
-
-  /// A table of x, whose cells take turns among `cells`, and y.
-  static std::string column(const Strings& cells, const std::string& separator = "\t") {
-    return csv(
-        {"x", "y"},
-        [&](int row, std::size_t i) { return i == 0        ? cells[row % cells.size()]
-                                             : row % 7 < 3 ? "a"
-                                                           : "b"; },
-        separator);
-  }
-
-  void expect_same(const std::string& content, const std::string& clean, const TableFormat& format = {}) {
-    const std::string wanted = prepare(clean).training.fingerprint;
-    EXPECT_EQ(prepare(content, {.format = format}).training.fingerprint, wanted) << content.substr(0, 200);
-  }
-};
-
-TEST_F(Tables, AFileAsPeopleSaveItGivesTheSameExamples) {
-  const auto cell = [](int row, std::size_t i) -> std::string {
-    return i == 0         ? (row == 9 ? "" : std::to_string(row * row % 17) + ".25")
-           : i == 1       ? (row % 3 == 0 ? "café" : "tea")
-           : row % 2 == 0 ? "yes"
-                          : "no";
-  };
-  const Strings names{"net_mass", "drink", "y"};
-  const std::string clean = csv(names, cell);
-  const auto replaced = [](std::string text, const std::string& from, const std::string& to) {
-    for (std::size_t at = 0; (at = text.find(from, at)) != std::string::npos; at += to.size())
-      text.replace(at, from.size(), to);
-    return text;
-  };
-  const std::string windows = replaced(clean, "é", "\xE9");
-  std::string utf16 = "\xFF\xFE";
-  for (const char letter : windows) utf16 += {letter, '\0'};
-  for (const std::string& content :
-       {csv(names, cell, "\t"), csv(names, cell, " , ", " \r\n"), csv(names, cell, ",", "\r"),
-        csv(names, cell, ",", ",\n"), replaced(csv(names, cell, ";"), ".", ","), "\xEF\xBB\xBF" + clean,
-        windows, utf16, utf16.substr(2), csv({"Net Mass", "DRINK", " Y"}, cell),
-        csv(names, cell, ",", "\n\n,,\n"), "Sales, 2024,\nsep=,\n\n" + clean,
-        csv(
-            names, [&](int row, std::size_t i) { return '"' + cell(row, i) + '"'; }, ", "),
-        clean + "Total,,\n",
-        csv({"y", "drink", "net_mass"}, [&](int row, std::size_t i) { return cell(row, 2 - i); }),
-        replaced(clean, "\n,", "\nNA,"), replaced(clean, "\n,", "\nN/A,"), replaced(clean, "\n,", "\nnull,"),
-        read_file(append_gzip(folder / "t.gz", clean))}) {
-    expect_same(content, clean);
-  }
-  const std::size_t middle = clean.find('\n', 300) + 1;
-  file("parts/1.csv", clean.substr(0, middle));
-  file("parts/2.csv", "net_mass;drink;y\n" + replaced(clean.substr(middle), ",", ";"));
-  EXPECT_EQ(prepare_table(folder / "parts/*.csv", {.target = "y"}).training.fingerprint,
-            prepare(clean).training.fingerprint);
-  const Preparation known = prepare(clean).preparation;
-  EXPECT_EQ(
-      prepare_table(file("joined.csv", csv({"NetMass", "drink", "y"}, cell)), known, {}).training.fingerprint,
-      prepare(clean).training.fingerprint);
-}
-
-TEST_F(Tables, RareSpellingsJoinTheUsualOneAndCommonOnesStayApart) {
-  const std::string clean = column({"Café", "tea"});
-  for (const char* slip : {"CAFÉ", "Cafe\u0301", "Café."})
-    expect_same(std::string(clean).replace(clean.find("Café"), std::string_view("Café").size(), slip), clean);
-  for (const Strings& values :
-       {Strings{"AA", "Aa", "aa"}, {"01234", "10001", "94110"}, {"0", "1", "1", "0", "0", "1", "3+"}})
-    EXPECT_EQ(prepare(column(values)).preparation.feature_count(), 3) << values.back();
-  expect_same(column({"1.5", "-999", "2", "unknown"}), column({"1.5", "", "2", ""}),
-              {.missing = {"-999", "unknown"}});
-}
-
-TEST_F(Tables, NumbersAndDatesMeanTheSameInAnyNotationOrAskWhichItIs) {
-  const std::string numbers = column({"1234.5", "-0.25", "1000"});
-  expect_same(column({"$1,234.50", "(0.25)", "1e3"}), numbers);
-  expect_same(column({"1.234,5 €", "−25%", "1 000"}), numbers);
-  EXPECT_TRUE(
-      throws([&] { prepare(column({"1,234", "17"})); }, {"t.csv:2", "\"x\"", "\"1,234\"", "--decimal"}));
-  EXPECT_TRUE(throws([&] { prepare(column({"1.234", "17"}, ";")); }, {"--decimal"}));
-  expect_same(column({"1,234", "17"}), column({"1234", "17"}), {.decimal = '.'});
-
-  const std::string dates = column({"2024-02-01", "2024-03-13T23:30:00Z"});
-  expect_same(column({"01/02/2024", "13/03/2024 23:30"}), dates);
-  expect_same(column({"2/1/24", "3/13/2024 11:30 PM"}), dates);
-  expect_same(column({"Feb 1, 2024", "2024/03/14 05:00:00+05:30"}), dates);
-  EXPECT_TRUE(throws([&] { prepare(column({"01/02/2024", "03/04/2024"})); }, {"t.csv:2", "--date-order"}));
-  expect_same(column({"01/02/2024", "03/04/2024"}), column({"01.02.2024", "3 April 2024"}),
-              {.date_order = DateOrder::day_first});
-}
-
-TEST_F(Tables, LabelsKeepTheirSpelling) {
-  const auto labels = [&](const Strings& cells, const TableFormat& format = {}) {
-    const auto cell = [&](int row, std::size_t i) {
-      return i == 0 ? std::to_string(row % 7) : cells[row % cells.size()];
-    };
-    return prepare(csv({"x", "y"}, cell, "\t"), {.task = Task::classification, .format = format})
-        .preparation.labels();
-  };
-  for (const Strings& distinct :
-       {Strings{"1.1", "1.10", "1.2"}, {"10%", "20%"}, {"1234567890123456788", "1234567890123456789"}})
-    EXPECT_EQ(labels(distinct), distinct);
-  EXPECT_EQ(labels({"1,1", "1,10"}), (Strings{"1.1", "1.10"}));
-  EXPECT_EQ(labels({"1", "1", "1.0", "2"}), (Strings{"1", "2"}));
-  EXPECT_EQ(labels({"EU", "NA"}, {.not_missing = {"NA"}}), (Strings{"EU", "NA"}));
-}
-
-TEST_F(Tables, WhatCouldBeMisreadIsAskedAbout) {
-  const std::string dates = column({"2021-03-04", "2022-11-25"});
-  EXPECT_TRUE(throws([&] { prepare(column({"21-03-04", "22-11-25"})); }, {"--date-order ymd"}));
-  expect_same(column({"21-03-04", "22-11-25"}), dates, {.date_order = DateOrder::year_first});
-  expect_same(column({"03.04.2021", "11.25.2022"}), dates, {.date_order = DateOrder::month_first});
-
-  const Preparation thousands = prepare(column({"3.750,5", "4.100"})).preparation;
-  EXPECT_TRUE(
-      throws([&] { prepare_table(file("new.tsv", "x\ty\n3.750\ta\n"), thousands, {}); }, {"--decimal"}));
-  EXPECT_TRUE(throws([&] { prepare(column({"tea", "\"", "milk"})); }, {"t.csv:3", "quote"}));
-}
-
-TEST_F(Tables, TheHeaderTheTotalsAndRepeatedIdentifiersAreToldFromData) {
-  const auto cell = [](int row, std::size_t i) {
-    return Strings{row % 2 == 0 ? "y" : "n", row == 31 ? "NA" : std::to_string(row % 7),
-                   std::to_string(row % 5)}[i];
-  };
-  const std::string clean = csv({"y", "2019", "2020"}, cell);
-  EXPECT_EQ(prepare(clean).preparation.columns(), (Strings{"2019", "2020"}));
-  const std::string by_year =
-      csv({"2019", "y", "2020"}, [&](int row, std::size_t i) { return cell(row, i < 2 ? 1 - i : i); });
-  expect_same(by_year + ",Total,120\n-,,\n", clean);
-
-  std::string stores = "store_id,y\n";
-  for (int row = 0; row < 500; ++row) stores += std::to_string(row % 100) + (row % 2 == 0 ? ",a\n" : ",b\n");
-  EXPECT_EQ(prepare(stores, {.holdout = {.share = 0}}).preparation.feature_count(), 100);
-}
-
-TEST_F(Tables, ColumnsAreSortedOutAndStandardisedFromTheTrainingRowsAlone) {
-  const Holdout holdout{0.25, 3};
-  const auto cell = [&](int row, std::size_t i) {
-    const std::string n = std::to_string(row);
-    return Strings{n,
-                   "u" + std::to_string(row * 7919),
-                   "\"it was, on\nday " + n + " fine\"",
-                   "same",
-                   holdout.validates(row) ? "1000"
-                   : row == 0 || row == 1 ? ""
-                                          : std::to_string(row % 5),
-                   row % 3 == 0 ? "a" : "b",
-                   std::to_string(row * 1.5),
-                   std::to_string(row % 25) + " kg"}[i];
-  };
-  const PreparedTable table = prepare(
-      csv({"n", "code", "note", "constant", "size", "kind", "y", "load"}, cell), {.holdout = holdout});
-  EXPECT_THAT(table.preparation.columns(), ElementsAre("kind", "size"));
-  EXPECT_TRUE(table.preparation.labels().empty());
-  EXPECT_EQ(table.validation.size, 15);
-  const Examples training = all_of(table.training);
-  EXPECT_NEAR(mean(training.inputs, 0)[2].item<double>(), 0, 1e-6);
-  EXPECT_NEAR(mean(square(training.targets)).item<double>(), 1, 1e-5);
-  EXPECT_GT(all_of(table.validation).inputs[0][2].item<double>(), 100);
-
-  const Preparation saved = Preparation::from_json(table.preparation.to_json());
-  EXPECT_THAT(
-      saved.features({{{"Kind", " B"}, {"size", ""}}, {{"kind", "new"}, {"size", "NA"}}}).to_vector<float>(),
-      ElementsAre(0, 1, 0, 1, 0, 0, 0, 1));
-  EXPECT_TRUE(throws([&] { std::ignore = saved.features({{{"kind", "a"}, {"size", "big"}}}); },
-                     {"row 0", "\"size\"", "\"big\""}));
-}
-
-TEST_F(Tables, BadRowsAreNamedOrSkippedAndCounted) {
-  const std::string clean = column({"1.5", "2.5"}, ",");
-  for (const auto& [row, fragment] :
-       std::map<std::string, std::string>{{"\"3,7,5\",a\n", "column \"x\": \"3,7,5\" is not a number"},
-                                          {"3,5,a\n", "past column \"y\""},
-                                          {"3\n", "before column \"y\""},
-                                          {"\"3,a\n", "column \"x\": a quote is never closed"}}) {
-    std::string content = clean;
-    content.insert(content.find('\n') + 1, "\n" + row);
-    EXPECT_TRUE(throws([&] { prepare(content); }, {"t.csv:3: ", fragment, "--skip-bad-rows"}));
-    expect_same(content, clean, {.skip_bad_rows = true});
-    EXPECT_THAT(prepare(content, {.format = {.skip_bad_rows = true}}).notes,
-                ::testing::Contains(::testing::HasSubstr("Skipped 1 bad row")));
-  }
-  EXPECT_TRUE(throws([&] { prepare(clean + "é,a\n\xE9,a\n"); }, {"t.csv:63", "--encoding"}));
-  EXPECT_TRUE(throws([&] { prepare("x,X,y\n1,2,3\n"); }, {"columns 1 and 2"}));
-}
-
-TEST_F(Tables, RowsBeyondTheMemoryBufferComeBackFromTheDisk) {
-  std::string content = "y";
-  for (int i = 0; i < 99; ++i) content += ",c" + std::to_string(i);
-  for (int row = 0; row < 5400; ++row) {
-    content += '\n' + std::to_string(row);
-    for (int i = 0; i < 99; ++i) content += row % 2 == 0 ? ",0" : ",2";
-  }
-  const PreparedTable table = prepare(content, {.holdout = {.share = 0}});
-  const Numbers rows{5399, 0, 1, 2, 5240, 5241, 5242, 5243, 17};
-  const Examples batch = table.training.read(rows);
-  for (std::size_t i = 0; i < rows.size(); ++i) {
-    EXPECT_NEAR(table.preparation.to_value(batch.targets[static_cast<std::int64_t>(i)].item<double>()),
-                static_cast<double>(rows[i]), 1e-2);
-    EXPECT_NEAR(batch.inputs[static_cast<std::int64_t>(i)][98].item<double>(), rows[i] % 2 == 0 ? -1 : 1,
-                1e-6);
   }
 }
 

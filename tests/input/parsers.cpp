@@ -52,13 +52,19 @@ void require_finite(const Array& features) {
 }
 
 void read_table(std::string_view input, const fs::path& file) {
-  const TableFormat format{.skip_bad_rows = input.size() % 2 == 1};
+  const TableFormat format{.skip_bad_rows = input.size() % 2 == 1, .missing = {"-999"}};
   const PreparedTable table = prepare_table(file, {.target = "y", .format = format});
   require_finite(table.training.read(std::vector<std::int64_t>{0}).inputs);
   const std::string json = table.preparation.to_json();
   require(Preparation::from_json(json).to_json() == json, "a preparation changes when it is saved");
   read_features(
       file, table.preparation, 4, [](const FeatureRows& rows) { require_finite(rows.features); }, "", format);
+}
+
+void read_image(std::string_view input, const fs::path& /*file*/) {
+  // A mutated size within the usual limit would take a gigabyte.
+  const Array image = decode_image(input, 0, "image", {.most_pixels = 1 << 20});
+  require(image.ndim() == 3 && image.size() > 0, "an image has no pixels");
 }
 
 void read_preparation(std::string_view input, const fs::path& /*file*/) {
@@ -170,9 +176,12 @@ std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
   const std::string table =
       "x,kind,when,y\n1.5,a,2024-01-31 10:00+01:00,u\n\"2,000\",\"b,\"\"\",2024-02-01,v\n-3e2,a,\"1 Feb "
       "2024\",u\n"
-      "NA,b,,v\n(4),\xE9,13/02/2024 1:05 PM,u\n";
+      "NA,b,,v\n(4),é,13/02/2024 1:05 PM,u\n";
   const std::string european =
       "\xEF\xBB\xBFtitle;\r\nx;y\r\n1,5;2\r\n1.000,5;3,5\r\n3 %;4\r\n\r\nTotal;9\r\n";
+  const std::string aligned =
+      "\"t\"  T  y\n\"1\" 17:05  2015-01  1\n\"2\"  8:30  2015-02  2.5\n\"3\" 9:00 2016-01 -999\n\"4\" 9:10 "
+      "2016-03 4\n";
   const auto by_path = [](auto read) {
     return [read](std::string_view /*input*/, const fs::path& file) { read(file); };
   };
@@ -196,8 +205,10 @@ std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
       {"gpt2_config", gpt2_config_parser(scratch)},
       {"idx", {by_path(read_idx_images), {idx_file({2, 2, 2}, "abcdefgh")}}},
       {"image",
-       {[](std::string_view input, const fs::path& /*file*/) { decode_image(input); },
-        {sample("ramp.png"), sample("ramp.jpg"), sample("grey16.png")}}},
+       {read_image,
+        {sample("ramp.png"), sample("ramp.jpg"), sample("grey16.png"), sample("turned.jpg"),
+         sample("ramp.webp"), sample("ramp.tif"), sample("palette.tif"), sample("palette.bmp"),
+         sample("palette.gif")}}},
       {"lines", records_parser(TextLines{1}, {table, tfrecord("gzip")})},
       {"npy", {by_path(load_npy), {sample("counting.npy")}}},
       {"npz", {by_path(load_npz), {sample("counting.npz")}}},
@@ -205,7 +216,7 @@ std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
       {"preparation",
        {read_preparation,
         {prepare_table(write_file(scratch / "seed.csv", european), {.target = "y"}).preparation.to_json()}}},
-      {"table", {read_table, {table, european}}},
+      {"table", {read_table, {table, european, aligned}}},
       {"text", {by_path([](const fs::path& file) { Text{file}; }), {"über\r\nall\n"}}},
       {"tfrecord", records_parser(TfRecords(), {tfrecord("plain"), tfrecord("gzip"), tfrecord("zlib")})},
       {"tokenizer", {read_tokenizer, {smallest_tokenizer(), Vocabulary("<>|abdefnotx").to_json()}}}};

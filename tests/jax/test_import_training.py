@@ -364,3 +364,19 @@ def test_the_manual_runs(run, script):
     page = (Path(__file__).parents[2] / "docs" / "jax.md").read_text()
     source = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
     assert run(*script(source)).splitlines() == re.findall(r"print\(.*\)  +# (.*)", source)
+
+
+def test_a_dataset_of_batches_takes_the_steps_of_optax():
+    x = np.random.default_rng(0).standard_normal((100, 3), np.float32)
+    weights = jnp.ones(3)
+
+    def loss(w, x):
+        return jnp.mean((x @ w - x[:, 0]) ** 2)
+
+    batches = shoal.data.Dataset.from_tensor_slices(x).batch(64)
+    trainer = shoal.jax.Trainer(weights, loss, optax.sgd(0.1))
+    summary = trainer.fit(batches, validation=batches)
+    for rows in (x[:64], x[64:]):
+        weights -= 0.1 * jax.grad(loss)(weights, rows)
+    np.testing.assert_allclose(trainer.model, weights, rtol=1e-5)
+    assert summary.validation.loss == pytest.approx(float(loss(weights, x)), rel=1e-5)

@@ -360,10 +360,35 @@ class Augmented(torch.utils.data.Dataset):
         return torch.randn(4) + np.random.random() + random.random(), index % 3
 
 
-def test_a_small_batch_gets_another_augmentation_in_each_epoch():
-    trainer = Trainer(network(), loss, shoal.optim.sgd(0.0), Augmented(), batch_size=2, epochs=2)
-    first, second = (sum(trainer.step().loss for _ in range(32)) for _ in range(2))
+def test_an_augmentation_follows_the_step_and_the_example_whatever_the_shards():
+    module = network()
+
+    def epochs(shards):
+        trainer = Trainer(
+            module, loss, shoal.optim.sgd(0.0), Augmented(), batch_size=2, shards=shards, epochs=2
+        )
+        return [sum(trainer.step().loss for _ in range(32)) for _ in range(2)]
+
+    first, second = epochs(shards=2)
     assert first != pytest.approx(second, rel=1e-4)
+    assert epochs(shards=1) == pytest.approx([first, second], rel=1e-6)
+
+
+def test_a_dataset_of_batches_takes_the_steps_of_pytorchs_own_loop():
+    module = network()
+    own = copy.deepcopy(module)
+    x, y = torch.utils.data.default_collate([Augmented()[index] for index in range(64)])
+    optimizer = torch.optim.SGD(own.parameters(), 0.1)
+    for rows in torch.arange(64).split(40):
+        optimizer.zero_grad()
+        loss(own, x[rows], y[rows]).backward()
+        optimizer.step()
+    batches = shoal.data.Dataset.from_tensor_slices((x.numpy(), y.numpy())).batch(40)
+    summary = Trainer(module, loss, torch.optim.SGD(module.parameters(), 0.1)).fit(
+        batches, validation=batches
+    )
+    torch.testing.assert_close(module.state_dict(), own.state_dict())
+    assert summary.validation.loss == pytest.approx(loss(own, x, y).item(), rel=1e-5)
 
 
 def test_dropout_and_augmentation_give_the_same_bits_on_any_devices_and_after_a_resume(tmp_path):

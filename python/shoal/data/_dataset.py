@@ -8,6 +8,7 @@ from shoal import _core
 from shoal._callbacks import Callbacks, WeakCallback
 from shoal._closing import Closing
 from shoal.data._elements import from_element, to_element, to_value
+from shoal.data._queues import Queue
 
 _END = object()
 
@@ -107,6 +108,11 @@ class Dataset:
             return owner.weak(lambda: None if (value := next(values, _END)) is _END else to_element(value))
 
         return Dataset(_core.Dataset.from_generator(callbacks.weak(start)), callbacks)
+
+    @staticmethod
+    def from_queue(queue: Queue) -> "Dataset":
+        """What `queue` gives, until it is closed and empty. Such a dataset has no position to save."""
+        return Dataset(_core.Dataset.from_queue(queue.engine))
 
     @staticmethod
     def list_files(file_pattern: str | os.PathLike[str]) -> "Dataset":

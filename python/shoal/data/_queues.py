@@ -11,47 +11,47 @@ class Queue:
     """
 
     def __init__(self, engine: _core.Queue) -> None:
-        self._engine = engine
+        self.engine = engine
 
     def enqueue(self, element: Any, timeout: float | None = None) -> None:
         """Waits for room. Raises Cancelled if the queue is closed."""
-        self._engine.enqueue(to_element(element), False, timeout)
+        self.engine.enqueue(to_element(element), False, timeout)
 
     def enqueue_many(self, batch: Any, timeout: float | None = None) -> None:
         """Enqueues the rows of `batch`, with no others between them."""
-        self._engine.enqueue(to_element(batch), True, timeout)
+        self.engine.enqueue(to_element(batch), True, timeout)
 
     def dequeue(self, timeout: float | None = None) -> Any:
         """Waits for an element. Raises OutOfRange if the queue is closed and empty."""
-        return from_element(self._engine.dequeue(None, False, timeout))
+        return from_element(self.engine.dequeue(None, False, timeout))
 
     def dequeue_many(self, count: int, timeout: float | None = None) -> Any:
         """`count` elements as one batch. If it raises, they stay in the queue."""
-        return from_element(self._engine.dequeue(count, False, timeout))
+        return from_element(self.engine.dequeue(count, False, timeout))
 
     def dequeue_up_to(self, count: int, timeout: float | None = None) -> Any:
         """The same, but a closed queue gives the fewer that it has."""
-        return from_element(self._engine.dequeue(count, True, timeout))
+        return from_element(self.engine.dequeue(count, True, timeout))
 
     def close(self, timeout: float | None = None) -> None:
         """Lets no more in. It waits behind the enqueues that are blocked."""
-        self._engine.close(timeout)
+        self.engine.close(timeout)
 
     def close_and_cancel(self) -> None:
         """Closes at once, and the blocked enqueues raise Cancelled."""
-        self._engine.close_and_cancel()
+        self.engine.close_and_cancel()
 
     def size(self) -> int:
         """How many elements it holds."""
-        return self._engine.size()
+        return self.engine.size()
 
     def waiting(self) -> int:
         """How many calls are blocked now."""
-        return self._engine.waiting()
+        return self.engine.waiting()
 
     def is_closed(self) -> bool:
         """Whether it lets no more in."""
-        return self._engine.is_closed()
+        return self.engine.is_closed()
 
 
 class FIFOQueue(Queue):

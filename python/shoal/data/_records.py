@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shoal import _core
-from shoal._convert import DTypeLike, engine_dtype
+from shoal._convert import DTypeLike, engine_dtype, operand
 from shoal._core import Array
 from shoal.data._dataset import Dataset
 from shoal.data._elements import from_value, leaf_type, to_bytes, to_value
@@ -63,6 +63,19 @@ def decode_csv(
 def decode_raw(records: Any, dtype: DTypeLike = "uint8") -> Array:
     """The bytes of equally long records as little-endian numbers, along a new last axis."""
     return _core.decode_raw(to_bytes(records), engine_dtype(dtype))
+
+
+def decode_image(content: Any, channels: int = 0) -> Array:
+    """A PNG, JPEG, WebP, BMP, TIFF or GIF file's bytes as upright uint8 [height, width, channels].
+
+    `channels` is 1 for grey, 3 for colour, or 0 for whichever the file has.
+    """
+    return _core.decode_image(to_bytes(content), channels)
+
+
+def resize_image(image: Any, height: int, width: int) -> Array:
+    """Stretches such an image, with a filter that does not alias."""
+    return _core.resize_image(operand(image), height, width)
 
 
 class Feature(NamedTuple):

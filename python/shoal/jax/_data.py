@@ -8,7 +8,8 @@ import numpy as np
 from shoal import tree
 from shoal._convert import operand
 from shoal._core import Array
-from shoal.data import Source
+from shoal.data import Dataset, Source
+from shoal.data._source import source_of
 from shoal.jax._arrays import to_shoal
 from shoal.tree import Tree
 
@@ -33,8 +34,10 @@ def _operand(x: np.ndarray[Any, Any]) -> Array:
     return to_shoal(x, x.dtype) if is_wide else operand(x)
 
 
-def joined(x: Tree, y: Tree = None) -> Tree:
+def joined(x: Tree, y: Tree = None, *, trains: bool = False) -> Tree:
     """One tree or source. Shoal narrows arrays to 32 bits, which JAX does only without `jax_enable_x64`."""
+    if isinstance(x, Dataset):
+        return source_of(x, y, trains=trains)
     data = x if y is None else (x, y)
     if not jax.config.jax_enable_x64 or isinstance(data, Source) or not count_of(data):
         return data

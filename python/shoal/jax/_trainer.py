@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 
 import shoal
+from shoal.data._source import Stream
 from shoal.errors import InvalidArgument
 from shoal.jax._arrays import to_jax, to_shoal
 from shoal.jax._data import count_of, first_examples, joined, numbered
@@ -68,12 +69,12 @@ class Trainer:
             arrays[STEP] = shoal.numpy.int32(0)
         self._key = None if key is None else to_shoal(key, key.dtype)
         self._options = self._run_options = options
-        self._data = data = joined(data)
+        self._data = data = joined(data, trains=True)
         own = self._begin(arrays, data, options)
         self._trainer = shoal.Trainer(arrays, self._loss, optimizer, data, **own)
 
     def _trace(self, data: Tree, options: Options) -> tuple[Traced, Tree]:
-        rows = max(options.get("batch_size") or _DEFAULT_BATCH, 1)
+        rows = data.size if isinstance(data, Stream) else max(options.get("batch_size") or _DEFAULT_BATCH, 1)
         if rows > _CHECKED_EXAMPLES:
             try:
                 return self._loss.trace_batch(batch := first_examples(data, _CHECKED_EXAMPLES)), batch
@@ -108,7 +109,7 @@ class Trainer:
         """As `shoal.Trainer.fit`. A new run first compares the imported loss with JAX's on a few examples."""
         of_this_call = inspect.signature(self._trainer.fit).parameters
         given = {name: value for name, value in options.items() if name not in of_this_call}
-        x = None if x is None else joined(x, y)
+        x = None if x is None else joined(x, y, trains=True)
         if x is not None or (given and self._data is not None):
             data = self._data if x is None else x
             run_options = (self._run_options if x is None else self._options) | given

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import random
-import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from shoal import tree
-from shoal.data import Source, from_arrays
+from shoal.data import Dataset, Source, _source, from_arrays
 from shoal.errors import InvalidArgument
 from shoal.torch._export import TORCH_LOCK
 from shoal.torch._tensors import plain, with_arrays
@@ -20,6 +19,8 @@ from shoal.tree import Tree
 Collate = Callable[[list[Any]], Any]
 
 _SHORTEST_BUCKET = 16
+_SEED_SPACING = 0x9E3779B9
+"""Keeps the seeds that evaluations take from the run's seed and an index apart."""
 _SURVEYED, _FEW_ROWS = 64, 4
 
 
@@ -30,15 +31,19 @@ def _bucket(length: int) -> int:
 
 
 @contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Seeds the global generators of PyTorch, NumPy and Python for a while."""
+def _borrowed_generators() -> Iterator[Callable[[int], None]]:
+    """Gives a function that seeds the global generators of PyTorch, NumPy and Python, and restores them."""
+
+    def seed_all(seed: int) -> None:
+        # PyTorch's and NumPy's take 32 bits.
+        torch.default_generator.manual_seed(seed % 2**32)
+        np.random.seed(seed % 2**32)
+        random.seed(seed)
+
     with TORCH_LOCK:
         states = torch.get_rng_state(), np.random.get_state(), random.getstate()
         try:
-            torch.default_generator.manual_seed(seed)
-            np.random.seed(seed)
-            random.seed(seed)
-            yield
+            yield seed_all
         finally:
             torch.set_rng_state(states[0])
             np.random.set_state(states[1])
@@ -50,7 +55,7 @@ def _lengths_of(batch: Tree) -> list[int]:
 
 
 class _Reader:
-    """Reads a dataset so that the same indices give the same batch, and with `buckets` few shapes.
+    """Reads a dataset so that the same indices and seeds give the same batch, with `buckets` in few shapes.
 
     Only the collate_fn knows how to pad. So a batch is collated together with the longest example of its
     bucket of lengths, whose row is then dropped.
@@ -64,12 +69,17 @@ class _Reader:
         self._first: Tree = None
         self._first = self.collated([0])
 
-    def collated(self, indices: Sequence[int], guests: Sequence[int] = ()) -> Tree:
-        """The rows of `indices`, padded as if `guests` were among them."""
+    def collated(self, indices: Sequence[int], guests: Sequence[int] = (), seeds: Sequence[int] = ()) -> Tree:
+        """The rows of `indices`, padded as if `guests` were among them. Only training has `seeds`."""
         everyone = [*indices, *guests]
-        # An epoch brings an example other neighbours, and so another augmentation.
-        with _seeded(zlib.crc32(np.array(everyone, np.int64).tobytes(), self._seed)):
-            batch = plain(self._collate([self._dataset[index] for index in everyone]))
+        own = [*seeds, *(self._seed * _SEED_SPACING + index for index in everyone[len(seeds) :])]
+        with _borrowed_generators() as seed_all:
+            examples = []
+            for index, seed in zip(everyone, own, strict=True):
+                seed_all(seed)
+                examples.append(self._dataset[index])
+            seed_all(own[0] + _SEED_SPACING // 2)
+            batch = plain(self._collate(examples))
         for shape in map(np.shape, tree.leaves(batch)):
             if shape[:1] != (len(everyone),):
                 raise InvalidArgument(
@@ -90,14 +100,14 @@ class _Reader:
                 best[key] = max(best.get(key, (0, 0)), (length, index))
         return {key: index for key, (_, index) in best.items()}
 
-    def __call__(self, given: Any) -> Tree:
-        indices = given.tolist()
-        batch = self.collated(indices)
+    def __call__(self, given: Any, drawn: Any = None) -> Tree:
+        indices, seeds = given.tolist(), () if drawn is None else drawn.tolist()
+        batch = self.collated(indices, seeds=seeds)
         if self._buckets and (lengths := _lengths_of(batch)) != _lengths_of(self._first):
             keys = [(axis, _bucket(length)) for axis, length in enumerate(lengths)]
             with TORCH_LOCK:
                 guests = sorted({self._longest[key] for key in keys if key in self._longest})
-            batch = self.collated(indices, guests)
+            batch = self.collated(indices, guests, seeds)
         return with_arrays(batch)
 
 
@@ -108,29 +118,28 @@ def _is_dataset(x: Any, collate: Collate | None) -> bool:
     return hasattr(x, "__getitem__") and not isinstance(x, Mapping | tuple) and not hasattr(x, "dtype")
 
 
-def source_of(x: Any, y: Any, collate: Collate | None, seed: int, buckets: bool) -> Source:
-    """`x` is a Source, a map-style dataset, or with `y` a tree of tensors or arrays."""
+def source_of(x: Any, y: Any, collate: Collate | None, seed: int, buckets: bool, trains: bool) -> Source:
+    """`x` is a Source, a Dataset of Shoal's, a map-style one of PyTorch's, or with `y` a tree of arrays."""
     if isinstance(x, torch.utils.data.DataLoader | torch.utils.data.IterableDataset):
         raise InvalidArgument(
             f"a {type(x).__name__} cannot give examples by number, which recovery needs. "
-            "Pass a map-style Dataset, with its collate_fn and batch_size."
+            "Pass a map-style Dataset, with its collate_fn and batch_size, or a shoal.data.Dataset."
         )
-    if isinstance(x, Source) and y is None:
-        return x
+    if isinstance(x, Source | Dataset):
+        return _source.source_of(x, y, trains=trains)
     if not _is_dataset(x, collate):
         return from_arrays(with_arrays(x if y is None else (x, y)))
     if y is not None:
         raise InvalidArgument("a Dataset gives whole examples, but `y` is given too. Leave it out.")
     if len(x) == 0:
         raise InvalidArgument("the Dataset has no examples. Give it at least one.")
-    return Source.from_function(len(x), _Reader(x, collate, seed, buckets))
+    reader = _Reader(x, collate, seed, buckets)
+    return Source.from_function(len(x), reader, draw=reader)
 
 
 class Survey(NamedTuple):
     """What a sample of the data shows."""
 
-    is_random: bool = False
-    """Whether an example differs with the seed."""
     lengths_vary: bool = False
     ignores_padding: bool = False
     """Whether lengths vary, and more padding leaves the loss as it is."""
@@ -160,7 +169,7 @@ def survey(x: Any, collate: Collate | None, has_same_loss: Callable[[Tree, list[
             map(_are_equal, tree.leaves(row), tree.leaves(other.collated([index])))
         )
     if len(set(map(tuple, lengths.values()))) == 1:
-        return Survey(is_random)
+        return Survey()
     guests = {max(zip(extents, lengths, strict=True))[1] for extents in zip(*lengths.values(), strict=True)}
     shorter = sorted(lengths, key=lambda index: sum(lengths[index]))[: len(lengths) // 2]
     rows = shorter[:: max(len(shorter) // _FEW_ROWS, 1)][:_FEW_ROWS]
@@ -169,4 +178,4 @@ def survey(x: Any, collate: Collate | None, has_same_loss: Callable[[Tree, list[
     tight, padded = reader.collated(rows), reader.collated(rows, sorted(guests))
     # Random data, such as masked tokens, differs between the two. So the padding is also cut off again.
     cuts = [_cut_to(padded, tight, side) for side in (False, True) if is_random]
-    return Survey(is_random, True, has_same_loss(padded, [tight, *cuts]))
+    return Survey(True, has_same_loss(padded, [tight, *cuts]))

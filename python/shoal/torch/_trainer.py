@@ -16,6 +16,7 @@ import shoal
 from shoal import _core, optim, tree
 from shoal._core import Evaluation, Pass, StepReport
 from shoal.data import Source
+from shoal.data._source import Stream
 from shoal.errors import Error, InvalidArgument
 from shoal.torch._changes import Changes
 from shoal.torch._check import check_loss, has_same_loss
@@ -27,9 +28,6 @@ from shoal.torch._tensors import shared_tensor, state_of, to_tensor, with_arrays
 from shoal.tree import Tree
 
 Options = dict[str, Any]
-
-_SMALL_BATCH = 16
-"""The default shards of a smaller one may hold one example each."""
 
 
 def _of_batch(function: Function) -> Function:
@@ -78,30 +76,19 @@ def _check_module(module: torch.nn.Module) -> None:
             raise InvalidArgument(f'"{name}" has a hook, which Shoal would not call. Remove it.')
 
 
-def _warn_of(data: Survey, batch_size: int, shards: int) -> None:
+def _warn_of(data: Survey) -> None:
     if data.lengths_vary and not data.ignores_padding:
         warnings.warn(
             "the loss depends on how far a batch is padded, so each length is compiled by itself, and by "
             "default a batch is one shard. For more speed, mask the padding or pad to one length.",
             stacklevel=4,
         )
-    if data.is_random and batch_size < 2 * shards:
-        warnings.warn(
-            "a shard of one example gets the same random augmentation in every epoch. "
-            "Use a larger batch or fewer shards.",
-            stacklevel=4,
-        )
 
 
 def _shards_for(data: Survey, options: Options) -> Options:
     """Each shard is collated by itself, so some datasets need a default of their own."""
-    if options.get("shards") or options.get("mesh"):
-        return {}
-    if data.lengths_vary and not data.ignores_padding:
-        return {"shards": 1}
-    if data.is_random and _batch_size(options) < _SMALL_BATCH:
-        return {"shards": 1 if _batch_size(options) < 4 else 2}
-    return {}
+    is_open = not options.get("shards") and not options.get("mesh")
+    return {"shards": 1} if is_open and data.lengths_vary and not data.ignores_padding else {}
 
 
 class Trainer:
@@ -114,7 +101,8 @@ class Trainer:
     `scheduler`, which advances after each step or each epoch. `max_grad_norm` and `max_grad_value` clip as
     `clip_grad_norm_` and `clip_grad_value_` do.
 
-    Data is a tree of tensors or arrays, a `data.Source`, or a map-style Dataset for `collate_fn`.
+    Data is a tree of tensors or arrays, a `data.Source` or `data.Dataset`, or a map-style Dataset of
+    PyTorch's for `collate_fn`.
     """
 
     def __init__(
@@ -155,8 +143,9 @@ class Trainer:
             self._start((data, None), options)
 
     def _source(self, x: Any, y: Any = None, options: Options | None = None) -> Source:
-        seed = (options or self._run_options).get("seed") or 0
-        return source_of(x, y, self._collate, seed, self._buckets)
+        """With `options`, it is to be trained on in a run that has those."""
+        seed = (self._run_options if options is None else options).get("seed") or 0
+        return source_of(x, y, self._collate, seed, self._buckets, trains=options is not None)
 
     def _optimizer_for(self, source: Source, options: Options) -> tuple[optim.Optimizer, set[str]]:
         """And the names of the parameters that it updates."""
@@ -164,6 +153,11 @@ class Trainer:
             return self._optimizer, {name for name, _ in self._module.named_parameters()}
         if self._scheduler is None:
             return imported_optimizer(self._optimizer, self._module)
+        if isinstance(source, Stream) and (self._schedules_epochs or not options.get("steps")):
+            raise InvalidArgument(
+                "a schedule has to be known in advance, and the length of a Dataset is not. "
+                'Set steps, and scheduler_interval="step".'
+            )
         epoch = math.ceil(source.size / _batch_size(options))
         steps = options.get("steps") or epoch * (options.get("epochs") or 1)
         interval = epoch if self._schedules_epochs else 1
@@ -182,7 +176,8 @@ class Trainer:
         if found.ignores_padding:
             self._buckets = True
             source = self._source(*data, options)
-        changing = check_loss(module, self._loss, imported, model, source, _batch_size(options))
+        rows = source.size if isinstance(source, Stream) else _batch_size(options)
+        changing = check_loss(module, self._loss, imported, model, source, rows)
         # PyTorch's optimizers skip a parameter without a gradient, so not even weight decay changes it.
         fixed = (model.keys() - changing) | ({name for name, _ in module.named_parameters()} - optimized)
         frozen = options.get("frozen") or []
@@ -192,8 +187,9 @@ class Trainer:
             own["mesh"] = dataclasses.replace(mesh, splits=imported_splits(mesh.splits, module))
         optimizer = optim.chain(*self._clipping, optimizer) if self._clipping else optimizer
         self._run = shoal.Trainer(model, _for_engine(imported), optimizer, source, **own)
-        _warn_of(found, _batch_size(options), self._run.shards)
-        self._imported, self._data = imported, data
+        _warn_of(found)
+        # A stream has taken its first batch, which a queue would not give again.
+        self._imported, self._data = imported, (source, None) if isinstance(source, Stream) else data
         self._changes = Changes(module, self._optimizer)
         self._types = {name: shoal.ShapeDtypeStruct(x.shape, x.dtype) for name, x in model.items()}
         # Starting again is meant for this run alone.

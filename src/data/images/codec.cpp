@@ -1,107 +1,88 @@
-// The adapter to libpng, libjpeg-turbo and stb's resizer.
+// Knowing an image's format by its content, and resizing with stb.
 
-#include <algorithm>
-#include <memory>
 #include <new>
 
-#include <png.h>
 #include <stb_image_resize.h>
-#include <turbojpeg.h>
 
 #include "base/fail.h"
+#include "data/images/raster.h"
 #include "io/limits.h"
 #include "shoal/images.h"
 
-namespace shoal::data {
+namespace shoal {
+namespace detail {
 namespace {
 
-using detail::fail;
+using ReadRaster = Raster (*)(const EncodedImage&);
 
-unsigned char* pixels_of(std::span<std::byte> bytes) {
-  return reinterpret_cast<unsigned char*>(bytes.data());
-}
-
-[[noreturn]] void damaged(std::string_view name, std::string_view reason) {
-  fail<DataLoss>("{}: the image cannot be decoded: {}. Replace or remove it.", name, reason);
-}
-
-void check_size(std::string_view name, std::int64_t height, std::int64_t width) {
-  if (height >= 1 && width >= 1 && height <= kMaxImagePixels / width) return;
-  fail("{}: the image is {} by {}, and the limits are 1 and {} pixels. Scale it.", name, height, width,
-       kMaxImagePixels);
-}
-
-Array decode_png(std::string_view content, int channels, std::string_view name) {
-  png_image image{};
-  image.version = PNG_IMAGE_VERSION;
-  const std::unique_ptr<png_image, void (*)(png_imagep)> owner(&image, png_image_free);
-  if (png_image_begin_read_from_memory(&image, content.data(), content.size()) == 0)
-    damaged(name, image.message);
-  check_size(name, image.height, image.width);
-  if (channels == 0) channels = (image.format & PNG_FORMAT_FLAG_COLOR) != 0 ? 3 : 1;
-  image.format = channels == 3 ? PNG_FORMAT_RGB : PNG_FORMAT_GRAY;
-  // Otherwise 16-bit samples are taken for linear light, and come out brighter than the same image in 8 bits.
-  image.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;
-  return Array::build(DType::u8, {image.height, image.width, channels}, [&](std::span<std::byte> bytes) {
-    const png_color black{};
-    if (png_image_finish_read(&image, &black, bytes.data(), 0, nullptr) == 0) damaged(name, image.message);
-  });
-}
-
-Array decode_jpeg(std::string_view content, int channels, std::string_view name) {
-  const std::unique_ptr<void, int (*)(tjhandle)> decoder(tjInitDecompress(), tjDestroy);
-  if (!decoder) throw std::bad_alloc();
-  const auto* input = reinterpret_cast<const unsigned char*>(content.data());
-  const auto check = [&](int status) {
-    if (status == 0) return;
-    // Cameras write many harmless oddities, but a file that ends early would come out partly grey.
-    const std::string_view reason = tjGetErrorStr2(decoder.get());
-    if (tjGetErrorCode(decoder.get()) == TJERR_FATAL || reason.find("remature end") != std::string_view::npos)
-      damaged(name, reason);
+/// Null if it is no image.
+ReadRaster reader_for(std::string_view start) {
+  using namespace std::string_view_literals;
+  const auto has_at = [&](std::size_t at, std::string_view mark) {
+    return start.size() >= at && start.substr(at).starts_with(mark);
   };
-  int width = 0;
-  int height = 0;
-  int sampling = 0;
-  int space = 0;
-  check(tjDecompressHeader3(decoder.get(), input, content.size(), &width, &height, &sampling, &space));
-  check_size(name, height, width);
-  if (space == TJCS_CMYK || space == TJCS_YCCK) fail("{}: the image is CMYK. Save it as RGB.", name);
-  if (channels == 0) channels = space == TJCS_GRAY ? 1 : 3;
-  return Array::build(DType::u8, {height, width, channels}, [&](std::span<std::byte> bytes) {
-    std::ranges::fill(bytes, std::byte{0});
-    check(tjDecompress2(decoder.get(), input, content.size(), pixels_of(bytes), width, 0, height,
-                        channels == 3 ? TJPF_RGB : TJPF_GRAY, TJFLAG_ACCURATEDCT | TJFLAG_LIMITSCANS));
-  });
+  if (start.starts_with("\x89PNG")) return read_png;
+  if (start.starts_with("\xFF\xD8\xFF")) return read_jpeg;
+  if (start.starts_with("GIF87a") || start.starts_with("GIF89a")) return read_gif;
+  if (start.starts_with("RIFF") && has_at(8, "WEBP")) return read_webp;
+  // A text may begin with these letters too, but not go on with the size of a header.
+  if (start.starts_with("BM") && has_at(15, "\0\0\0"sv)) return read_bmp;
+  for (const std::string_view mark : {"II*\0"sv, "MM\0*"sv, "II+\0"sv, "MM\0+"sv}) {
+    if (start.starts_with(mark)) return read_tiff;
+  }
+  return nullptr;
 }
 
 }  // namespace
 
-Array decode_image(std::string_view content, int channels, std::string_view name) {
+bool is_image(std::string_view start) { return reader_for(start) != nullptr; }
+
+Raster read_raster(const EncodedImage& file) {
+  if (const ReadRaster read = reader_for(file.content)) return read(file);
+  file.damaged(file.content.empty() ? "it is empty" : "it is not PNG, JPEG, WebP, BMP, TIFF or GIF");
+}
+
+}  // namespace detail
+
+namespace data {
+
+Array decode_image(std::string_view content, int channels, std::string_view name,
+                   const ImageDecoding& decoding) {
   if (channels != 0 && channels != 1 && channels != 3)
-    fail("{}: {} channels are asked for. Use 1 for grey, 3 for colour or 0 for either.", name, channels);
-  if (content.starts_with("\x89PNG")) return decode_png(content, channels, name);
-  if (content.starts_with("\xFF\xD8")) return decode_jpeg(content, channels, name);
-  damaged(name, content.empty() ? "it is empty" : "it is neither PNG nor JPEG");
+    detail::fail("{}: {} channels are asked for. Use 1 for grey, 3 for colour or 0 for either.", name,
+                 channels);
+  const std::int64_t most =
+      decoding.most_pixels > 0 ? std::min(decoding.most_pixels, kMaxImagePixels) : kMaxImagePixels;
+  const detail::Raster raster = detail::read_raster({content, name, most});
+  return detail::pixels_of(
+      raster,
+      channels != 0         ? channels
+      : raster.has_colour() ? 3
+                            : 1,
+      decoding.white_level > 0 ? decoding.white_level : detail::white_level_for(raster.brightest()));
 }
 
 Array resize_image(const Array& image, std::int64_t height, std::int64_t width) {
   constexpr std::int64_t kMaxChannels = 4;
   if (image.dtype() != DType::u8 || image.ndim() != 3 || image.shape(2) < 1 ||
       image.shape(2) > kMaxChannels) {
-    fail("resize_image: the image is {}{}. Pass u8 [height, width, 1 to 4 channels].", name_of(image.dtype()),
-         to_string(image.shape()));
+    detail::fail("resize_image: the image is {}{}. Pass u8 [height, width, 1 to 4 channels].",
+                 name_of(image.dtype()), to_string(image.shape()));
   }
-  check_size("resize_image", image.shape(0), image.shape(1));
-  check_size("resize_image", height, width);
+  const detail::EncodedImage limits{"", "resize_image", kMaxImagePixels};
+  limits.check_size(image.shape(0), image.shape(1));
+  limits.check_size(height, width);
   if (image.shape(0) == height && image.shape(1) == width) return image;
   const std::vector<std::uint8_t> pixels = image.to_vector<std::uint8_t>();
   const auto extent = [&](int axis) { return static_cast<int>(image.shape(axis)); };
   return Array::build(DType::u8, {height, width, image.shape(2)}, [&](std::span<std::byte> bytes) {
-    if (stbir_resize_uint8(pixels.data(), extent(1), extent(0), 0, pixels_of(bytes), static_cast<int>(width),
+    if (stbir_resize_uint8(pixels.data(), extent(1), extent(0), 0,
+                           reinterpret_cast<unsigned char*>(bytes.data()), static_cast<int>(width),
                            static_cast<int>(height), 0, extent(2)) == 0) {
       throw std::bad_alloc();
     }
   });
 }
 
-}  // namespace shoal::data
+}  // namespace data
+}  // namespace shoal

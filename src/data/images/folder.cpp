@@ -1,14 +1,20 @@
-// Folders of image files.
+// Decoding the images of a folder into sources.
 
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <map>
+#include <mutex>
+#include <set>
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "data/images/listing.h"
+#include "data/images/raster.h"
 #include "data/row_store.h"
 #include "io/csv.h"
+#include "io/limits.h"
+#include "shoal/detail/slow_progress.h"
+#include "shoal/detail/wording.h"
 #include "shoal/images.h"
 #include "shoal/records.h"
 
@@ -17,97 +23,64 @@ namespace {
 
 namespace fs = std::filesystem;
 using detail::fail;
+using detail::LabelledFile;
+using detail::Raster;
 
 constexpr std::size_t kSampledImages = 32;
 constexpr std::int64_t kLongestDefaultSide = 128;
+constexpr Holdout kNone{.share = 0};
 
-/// Such as .ipynb_checkpoints, and the ._a.png and __MACOSX that macOS leaves in archives.
-bool is_hidden(const fs::path& path) {
-  const std::string name = path.filename().string();
-  return name.starts_with('.') || name == "__MACOSX";
-}
-
-std::vector<fs::path> entries_of(const fs::path& folder) {
-  std::error_code error;
-  std::vector<fs::path> entries(fs::directory_iterator(folder, error), fs::directory_iterator());
-  if (error)
-    fail("cannot list {}: {}. Check the path and its permissions.", folder.string(), error.message());
-  std::erase_if(entries, is_hidden);
-  std::ranges::sort(entries);
-  return entries;
-}
-
-bool is_folder(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_directory(path, ignored);
-}
-
-void find_images(const fs::path& folder, std::vector<fs::path>& files, int depth = 0) {
-  constexpr int kDeepest = 16;
-  if (depth > kDeepest)
-    fail("{} is nested more than {} deep. Look for a link to a folder above it.", folder.string(), kDeepest);
-  for (const fs::path& entry : entries_of(folder)) {
-    const std::string extension = detail::extension_of(entry);
-    if (is_folder(entry)) {
-      find_images(entry, files, depth + 1);
-    } else if (extension == ".png" || extension == ".jpg" || extension == ".jpeg") {
-      files.push_back(entry);
-    }
-  }
-}
-
-Array load_image(const fs::path& file, std::int64_t channels) {
+Raster load_raster(const fs::path& file) {
   const Element content = read_records(file.string(), WholeFiles()).iterator().next().value();
-  return decode_image(content.bytes().item(), static_cast<int>(channels), file.string());
+  return detail::read_raster({content.bytes().item(), file.native(), kMaxImagePixels});
 }
 
-struct Listing {
-  std::vector<fs::path> files;
-  /// Empty for unlabelled images.
-  std::vector<std::int32_t> labels;
+/// What some images need in order to lose nothing.
+struct Needs {
+  bool colour = false;
+  /// Nothing if all have 8 bits.
+  std::optional<double> brightest{};
+
+  void add(const Raster& raster) {
+    colour = colour || raster.has_colour();
+    if (!raster.deep.empty()) brightest = std::max(brightest.value_or(0), raster.brightest());
+  }
 };
 
-/// Fills `classes` if it is empty.
-Listing list_by_class(const fs::path& folder, std::vector<std::string>& classes) {
-  const bool given = !classes.empty();
-  Listing listing;
-  for (const fs::path& entry : entries_of(folder)) {
-    if (is_folder(entry)) find_images(entry, listing.files);
-    if (listing.files.size() == listing.labels.size()) continue;
-    const std::string name = entry.filename().string();
-    if (!given) classes.push_back(name);
-    const auto known = std::ranges::find(classes, name);
-    if (known == classes.end()) {
-      fail("{} is not one of the classes: {}. Rename or remove it.", entry.string(),
-           detail::join(classes, detail::quote));
-    }
-    listing.labels.resize(listing.files.size(), static_cast<std::int32_t>(known - classes.begin()));
-  }
-  if (listing.files.empty())
-    fail("{} has no subfolder with PNG or JPEG files. Give each class a subfolder of its images.",
-         folder.string());
-  return listing;
-}
+/// How the files become rows of one size.
+struct Conversion {
+  Shape shape;
+  double white_level = 0;
 
-Shape complete_shape(Shape shape, const std::vector<fs::path>& files) {
-  if (shape.size() == 3) return shape;
-  if (shape.size() != 2 && !shape.empty())
-    fail("the image shape is {}. Give [height, width].", to_string(shape));
-  std::map<Shape, int> sizes;
-  std::int64_t channels = 1;
+  /// Fills in what `options` leave open.
+  static Conversion choose(const ImageFolderOptions& options, Shape size, const Needs& needs) {
+    if (size.size() == 2) size.push_back(needs.colour ? 3 : 1);
+    const double own = needs.brightest ? detail::white_level_for(*needs.brightest) : kWhiteOf16Bits;
+    return {std::move(size), options.reading.white_level > 0 ? options.reading.white_level : own};
+  }
+  friend bool operator==(const Conversion&, const Conversion&) = default;
+};
+
+/// Gives the size to bring the images to, and adds a sample of them to `needs`.
+Shape sample_images(const Shape& given, const std::vector<LabelledFile>& files, Needs& needs) {
+  if (given.size() == 1 || given.size() > 3)
+    fail("the image shape is {}. Give [height, width].", to_string(given));
+  std::map<Shape, int> sizes{{{1, 1}, 0}};
   const std::size_t count = std::min(files.size(), kSampledImages);
   for (std::size_t i = 0; i < count; ++i) {
-    const Array image = load_image(files[i * files.size() / count], 0);
-    ++sizes[{image.shape(0), image.shape(1)}];
-    channels = std::max(channels, image.shape(2));
+    try {
+      const Raster raster = load_raster(files[i * files.size() / count].path);
+      ++sizes[raster.upright_size()];
+      needs.add(raster);
+    } catch (const InvalidArgument&) {
+      continue;  // Decoding all files reports it.
+    }
   }
-  if (shape.empty()) {
-    shape = std::ranges::max_element(sizes, {}, [](const auto& entry) { return entry.second; })->first;
-    const std::int64_t longest = std::max({shape[0], shape[1], kLongestDefaultSide});
-    for (std::int64_t& side : shape) side = std::max<std::int64_t>(1, side * kLongestDefaultSide / longest);
-  }
-  shape.push_back(channels);
-  return shape;
+  if (!given.empty()) return given;
+  Shape size = std::ranges::max_element(sizes, {}, [](const auto& entry) { return entry.second; })->first;
+  const std::int64_t longest = std::max({size[0], size[1], kLongestDefaultSide});
+  for (std::int64_t& side : size) side = std::max<std::int64_t>(1, side * kLongestDefaultSide / longest);
+  return size;
 }
 
 /// Decoded images, and their labels if they have any.
@@ -134,60 +107,139 @@ Images images_of(const std::shared_ptr<const Decoded>& decoded, const Shape& sha
           classes};
 }
 
-/// Gives the examples that train, and those that validate.
-std::array<Images, 2> decode_all(const Listing& listing, const Shape& shape, std::int64_t classes,
-                                 const Holdout& holdout) {
-  if (shape.size() != 3)
-    fail("the model's inputs are {}, which is no image. Pass arrays of that shape.", to_string(shape));
+struct DecodedFiles {
+  /// The examples that train, and those that validate.
+  std::array<Images, 2> parts{};
+  Needs needs{};
+  /// The errors of the files that were skipped, by their places in the list.
+  std::map<std::int64_t, std::string> skipped{};
+};
+
+/// Without `classes`, the files have no labels.
+DecodedFiles decode_all(const std::vector<LabelledFile>& files, const std::vector<std::string>& classes,
+                        const Conversion& conversion, const Holdout& holdout, const ImageReading& reading) {
+  const Shape& shape = conversion.shape;
+  if (shape.size() != 3 || (shape[2] != 1 && shape[2] != 3))
+    fail("the model's inputs are {}, which is no grey or RGB image. Pass arrays of that shape.",
+         to_string(shape));
+  detail::EncodedImage{"", "the size to bring images to", kMaxImagePixels}.check_size(shape[0], shape[1]);
+  DecodedFiles decoded;
+  std::mutex mutex;
   const auto load = [&](const Array& index) {
-    return resize_image(load_image(listing.files[index.item<std::int64_t>()], shape[2]), shape[0], shape[1]);
+    const Raster raster = load_raster(files[index.item<std::int64_t>()].path);
+    Array pixels = resize_image(detail::pixels_of(raster, static_cast<int>(shape[2]), conversion.white_level),
+                                shape[0], shape[1]);
+    const std::lock_guard lock(mutex);
+    decoded.needs.add(raster);
+    return pixels;
   };
+  std::map<std::string, std::int32_t> numbers;
+  for (const std::string& name : classes) numbers.emplace(name, static_cast<std::int32_t>(numbers.size()));
   const std::array parts{std::make_shared<Decoded>(shape), std::make_shared<Decoded>(shape)};
-  std::vector<std::byte> row;
-  std::int64_t index = 0;
-  for (const Element& image : Dataset::range(std::ssize(listing.files)).map(load, usable_cores())) {
-    Decoded& part = *parts[holdout.validates(index) ? 1 : 0];
-    row.resize(image.array().nbytes());
-    image.array().read(DType::u8, row);
+  std::vector<std::byte> row(static_cast<std::size_t>(element_count(shape)));
+  detail::SlowProgress progress(reading.progress);
+  Iterator images = Dataset::range(std::ssize(files)).map(load, usable_cores()).iterator();
+  for (std::int64_t index = 0; index < std::ssize(files); ++index) {
+    progress.report([&] { return fmt::format("Decoding images: {} of {}.", index, files.size()); });
+    try {
+      images.next().value().array().read(DType::u8, row);
+    } catch (const InvalidArgument& error) {
+      if (!reading.skip_bad)
+        fail<DataLoss>("{} To go on without such files, pass --skip-bad-images.", error.what());
+      decoded.skipped[index] = error.what();
+      continue;
+    }
+    Decoded& part = *parts[holdout.validates(index - std::ssize(decoded.skipped)) ? 1 : 0];
     part.pixels.append(row);
-    if (!listing.labels.empty())
-      part.labels.append(std::as_bytes(std::span(listing.labels).subspan(index, 1)));
-    ++index;
+    if (!classes.empty()) part.labels.append(std::as_bytes(std::span(&numbers.at(files[index].label), 1)));
   }
-  return {images_of(parts[0], shape, classes), images_of(parts[1], shape, classes)};
+  decoded.parts = {images_of(parts[0], shape, std::ssize(classes)),
+                   images_of(parts[1], shape, std::ssize(classes))};
+  return decoded;
 }
 
-constexpr Holdout kNone{.share = 0};
+void note_skipped(const DecodedFiles& decoded, std::vector<std::string>& notes) {
+  if (decoded.skipped.empty()) return;
+  notes.push_back(fmt::format("Skipped {}. The first is {}",
+                              detail::count_of(std::ssize(decoded.skipped), "bad image"),
+                              decoded.skipped.begin()->second));
+}
+
+void check_each_class_is_left(const std::vector<LabelledFile>& files, const DecodedFiles& decoded) {
+  std::set<std::string> left;
+  for (std::int64_t index = 0; index < std::ssize(files); ++index) {
+    if (!decoded.skipped.contains(index)) left.insert(files[index].label);
+  }
+  for (const auto& [index, error] : decoded.skipped) {
+    if (!left.contains(files[index].label))
+      fail("no image of the class {} can be read. The first is {}", detail::quote(files[index].label), error);
+  }
+}
+
+std::vector<std::string> classes_of(const Paths& paths, const detail::ImageListing& listing,
+                                    std::vector<std::string> classes) {
+  if (classes.empty()) {
+    std::set<std::string> labels;
+    for (const LabelledFile& file : listing.training) labels.insert(file.label);
+    classes.assign(labels.begin(), labels.end());
+    if (classes.size() == 1) {
+      fail(
+          "{} has only the class {}, so there is nothing to learn. Give each class a subfolder of its "
+          "images.",
+          paths.name(), detail::quote(classes.front()));
+    }
+  }
+  const std::set<std::string> known(classes.begin(), classes.end());
+  for (const auto* files : {&listing.training, &listing.validation}) {
+    for (const LabelledFile& file : *files) {
+      if (known.contains(file.label)) continue;
+      fail("{}: {} is not one of the classes: {}. Rename or remove that folder.", file.path.string(),
+           detail::quote(file.label), detail::join(classes, detail::quote));
+    }
+  }
+  return classes;
+}
 
 }  // namespace
 
-SplitImages read_image_folder(const fs::path& folder, const ImageFolderOptions& options) {
-  const bool has_parts = is_folder(folder / "train");
-  constexpr std::array kValidationNames{"val", "valid", "validation", "test"};
-  const auto* validation = std::ranges::find_if(
-      kValidationNames, [&](const char* name) { return has_parts && is_folder(folder / name); });
-  // Alone, train/ may be the class of railway trains.
-  const bool split = validation != kValidationNames.end();
-  std::vector<std::string> classes = options.classes;
-  const Listing listing = list_by_class(split ? folder / "train" : folder, classes);
-  const Shape shape = complete_shape(options.shape, listing.files);
-  std::array parts = decode_all(listing, shape, std::ssize(classes), split ? kNone : options.holdout);
-  if (split)
-    parts[1] = decode_all(list_by_class(folder / *validation, classes), shape, std::ssize(classes), kNone)[0];
-  return {parts[0], parts[1], classes, !split};
+SplitImages read_image_folder(const Paths& folders, const ImageFolderOptions& options) {
+  detail::ImageListing listing = detail::list_by_class(folders, options.classes);
+  const std::vector<std::string> classes = classes_of(folders, listing, options.classes);
+  const bool holds_out = listing.validation.empty();
+  Needs sampled;
+  const Shape size = sample_images(options.shape, listing.training, sampled);
+  Conversion conversion = Conversion::choose(options, size, sampled);
+  const auto decode_training = [&] {
+    return decode_all(listing.training, classes, conversion, holds_out ? options.holdout : kNone,
+                      options.reading);
+  };
+  DecodedFiles decoded = decode_training();
+  // The sample may have missed the colour, or the brightest image.
+  if (const Conversion needed = Conversion::choose(options, size, decoded.needs); needed != conversion) {
+    conversion = needed;
+    decoded = decode_training();
+  }
+  note_skipped(decoded, listing.notes);
+  if (options.classes.empty()) check_each_class_is_left(listing.training, decoded);
+  if (!holds_out) {
+    const DecodedFiles validation =
+        decode_all(listing.validation, classes, conversion, kNone, options.reading);
+    note_skipped(validation, listing.notes);
+    decoded.parts[1] = validation.parts[0];
+  }
+  return {decoded.parts[0], decoded.parts[1],       classes,
+          holds_out,        conversion.white_level, std::move(listing.notes)};
 }
 
-std::vector<fs::path> list_images(const std::string& folder_or_pattern) {
-  if (!is_folder(folder_or_pattern)) return detail::match_files(folder_or_pattern);
-  std::vector<fs::path> files;
-  find_images(folder_or_pattern, files);
-  if (files.empty())
-    fail("{} holds no PNG or JPEG files. Name a folder that does, or a file.", folder_or_pattern);
-  return files;
-}
-
-Images read_image_files(const std::vector<fs::path>& files, const Shape& shape) {
-  return decode_all({files, {}}, shape, 0, kNone)[0];
+Images read_image_files(const std::vector<fs::path>& files, const Shape& shape, const ImageReading& reading,
+                        std::map<std::int64_t, std::string>* skipped) {
+  std::vector<LabelledFile> unlabelled;
+  for (const fs::path& file : files) unlabelled.push_back({file, ""});
+  DecodedFiles decoded =
+      decode_all(unlabelled, {}, {shape, reading.white_level > 0 ? reading.white_level : kWhiteOf16Bits},
+                 kNone, reading);
+  if (skipped != nullptr) *skipped = std::move(decoded.skipped);
+  return decoded.parts[0];
 }
 
 }  // namespace shoal::data

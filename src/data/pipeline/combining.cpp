@@ -251,20 +251,24 @@ class Cached final : public Cursor {
 }  // namespace
 
 Dataset Dataset::repeat(std::int64_t count) const {
-  return detail::make_dataset({stage().description.then(fmt::format("repeat({})", count)),
-                               [count, input = *this](std::uint64_t epoch) {
-                                 return std::make_unique<Repeated>(input, count, epoch);
-                               }});
+  const bool is_endless = count < 0 || (count > 0 && stage().description.traits().is_endless);
+  return detail::make_dataset(
+      {stage().description.then(fmt::format("repeat({})", count)).endless_if(is_endless),
+       [count, input = *this](std::uint64_t epoch) {
+         return std::make_unique<Repeated>(input, count, epoch);
+       }});
 }
 
 Dataset Dataset::zip(const Dataset& other) const {
-  return detail::make_dataset({stage().description.then("zip", other.stage().description),
-                               [other, input = *this](std::uint64_t epoch) {
-                                 // One epoch for both, so that shuffles with one seed keep their rows
-                                 // together.
-                                 return std::make_unique<Zipped>(input.stage().open(epoch),
-                                                                 other.stage().open(epoch));
-                               }});
+  const bool is_endless =
+      stage().description.traits().is_endless && other.stage().description.traits().is_endless;
+  return detail::make_dataset(
+      {stage().description.then("zip", other.stage().description).endless_if(is_endless),
+       [other, input = *this](std::uint64_t epoch) {
+         // One epoch for both, so that shuffles with one seed keep their rows
+         // together.
+         return std::make_unique<Zipped>(input.stage().open(epoch), other.stage().open(epoch));
+       }});
 }
 
 Dataset Dataset::concatenate(const Dataset& other) const {

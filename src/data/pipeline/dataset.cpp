@@ -80,6 +80,26 @@ class Generated final : public Cursor {
   bool ended_ = false;
 };
 
+class Dequeued final : public Cursor {
+ public:
+  explicit Dequeued(data::Queue queue) : queue_(std::move(queue)) {}
+
+  std::optional<Element> next(const WaitLimit& limit) override {
+    try {
+      return queue_.dequeue(limit);
+    } catch (const OutOfRange&) {
+      return std::nullopt;
+    }
+  }
+  void archive(Archive& /*archive*/) override {
+    fail(
+        "a dataset that takes from a queue has no position to save. Read from files or a generator instead.");
+  }
+
+ private:
+  data::Queue queue_;
+};
+
 }  // namespace
 
 Dataset make_dataset(Stage stage) { return Dataset(std::make_shared<const Stage>(std::move(stage))); }
@@ -182,10 +202,16 @@ Dataset Dataset::from_tensor_slices(const Element& batch, std::optional<Device> 
 }
 
 Dataset Dataset::from_generator(std::function<Generator()> start) {
+  return detail::make_dataset({detail::Description("from_generator()", {.has_generator = true}),
+                               [start = std::move(start)](std::uint64_t /*epoch*/) {
+                                 return std::make_unique<detail::Generated>(start);
+                               }});
+}
+
+Dataset Dataset::from_queue(const Queue& queue) {
   return detail::make_dataset(
-      {detail::Description("from_generator()"), [start = std::move(start)](std::uint64_t /*epoch*/) {
-         return std::make_unique<detail::Generated>(start);
-       }});
+      {detail::Description("from_queue()", {.is_live = true}),
+       [queue](std::uint64_t /*epoch*/) { return std::make_unique<detail::Dequeued>(queue); }});
 }
 
 Dataset Dataset::list_files(const std::string& pattern) {

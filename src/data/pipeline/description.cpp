@@ -28,11 +28,12 @@ struct Description::Part {
   }
 
   std::string own;
+  Traits traits;
   int depth = 0;
   std::shared_ptr<const Part> input{}, other{};
 };
 
-Description::Description(std::string source) : Description(Part{std::move(source)}) {}
+Description::Description(std::string source, Traits traits) : Description(Part{std::move(source), traits}) {}
 
 Description::Description(Part part) : part_(std::make_shared<const Part>(std::move(part))) {
   if (part_->depth > kDeepestPipeline) {
@@ -42,13 +43,24 @@ Description::Description(Part part) : part_(std::make_shared<const Part>(std::mo
 }
 
 Description Description::then(std::string stage) const {
-  return Description(Part{std::move(stage), part_->depth + 1, part_});
+  return Description(Part{std::move(stage), traits(), part_->depth + 1, part_});
 }
 
 Description Description::then(std::string stage, const Description& other) const {
+  const Traits either{traits().is_live || other.traits().is_live,
+                      traits().has_generator || other.traits().has_generator,
+                      traits().is_endless || other.traits().is_endless};
   return Description(
-      Part{std::move(stage), std::max(part_->depth, other.part_->depth) + 1, part_, other.part_});
+      Part{std::move(stage), either, std::max(part_->depth, other.part_->depth) + 1, part_, other.part_});
 }
+
+Description Description::endless_if(bool is_endless) const {
+  Part part = *part_;
+  part.traits.is_endless = is_endless;
+  return Description(std::move(part));
+}
+
+const Description::Traits& Description::traits() const { return part_->traits; }
 
 std::string Description::text() const {
   std::string text;

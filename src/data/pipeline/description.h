@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <utility>
 
 namespace shoal::detail {
 
@@ -9,7 +10,16 @@ namespace shoal::detail {
 /// Stages share the descriptions of their inputs, so a pipeline takes memory in proportion to its length.
 class Description {
  public:
-  explicit Description(std::string source);
+  /// What is known of a pipeline without reading it. The datasets that its functions give do not show.
+  struct Traits {
+    /// It takes from a queue.
+    bool is_live = false;
+    bool has_generator = false;
+    bool is_endless = false;
+  };
+
+  explicit Description(std::string source) : Description(std::move(source), Traits{false, false, false}) {}
+  Description(std::string source, Traits traits);
 
   // These throw if the pipeline would be too deep for a thread's stack.
 
@@ -17,7 +27,11 @@ class Description {
   /// For a stage with a second input, as in "range(0, 5, 1).zip(range(0, 3, 1))".
   [[nodiscard]] Description then(std::string stage, const Description& other) const;
 
+  /// The same, for a stage that changes whether the elements end.
+  [[nodiscard]] Description endless_if(bool is_endless) const;
+
   [[nodiscard]] std::string text() const;
+  [[nodiscard]] const Traits& traits() const;
 
  private:
   struct Part;

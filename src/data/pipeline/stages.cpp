@@ -158,9 +158,12 @@ Dataset Dataset::skip(std::int64_t count) const {
 }
 
 Dataset Dataset::take(std::int64_t count) const {
-  return add_stage<Selected>(
-      *this, fmt::format("take({})", count),
-      [](std::int64_t /*index*/, const Element& /*element*/) { return true; }, count);
+  detail::Stage taken = add_stage<Selected>(
+                            *this, fmt::format("take({})", count),
+                            [](std::int64_t /*index*/, const Element& /*element*/) { return true; }, count)
+                            .stage();
+  if (count >= 0) taken.description = taken.description.endless_if(false);
+  return detail::make_dataset(std::move(taken));
 }
 
 Dataset Dataset::shard(std::int64_t count, std::int64_t index) const {

@@ -111,8 +111,37 @@ std::optional<Field> take_field(std::string_view& text) {
   return std::nullopt;
 }
 
+std::optional<double> days_since_1970(int year, int month, int day) {
+  if (month > 12 || day > 31) return std::nullopt;
+  const auto date = std::chrono::year(year) / month / day;
+  if (!date.ok()) return std::nullopt;
+  return static_cast<double>(std::chrono::sys_days(date).time_since_epoch().count());
+}
+
+/// Whether four digits beside only a month are more likely a year than a code.
+bool is_likely_year(int year) { return year >= 1800 && year < 2200; }
+
+/// 20240313, in days since 1970.
+std::optional<double> take_compact_day(std::string_view& text) {
+  const std::optional<Field> all = take_number(text, 8);
+  if (!all || !is_likely_year(all->value / 10000)) return std::nullopt;
+  return days_since_1970(all->value / 10000, all->value / 100 % 100, all->value % 100);
+}
+
+/// 2024-03, 03/2024 or March 2024, in days since 1970.
+std::optional<double> parse_month(std::string_view text) {
+  std::optional<Field> year = take_field(text);
+  if (!drop_prefix(text, {", ", "-", "/", " "})) return std::nullopt;
+  std::optional<Field> month = take_field(text);
+  if (!year || !month || !text.empty()) return std::nullopt;
+  if (month->digits == 4) std::swap(year, month);
+  if (month->digits > 2 || !is_likely_year(year->value)) return std::nullopt;
+  return days_since_1970(year->value, month->value, 1);
+}
+
 /// Days since 1970.
 std::optional<double> take_day(std::string_view& text, DateOrder order) {
+  if (std::string_view rest = text; take_digits(rest).size() == 8) return take_compact_day(text);
   std::array<Field, 3> fields;
   std::array<char, 2> marks{};
   for (std::size_t i = 0; i < fields.size(); ++i) {
@@ -136,10 +165,7 @@ std::optional<double> take_day(std::string_view& text, DateOrder order) {
   if (day.digits == 0 || (year.digits != 4 && year.digits != 2)) return std::nullopt;
   // POSIX's rule for two digits.
   if (year.digits == 2) year.value += year.value < 69 ? 2000 : 1900;
-  if (month.value > 12 || day.value > 31) return std::nullopt;
-  const auto date = std::chrono::year(year.value) / month.value / day.value;
-  if (!date.ok()) return std::nullopt;
-  return static_cast<double>(std::chrono::sys_days(date).time_since_epoch().count());
+  return days_since_1970(year.value, month.value, day.value);
 }
 
 /// "Z", "UTC", "+05:30", "-0800" or "+01", in seconds.
@@ -173,6 +199,31 @@ std::optional<double> parse_time(std::string_view text) {
 }
 
 }  // namespace
+
+Markers::Markers(std::vector<std::string> missing, std::vector<std::string> not_missing)
+    : missing_(std::move(missing)), not_missing_(std::move(not_missing)) {
+  for (const std::string& marker : missing_) {
+    if (const std::optional<double> value = parse_number(marker, '.')) values_.push_back(*value);
+  }
+}
+
+Markers Markers::with(const Markers& newer) const {
+  const auto both = [&](std::vector<std::string> cells, const std::vector<std::string>& added) {
+    std::erase_if(cells,
+                  [&](const std::string& cell) { return newer.marks(cell, '.') || newer.spares(cell); });
+    cells.insert(cells.end(), added.begin(), added.end());
+    return cells;
+  };
+  return {both(missing_, newer.missing_), both(not_missing_, newer.not_missing_)};
+}
+
+bool Markers::marks(std::string_view cell, char decimal) const {
+  if (std::ranges::count(missing_, cell) > 0) return true;
+  const std::optional<double> value = values_.empty() ? std::nullopt : parse_number(cell, decimal);
+  return value && std::ranges::count(values_, *value) > 0;
+}
+
+bool Markers::spares(std::string_view cell) const { return std::ranges::count(not_missing_, cell) > 0; }
 
 std::string_view trim_cell(std::string_view text) {
   const auto is_visible = [](char letter) { return letter > ' ' && letter < '\x7f'; };
@@ -211,6 +262,26 @@ std::string without_spaces(std::string_view name) {
   return key;
 }
 
+bool has_word_id(std::string_view name) {
+  const auto is_upper = [&](std::size_t at) {
+    return at < name.size() && name[at] >= 'A' && name[at] <= 'Z';
+  };
+  // A byte beyond ASCII is part of a letter.
+  const auto is_lower = [&](std::size_t at) {
+    return at < name.size() &&
+           ((name[at] >= 'a' && name[at] <= 'z') || static_cast<unsigned char>(name[at]) >= 0x80);
+  };
+  const auto is_letter = [&](std::size_t at) { return is_upper(at) || is_lower(at); };
+  const auto is_boundary = [&](std::size_t at) {
+    return at == 0 || !is_letter(at - 1) || !is_letter(at) ||
+           (is_upper(at) && (is_lower(at - 1) || is_lower(at + 1)));
+  };
+  for (std::size_t at = 0; at + 2 <= name.size(); ++at) {
+    if (is_one_of(name.substr(at, 2), {"id"}) && is_boundary(at) && is_boundary(at + 2)) return true;
+  }
+  return false;
+}
+
 bool is_missing(std::string_view cell) {
   return cell.empty() || (!is_digit(cell.back()) &&
                           is_one_of(cell, {"na", "n/a", "#n/a", "<na>", "null", "nan", "nat", "\\n"}));
@@ -241,11 +312,21 @@ std::optional<double> parse_number(std::string_view cell, char decimal) {
 
 std::optional<double> parse_date(std::string_view cell, DateOrder order) {
   constexpr double kDay = 86400;
-  const std::optional<double> day = take_day(cell, order);
-  if (!day) return std::nullopt;
-  if (cell.empty()) return *day * kDay;
-  const std::optional<double> time = drop_prefix(cell, {"T", ", ", " "}) ? parse_time(cell) : std::nullopt;
+  std::string_view rest = cell;
+  const std::optional<double> day = take_day(rest, order);
+  if (!day) {
+    const std::optional<double> month = parse_month(cell);
+    return month ? std::optional(*month * kDay) : std::nullopt;
+  }
+  if (rest.empty()) return *day * kDay;
+  const std::optional<double> time = drop_prefix(rest, {"T", ", ", " "}) ? parse_time(rest) : std::nullopt;
   return time ? std::optional(*day * kDay + *time) : std::nullopt;
+}
+
+std::optional<double> parse_clock(std::string_view cell) {
+  // A score or a ratio, such as 3:1, has one digit there.
+  const std::size_t colon = cell.find(':');
+  return colon <= 2 && colon + 2 < cell.size() && is_digit(cell[colon + 2]) ? parse_time(cell) : std::nullopt;
 }
 
 }  // namespace shoal::detail

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -26,15 +25,6 @@ struct Choice {
   std::string reason{};
 };
 
-bool is_named_like_id(const std::string& key) {
-  const std::string word = key.substr(key.find_last_of(" .-") + 1);
-  static const std::set<std::string> kPlainWords{"acid",   "aid",   "bid",    "covid",   "fluid",
-                                                 "grid",   "humid", "hybrid", "invalid", "lipid",
-                                                 "liquid", "paid",  "solid",  "valid"};
-  const auto ends_it = [&](const std::string& plain) { return word.ends_with(plain) && plain.size() > 3; };
-  return word.ends_with("id") && !kPlainWords.contains(word) && std::ranges::none_of(kPlainWords, ends_it);
-}
-
 /// Such as 0, 1, 2 and 3+, where the odd one comes too often to be a slip.
 bool is_scale_with_words(const ColumnSurvey& column) {
   return column.values.distinct() + column.texts.distinct() <= kFewValues &&
@@ -49,19 +39,23 @@ bool are_mostly_distinct(const DistinctCounter& variety) {
   return variety.share() > 0.5 && variety.distinct() > kFewValues;
 }
 
-Choice choose(const ColumnSurvey& column, const std::string& key) {
+Choice choose(const ColumnSurvey& column, const std::string& name) {
   if (column.filled == column.placeholders) return {{}, "empty"};
-  if (column.is_mostly(column.dates)) return {Kind::date};
+  // Beside the season 2012-13, 2011-12 is no month, and beside 45:10, 12:30 is no time of day.
+  if (column.is_mostly(column.dates) && (column.months < column.dates.readable() || column.lookalikes == 0))
+    return {Kind::date};
+  if (column.is_mostly(column.clocks) && column.lookalikes == 0) return {Kind::clock};
   if (is_numeric(column)) {
     if (!column.all_whole) return {Kind::number};
-    if (is_named_like_id(key))
+    if (has_word_id(name))
       return column.values.share() > 0.9 ? Choice{{}, "an identifier"} : Choice{Kind::category};
-    if (column.counts_up && column.filled > kFewValues) return {{}, "it counts the rows"};
+    if (column.numbers_rows && column.filled > kFewValues) return {{}, "it numbers the rows"};
+    if (column.compact_dates == column.numbers.readable()) return {Kind::date};
     // Such as postal codes.
     return {column.zero_padded && column.values.distinct() <= kFewValues ? Kind::category : Kind::number};
   }
-  const std::int64_t texts =
-      column.filled - column.placeholders - column.numbers.readable() - column.dates.readable();
+  const std::int64_t texts = column.filled - column.placeholders - column.numbers.readable() -
+                             column.dates.readable() - column.clocks.readable();
   if (texts > 0 && column.words >= kWordsOfProse * texts && column.texts.share() > 0.1 &&
       column.texts.distinct() >= 5)
     return {{}, "free text"};
@@ -81,7 +75,11 @@ Kind choose_target(const ColumnSurvey& column, const std::string& name, const Ta
   if (column.filled == 0) refuse("is empty in every row. Choose another column.");
   if (task != Task::automatic) return task == Task::regression ? Kind::number : Kind::category;
   if (column.is_mostly(column.dates))
-    refuse("holds dates. Predict a number, such as the days between two of them.");
+    refuse(
+        "holds dates. Predict a number, such as the days between two of them, or pass --task "
+        "classification.");
+  if (column.is_mostly(column.clocks))
+    refuse("holds times of day. Predict a number, such as minutes, or pass --task classification.");
   if (is_numeric(column)) {
     const std::int64_t distinct = column.values.distinct();
     const bool codes = column.all_whole && distinct <= kFewValues && 2 * distinct <= column.filled;
@@ -137,16 +135,21 @@ TablePlan choose_columns(const TableFiles& table, const Survey& survey, const Ta
   if (survey.rows() == 0) fail("{} has a header but no rows. Pass a table with data.", table.name());
   const std::map<std::size_t, Choice> forced = forced_choices(table, options);
   const std::size_t target = table.require(options.target, "--target");
-  TablePlan plan{.columns = {},
-                 .target = {fold_text(table.columns()[target]),
-                            choose_target(survey[target], table.columns()[target], table, options.task)},
-                 .id = fold_text(options.id)};
+  const auto plan_of = [&](std::size_t column, Kind kind) {
+    return ColumnPlan{.name = table.key(column), .kind = kind, .has_twin = table.has_twin(column)};
+  };
+  TablePlan plan{
+      .columns = {},
+      .target = plan_of(target, choose_target(survey[target], table.columns()[target], table, options.task)),
+      .id = options.id.empty() ? "" : table.key(table.require(options.id, "--id")),
+      .encoding = options.format.encoding,
+      .numbered_columns = options.format.no_header ? std::ssize(table.columns()) : 0};
   std::vector<std::string> left_out;
   for (std::size_t column = 0; column < table.columns().size(); ++column) {
     if (column == target) continue;
-    const std::string key = fold_text(table.columns()[column]);
-    const Choice choice = forced.contains(column) ? forced.at(column) : choose(survey[column], key);
-    if (choice.kind) plan.columns.push_back({key, *choice.kind});
+    const Choice choice =
+        forced.contains(column) ? forced.at(column) : choose(survey[column], table.columns()[column]);
+    if (choice.kind) plan.columns.push_back(plan_of(column, *choice.kind));
     if (!choice.kind)
       left_out.push_back(fmt::format("{} ({})", quote(table.columns()[column]), choice.reason));
   }

@@ -14,12 +14,14 @@ namespace shoal::detail {
 class RowCoder {
  public:
   enum class Verdict : std::uint8_t { good, bad, no_target };
+  /// The rows have a target, unless they are for predicting. While `fitting`, the plan has only kinds.
+  enum class Purpose : std::uint8_t { fitting, examples, predicting };
 
   /// Where the plan's columns are in `table`, and then its target if that is wanted. Throws if one is
   /// missing.
   static std::vector<std::size_t> places_of(const TablePlan& plan, const TableFiles& table, bool with_target);
 
-  RowCoder(const TablePlan& plan, const TableFiles& table, const Survey& survey, bool with_target);
+  RowCoder(const TablePlan& plan, const TableFiles& table, const Survey& survey, Purpose purpose);
 
   /// Fills `codes`. A bad row throws, unless the table skips those.
   Verdict read(const TableRow& row);
@@ -37,14 +39,14 @@ class RowCoder {
 
  private:
   Verdict reject(const TableRow& row, std::string_view problem);
+  /// Throws for a label such as NA, which may be a class or a missing value.
+  void check_missing_label(const TableRow& row) const;
 
   const TableFiles& table_;
-  const ColumnPlan* target_;
-  std::int64_t bad_ = 0, without_target_ = 0, unseen_ = 0, blank_ = 0;
-  std::string first_bad_, first_unseen_;
+  Purpose purpose_;
+  bool has_labels_of_words_ = false;
+  std::int64_t bad_ = 0, without_target_ = 0, unseen_ = 0, far_ = 0, blank_ = 0;
+  std::string first_bad_, first_unseen_, first_far_;
 };
-
-/// "1 row", "2 rows".
-std::string counted(std::int64_t count, std::string_view noun);
 
 }  // namespace shoal::detail

@@ -39,7 +39,7 @@ Examples examples_of(const TablePlan& plan, const std::vector<double>& codes) {
 
 Source<Examples> source_of(const Preparation& preparation, const std::shared_ptr<const RowStore>& rows) {
   detail::Checksum checksum;
-  checksum.add_text(preparation.to_json());
+  checksum.add_text(detail::plan_json(preparation.plan(), detail::WithNotation::no));
   checksum.add_text(rows->fingerprint());
   const auto read = [preparation, rows](Indices indices) {
     std::vector<double> codes(indices.size() * (preparation.plan().columns.size() + 1));
@@ -51,7 +51,7 @@ Source<Examples> source_of(const Preparation& preparation, const std::shared_ptr
 
 PreparedTable code_rows(TableFiles& table, const Survey& survey, const Preparation& preparation,
                         const Holdout& holdout, std::vector<std::string> notes) {
-  RowCoder coder(preparation.plan(), table, survey, /*with_target=*/true);
+  RowCoder coder(preparation.plan(), table, survey, RowCoder::Purpose::examples);
   const std::size_t row_bytes = coder.codes.size() * sizeof(double);
   const std::array parts{std::make_shared<RowStore>(row_bytes), std::make_shared<RowStore>(row_bytes)};
   std::int64_t rows = 0;
@@ -64,11 +64,43 @@ PreparedTable code_rows(TableFiles& table, const Survey& survey, const Preparati
   return {preparation, source_of(preparation, parts[0]), source_of(preparation, parts[1]), std::move(notes)};
 }
 
+/// A table for a plan that exists, read as training's was where `format` leaves that open.
+struct KnownTable {
+  KnownTable(const Paths& files, const Preparation& preparation, const TableFormat& given,
+             TableFiles::Rows rows)
+      : table(files, as_in_training(given, preparation.plan()), preparation.columns(), rows),
+        survey(table, places_in(preparation.plan(), rows == TableFiles::Rows::examples),
+               preparation.plan().target.notation.markers.with({given.missing, given.not_missing})) {
+    if (given.encoding.empty() && !table.format().encoding.empty()) {
+      notes.push_back(fmt::format(
+          "Files without a byte-order mark are read as {}, as in training; --encoding changes that.",
+          table.format().encoding));
+    }
+  }
+
+  static TableFormat as_in_training(TableFormat format, const TablePlan& plan) {
+    if (format.encoding.empty()) format.encoding = plan.encoding;
+    format.no_header = format.no_header || (plan.numbered_columns > 0 && format.header_line == 0);
+    return format;
+  }
+
+  std::vector<std::size_t> places_in(const TablePlan& plan, bool with_target) {
+    if (table.format().no_header && plan.numbered_columns > 0)
+      table.number_like(plan.numbered_columns, plan.target.name);
+    return RowCoder::places_of(plan, table, with_target);
+  }
+
+  TableFiles table;
+  Survey survey;
+  std::vector<std::string> notes;
+};
+
 }  // namespace
 
-PreparedTable prepare_table(const std::string& files, const TableOptions& options) {
+PreparedTable prepare_table(const Paths& files, const TableOptions& options) {
   TableFiles table(files, options.format, {options.target});
-  const Survey survey(table, detail::candidate_columns(table, options));
+  const Survey survey(table, detail::candidate_columns(table, options),
+                      {options.format.missing, options.format.not_missing});
   std::vector<std::string> notes;
   TablePlan plan = detail::choose_columns(table, survey, options, notes);
   detail::fit_statistics(plan, table, survey, options, notes);
@@ -76,28 +108,27 @@ PreparedTable prepare_table(const std::string& files, const TableOptions& option
                    options.holdout, std::move(notes));
 }
 
-PreparedTable prepare_table(const std::string& files, const Preparation& preparation, const Holdout& holdout,
+PreparedTable prepare_table(const Paths& files, const Preparation& preparation, const Holdout& holdout,
                             const TableFormat& format) {
-  TableFiles table(files, format, preparation.columns());
-  const Survey survey(table, RowCoder::places_of(preparation.plan(), table, /*with_target=*/true));
-  return code_rows(table, survey, preparation, holdout, {});
+  KnownTable known(files, preparation, format, TableFiles::Rows::examples);
+  return code_rows(known.table, known.survey, preparation, holdout, known.notes);
 }
 
-std::vector<std::string> read_features(const std::string& files, const Preparation& preparation,
-                                       std::int64_t batch,
+std::vector<std::string> read_features(const Paths& files, const Preparation& preparation, std::int64_t batch,
                                        const std::function<void(const FeatureRows&)>& take,
                                        const std::string& id, const TableFormat& format) {
   if (batch < 1) detail::fail("read_features: the batch is {}. Use 1 or more.", batch);
   const TablePlan& plan = preparation.plan();
-  TableFiles table(files, format, preparation.columns());
+  KnownTable known(files, preparation, format, TableFiles::Rows::all);
+  TableFiles& table = known.table;
+  const Survey& survey = known.survey;
   const std::optional<std::size_t> id_place = id.empty() ? table.find(plan.id) : table.require(id, "--id");
-  const Survey survey(table, RowCoder::places_of(plan, table, /*with_target=*/false));
-  if (survey.rows() == 0) detail::fail("{} has a header but no rows. Pass a table with data.", files);
+  if (survey.rows() == 0) detail::fail("{} has a header but no rows. Pass a table with data.", table.name());
   // Half a result would be worse than none.
-  RowCoder checker(plan, table, survey, /*with_target=*/false);
+  RowCoder checker(plan, table, survey, RowCoder::Purpose::predicting);
   table.for_each_row([&](const TableRow& row) { checker.read(row); });
 
-  RowCoder coder(plan, table, survey, /*with_target=*/false);
+  RowCoder coder(plan, table, survey, RowCoder::Purpose::predicting);
   FeatureRows rows{{}, id_place ? table.columns()[*id_place] : "", {}, {}};
   std::vector<double> codes;
   const auto flush = [&] {
@@ -115,7 +146,8 @@ std::vector<std::string> read_features(const std::string& files, const Preparati
     if (std::ssize(rows.skipped) == batch) flush();
   });
   if (!rows.skipped.empty()) flush();
-  return coder.notes();
+  std::ranges::move(coder.notes(), std::back_inserter(known.notes));
+  return known.notes;
 }
 
 }  // namespace shoal::data

@@ -8,9 +8,11 @@
 
 #include "base/fail.h"
 #include "data/tabular/fitting.h"
+#include "data/tabular/moments.h"
 #include "data/tabular/row_coder.h"
 #include "io/csv.h"
 #include "io/limits.h"
+#include "shoal/detail/wording.h"
 
 namespace shoal::detail {
 namespace {
@@ -18,13 +20,15 @@ namespace {
 using Kind = ColumnPlan::Kind;
 using Counts = std::map<std::string, std::int64_t, std::less<>>;
 
-/// The commonest get a feature each.
+/// Up to this many get a feature each.
 constexpr std::size_t kMaxCategories = 256;
 /// Past either, a column forgets the rarer half of its values, which bounds the memory.
-constexpr std::size_t kCountedValues = 16384;
-constexpr std::size_t kCountedBytes = std::size_t{8} << 20;
-/// A spelling this many times rarer than another of the same word is a slip, such as "male" among "MALE".
-constexpr std::int64_t kRarerSpelling = 10;
+constexpr std::size_t kCountedValues = 2 * data::kMaxEmbeddedCategories;
+constexpr std::size_t kCountedBytes = std::size_t{16} << 20;
+/// In powers of two: see RobustMoments. A feature's wild value is only pulled in, while a target's stops the
+/// run.
+constexpr int kGapOfFeature = 3;
+constexpr int kGapOfTarget = 6;
 
 /// Up to `most` of them.
 std::vector<std::string> commonest(const Counts& values, std::size_t most) {
@@ -41,10 +45,8 @@ std::vector<std::string> commonest(const Counts& values, std::size_t most) {
 
 struct Tally {
   void add_number(double value) {
-    // Welford's update, which keeps its digits when the mean is far from zero.
-    const double step = value - mean;
-    mean += step / static_cast<double>(++numbers);
-    squares += step * (value - mean);
+    plain.add(value);
+    robust.add(value);
     constexpr double kDay = 86400;
     within_days = within_days || std::fmod(value, kDay) != 0;
   }
@@ -69,63 +71,80 @@ struct Tally {
     values = std::move(kept);
   }
 
-  std::int64_t numbers = 0, missing = 0;
-  double mean = 0, squares = 0;
+  std::int64_t missing = 0;
+  Moments plain;
+  RobustMoments robust;
   bool within_days = false;
   Counts values;
   std::size_t bytes = 0;
 };
 
-/// Adds rare spellings to the usual one, and 1.0 to 1, and says so. Others stay apart, as version 1.10 must
-/// from 1.1.
-Counts merge_spellings(const Counts& values, std::string_view column, std::vector<std::string>& notes) {
-  std::map<std::string, const Counts::value_type*> usual;
-  for (const auto& entry : values) {
-    const auto*& best = usual[Categories::key_of(entry.first, '.')];
-    if (best == nullptr || entry.second > best->second) best = &entry;
-  }
+/// Adds 1.0 to 1, which is how programs write one number. All other spellings stay apart, as CO must from Co,
+/// and version 1.10 from 1.1. `notes` gets those that look alike.
+Counts merge_whole_numbers(const Counts& values, std::string_view column, std::vector<std::string>& notes) {
   Counts merged;
-  std::vector<std::string> slips;
-  std::vector<std::string> twins;
   for (const auto& [name, count] : values) {
-    const auto& [usual_name, usual_count] = *usual[Categories::key_of(name, '.')];
-    const bool slip =
-        count * kRarerSpelling <= usual_count || name == usual_name + ".0" || name + ".0" == usual_name;
-    merged[slip ? usual_name : name] += count;
-    if (name != usual_name)
-      (slip ? slips : twins)
-          .push_back(fmt::format("{} {} {}", quote(name), slip ? "as" : "apart from", quote(usual_name)));
+    const std::string whole =
+        name.substr(0, name.size() - (name.ends_with(".0") && parse_number(name, '.') ? 2 : 0));
+    merged[values.contains(whole) ? whole : name] += count;
+  }
+  std::map<std::string, std::string_view> first_spelling;
+  std::vector<std::string> twins;
+  for (const auto& [name, count] : merged) {
+    if (const auto [first, is_new] = first_spelling.emplace(Categories::key_of(name, '.'), name); !is_new)
+      twins.push_back(fmt::format("{} apart from {}", quote(name), quote(first->second)));
   }
   if (!twins.empty()) {
     notes.push_back(fmt::format("Warning: column {} keeps {}. If they mean the same, spell them alike.",
                                 quote(column), list_some(twins)));
   }
-  if (!slips.empty()) notes.push_back(fmt::format("Column {} reads {}.", quote(column), list_some(slips)));
   return merged;
 }
 
 /// The commonest, numbers by their value and then words by their letters.
 Categories pick_categories(const Counts& values, std::size_t most) {
-  std::vector<std::string> names = commonest(values, most);
-  std::ranges::sort(names, {}, [](const std::string& name) {
-    return std::tuple(parse_number(name, '.').value_or(INFINITY), fold_text(name), name);
-  });
+  std::vector<std::tuple<double, std::string, std::string>> sorted;
+  for (const std::string& name : commonest(values, most))
+    sorted.emplace_back(parse_number(name, '.').value_or(INFINITY), fold_text(name), name);
+  std::ranges::sort(sorted);
+  std::vector<std::string> names;
+  for (auto& [number, folded, name] : sorted) names.push_back(std::move(name));
   return Categories(std::move(names));
 }
 
 /// Returns whether the column tells rows apart at all.
-bool settle(ColumnPlan& column, const Tally& tally, std::size_t most_categories) {
+bool settle(ColumnPlan& column, const Tally& tally, const Moments& moments, std::size_t most_categories) {
   column.flags_missing = tally.missing > 0;
   column.has_time = column.kind == Kind::date && tally.within_days;
   if (column.kind == Kind::category) {
     column.categories = pick_categories(tally.values, most_categories);
-    return column.width() > 1;
+    return column.is_embedded || column.width() > 1;
   }
-  const double deviation =
-      tally.numbers > 0 ? std::sqrt(tally.squares / static_cast<double>(tally.numbers)) : 0;
-  column.mean = tally.mean;
-  column.deviation = deviation > 0 ? deviation : 1;
-  return deviation > 0 || (tally.numbers > 0 && tally.missing > 0);
+  column.mean = moments.mean;
+  column.deviation = moments.deviation() > 0 ? moments.deviation() : 1;
+  return moments.deviation() > 0 || (moments.count > 0 && tally.missing > 0);
+}
+
+bool settle_feature(ColumnPlan& column, const Tally& tally, bool embeds) {
+  const Moments usual = tally.robust.split(kGapOfFeature).usual;
+  if (usual.count > 0) {
+    column.lowest = usual.lowest;
+    column.highest = usual.highest;
+  }
+  column.is_embedded = embeds && tally.values.size() > kMaxCategories;
+  return settle(column, tally, usual, column.is_embedded ? data::kMaxEmbeddedCategories : kMaxCategories);
+}
+
+/// Under a squared error, one such value would outweigh all other rows.
+void refuse_wild_target(const Tally& tally, const std::string& name, const TableFiles& table) {
+  const auto [usual, wild] = tally.robust.split(kGapOfTarget);
+  if (wild.count == 0) return;
+  fail(
+      "{}: the target {} has the value {}, while nearly all others lie from {} to {}. If it marks a missing "
+      "value, "
+      "name it with --missing. To learn it as it is, pass --task regression.",
+      table.name(), quote(name), wild.highest > usual.highest ? wild.highest : wild.lowest, usual.lowest,
+      usual.highest);
 }
 
 void weigh_classes(TablePlan& plan, const Counts& rows, const data::TableOptions& options) {
@@ -155,7 +174,8 @@ std::string settle_target(TablePlan& plan, const Tally& tally, const std::string
     fail("{}: the target {} has more than the limit of {} classes. Group them, or pass --task regression.",
          table.name(), quote(name), data::kMaxClasses);
   }
-  if (!settle(plan.target, tally, data::kMaxClasses))
+  if (options.task == data::Task::automatic) refuse_wild_target(tally, name, table);
+  if (!settle(plan.target, tally, tally.plain, data::kMaxClasses))
     fail("{}: the target {} has one value in all training rows. There is nothing to learn.", table.name(),
          quote(name));
   if (!plan.classifies()) {
@@ -169,7 +189,8 @@ std::string settle_target(TablePlan& plan, const Tally& tally, const std::string
   for (const std::string& label : plan.target.categories.names()) {
     const std::string weight =
         plan.class_weights.empty() ? "" : fmt::format(", weight {:.3g}", plan.class_weights[classes.size()]);
-    classes.push_back(fmt::format("{} ({}{})", quote(label), counted(tally.values.at(label), "row"), weight));
+    classes.push_back(
+        fmt::format("{} ({}{})", quote(label), count_of(tally.values.at(label), "row"), weight));
   }
   std::vector<std::string> lone;
   for (const auto& [label, rows] : tally.values) {
@@ -189,16 +210,17 @@ std::vector<Tally> count_rows(RowCoder& coder, TableFiles& table, const data::Ho
     if (coder.read(row) != RowCoder::Verdict::good) return;
     const bool trains = !holdout.validates(rows++);
     training_rows += trains ? 1 : 0;
-    // Of a row that validates, only its label is taken, and not counted: the model needs an output for it.
+    // Of a row that validates, only its target is taken, and not counted: the model needs an output for a
+    // label, and a wild value would spoil the scores.
     for (std::size_t i = trains ? 0 : tallies.size() - 1; i < tallies.size(); ++i) {
       const auto& [plan, place, notation] = coder.bindings[i];
       const std::string_view cell = row.cells[place];
       if (std::isnan(coder.codes[i])) {
         ++tallies[i].missing;
       } else if (plan->kind != Kind::category) {
-        if (trains) tallies[i].add_number(coder.codes[i]);
+        trains ? tallies[i].add_number(coder.codes[i]) : tallies[i].robust.add(coder.codes[i]);
       } else {
-        tallies[i].add_value(Categories::name_of(cell, notation.decimal), trains ? 1 : 0);
+        tallies[i].add_value(Categories::name_of(cell, notation.decimal_or_point()), trains ? 1 : 0);
       }
     }
   });
@@ -210,36 +232,48 @@ std::vector<Tally> count_rows(RowCoder& coder, TableFiles& table, const data::Ho
 
 void fit_statistics(TablePlan& plan, TableFiles& table, const Survey& survey,
                     const data::TableOptions& options, std::vector<std::string>& notes) {
-  RowCoder coder(plan, table, survey, /*with_target=*/true);
+  RowCoder coder(plan, table, survey, RowCoder::Purpose::fitting);
   std::vector<Tally> tallies = count_rows(coder, table, options.holdout);
   const auto name_of = [&](std::size_t i) { return table.columns()[coder.bindings[i].place]; };
-  for (std::size_t i = 0; i < tallies.size(); ++i)
-    tallies[i].values = merge_spellings(tallies[i].values, name_of(i), notes);
+  for (std::size_t i = 0; i < tallies.size(); ++i) {
+    tallies[i].values = merge_whole_numbers(tallies[i].values, name_of(i), notes);
+    (i < plan.columns.size() ? plan.columns[i] : plan.target).notation = coder.bindings[i].notation;
+  }
 
   std::vector<std::string> found{
       settle_target(plan, tallies.back(), name_of(plan.columns.size()), table, options)};
-  // The names by kind, then those that are constant and those with missing values.
-  std::array<std::vector<std::string>, 5> lists;
+  constexpr std::array kTitles{"Numbers",
+                               "Categories",
+                               "Dates",
+                               "Times of day",
+                               "Categories with an embedding",
+                               "Left out as constant",
+                               "Missing values, filled and flagged"};
+  // The first titles are those of the kinds.
+  constexpr std::size_t kEmbedded = 4;
+  constexpr std::size_t kConstant = 5;
+  std::array<std::vector<std::string>, kTitles.size()> lists;
   std::vector<ColumnPlan> useful;
   for (std::size_t i = 0; i < plan.columns.size(); ++i) {
     ColumnPlan& column = plan.columns[i];
-    const bool varies = settle(column, tallies[i], kMaxCategories);
+    if (!settle_feature(column, tallies[i], options.embeds)) {
+      lists[kConstant].push_back(quote(name_of(i)));
+      continue;
+    }
     const std::size_t count = column.categories.names().size();
-    lists[varies ? static_cast<std::size_t>(column.kind) : 3].push_back(
+    lists[column.is_embedded ? kEmbedded : static_cast<std::size_t>(column.kind)].push_back(
         quote(name_of(i)) +
-        (count > 0 && varies
-             ? fmt::format(" ({}{})", count < tallies[i].values.size() ? "the commonest " : "", count)
-             : ""));
-    if (varies && column.flags_missing)
-      lists[4].push_back(fmt::format("{} ({})", quote(name_of(i)), tallies[i].missing));
-    if (varies) useful.push_back(std::move(column));
+        (count > 0 ? fmt::format(" ({}{})", count < tallies[i].values.size() ? "the commonest " : "", count)
+                   : ""));
+    if (column.flags_missing)
+      lists.back().push_back(fmt::format("{} ({})", quote(name_of(i)), tallies[i].missing));
+    useful.push_back(std::move(column));
   }
   if (useful.empty())
     fail("{}: no column is left to learn from: {} never change. Add one that does.", table.name(),
-         list_some(lists[3]));
+         list_some(lists[kConstant]));
+  std::ranges::stable_sort(useful, {}, &ColumnPlan::is_embedded);
   plan.columns = std::move(useful);
-  constexpr std::array kTitles{"Numbers", "Categories", "Dates", "Left out as constant",
-                               "Missing values, filled and flagged"};
   for (std::size_t i = 0; i < lists.size(); ++i) {
     if (!lists[i].empty()) found.push_back(fmt::format("{}: {}.", kTitles[i], list_some(lists[i])));
   }

@@ -4,10 +4,9 @@
 
 #include <cstdint>
 #include <string>
-#include <unordered_set>
 #include <vector>
 
-#include "data/tabular/cells.h"
+#include "data/tabular/plan.h"
 #include "data/tabular/table_files.h"
 
 namespace shoal::detail {
@@ -26,14 +25,16 @@ struct Readings {
   [[nodiscard]] std::int64_t readable() const { return only_first + only_second + agreeing + ambiguous; }
 };
 
-/// Counts distinct values among the first cells, until it has seen `most` of them.
+/// Counts distinct values: exactly up to `most`, and beyond that from how close the `most` smallest hashes
+/// lie, with an error of about one in the root of `most`.
 struct DistinctCounter {
   std::size_t most;
-  std::unordered_set<std::size_t> hashes{};
+  /// Sorted.
+  std::vector<std::uint64_t> smallest{};
   std::int64_t cells = 0;
 
   void add(std::size_t hash);
-  [[nodiscard]] std::int64_t distinct() const { return std::ssize(hashes); }
+  [[nodiscard]] std::int64_t distinct() const;
   [[nodiscard]] double share() const {
     return cells == 0 ? 0 : static_cast<double>(distinct()) / static_cast<double>(cells);
   }
@@ -42,18 +43,24 @@ struct DistinctCounter {
 struct ColumnSurvey {
   /// Cells that are not missing, and those among them that would be missing in a column of numbers.
   std::int64_t filled = 0, placeholders = 0;
-  /// With a point and with a comma; with the day and with the month first.
-  Readings numbers{}, dates{};
-  /// Dates like 21-03-04, which may also begin with the year.
-  std::int64_t short_dashed_dates = 0;
+  /// With a point and with a comma; with the day and with the month first; and times of day, in one way.
+  Readings numbers{}, dates{}, clocks{};
+  /// The dates that can begin with the year, and those among them that are like 21-03-04.
+  std::int64_t year_first_dates = 0, short_dashed_dates = 0;
+  /// The ambiguous dates that are like 01.02.2024, and the numbers that are like 20240201.
+  std::int64_t dotted_dates = 0, compact_dates = 0;
+  /// The dates that are like 2012-11, and the texts that have only digits and the marks of dates and times.
+  std::int64_t months = 0, lookalikes = 0;
   DistinctCounter values{64}, texts{4096};
   /// Of the cells that are text.
   std::int64_t words = 0, with_units = 0;
   std::string first_text{};
-  bool all_whole = true, counts_up = true, zero_padded = false;
+  /// `numbers_rows` says that the numbers count up from 0 or 1.
+  bool all_whole = true, numbers_rows = true, zero_padded = false;
   double last_number = 0;
 
-  void add(std::string_view cell, const TableRow& row);
+  /// Gives the cell's number with a decimal point and with a decimal comma, or NaN for each that it has not.
+  std::pair<double, double> add(std::string_view cell, const TableRow& row, const Markers& markers);
   /// Returns whether it is one.
   bool add_date(std::string_view cell, const TableRow& row);
   [[nodiscard]] bool is_mostly(const Readings& kind) const;
@@ -61,17 +68,23 @@ struct ColumnSurvey {
 
 class Survey {
  public:
-  /// Looks at the `wanted` columns alone.
-  Survey(TableFiles& table, std::vector<std::size_t> wanted);
+  /// Looks at the `wanted` columns alone, and tells `table` which of its rows are sums of others.
+  Survey(TableFiles& table, std::vector<std::size_t> wanted, const Markers& markers);
 
   [[nodiscard]] std::int64_t rows() const { return rows_; }
   [[nodiscard]] const ColumnSurvey& operator[](std::size_t column) const { return columns_[column]; }
-  /// Each throws, naming the flag that settles it, if the table leaves it open.
-  /// `usual` is the mean that training saw.
-  [[nodiscard]] char decimal_of(std::size_t column, double usual) const;
-  [[nodiscard]] data::DateOrder date_order_of(std::size_t column) const;
+  /// The flags decide, then what the table shows, and then what `trained` remembers, if that is not null.
+  /// Throws, naming the flag that settles it, if all leave it open.
+  [[nodiscard]] Notation notation_of(std::size_t column, ColumnPlan::Kind kind,
+                                     const ColumnPlan* trained) const;
 
  private:
+  /// Gives the rows of sums.
+  std::vector<std::int64_t> scan(TableFiles& table, const std::vector<std::size_t>& wanted,
+                                 const Markers& markers);
+  [[nodiscard]] char decimal_of(std::size_t column, const ColumnPlan* trained) const;
+  [[nodiscard]] data::DateOrder date_order_of(std::size_t column, data::DateOrder known) const;
+
   const TableFiles& table_;
   std::int64_t rows_ = 0;
   std::vector<ColumnSurvey> columns_;

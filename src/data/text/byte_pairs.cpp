@@ -99,7 +99,8 @@ class BytePairs final : public Tokenizer {
 
   [[nodiscard]] const std::string& bytes_of(std::int32_t token) const override { return bytes_[token]; }
 
-  [[nodiscard]] Tokens encode(std::string_view text, std::string_view /*name*/) const override {
+  [[nodiscard]] Tokens encode(std::string_view text, std::string_view /*name*/,
+                              std::int64_t /*first_line*/) const override {
     Tokens tokens;
     std::unordered_map<std::string_view, Tokens> known;
     const auto add_words = [&](std::string_view words) {

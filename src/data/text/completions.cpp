@@ -28,21 +28,18 @@ struct Example {
   std::int64_t first_target = 0;
 };
 
-std::vector<Written> parse_lines(std::string_view text, const std::string& name) {
-  std::vector<Written> lines;
-  detail::for_each_line(text, [&](std::string_view line, std::int64_t number) {
-    if (line.find_first_not_of(" \t") == std::string_view::npos) return;
-    const std::string place = fmt::format("{}:{}", name, number);
-    const nlohmann::json object = detail::parse_object(line, place, kRemedy);
+void for_each_example(detail::TextFiles& files, detail::FunctionRef<void(const Written&)> visit) {
+  files.for_each_line([&](const detail::TextFiles::Piece& line) {
+    if (line.text.find_first_not_of(" \t") == std::string_view::npos) return;
+    const std::string place = fmt::format("{}:{}", line.file, line.line);
+    const nlohmann::json object = detail::parse_object(line.text, place, kRemedy);
     const auto field = [&](const char* key) {
       if (!object.contains(key) || !object[key].is_string())
         fail("{}: \"{}\" is missing, or is not a string. {}", place, key, kRemedy);
       return object[key].get<std::string>();
     };
-    lines.push_back({place, field("prompt"), field("completion")});
+    visit({place, field("prompt"), field("completion")});
   });
-  if (lines.empty()) fail("{}: there is no example in it. {}", name, kRemedy);
-  return lines;
 }
 
 Example encode(const Written& line, const Vocabulary& vocabulary, std::int64_t context) {
@@ -62,53 +59,89 @@ Example encode(const Written& line, const Vocabulary& vocabulary, std::int64_t c
   return example;
 }
 
-Source<Examples> source_of(std::vector<Example> chosen, std::int64_t length, std::string fingerprint) {
-  const auto examples = std::make_shared<const std::vector<Example>>(std::move(chosen));
-  const auto read = [examples, length](Indices indices) {
-    detail::check_indices(indices, std::ssize(*examples));
+/// All examples, on the disk if they are many.
+struct ExampleStore {
+  struct Extent {
+    std::int64_t start = 0, length = 0, first_target = 0;
+  };
+
+  explicit ExampleStore(const Vocabulary& vocabulary) : tokens(vocabulary.size()) {}
+
+  void append(const Example& example) {
+    const Extent extent{tokens.size(), std::ssize(example.tokens) - 1, example.first_target};
+    extents.append(std::as_bytes(std::span(&extent, 1)));
+    tokens.append(example.tokens);
+    longest = std::max(longest, extent.length);
+  }
+
+  [[nodiscard]] Extent extent_of(std::int64_t example) const {
+    Extent extent;
+    extents.read_from(example, std::as_writable_bytes(std::span(&extent, 1)));
+    return extent;
+  }
+
+  [[nodiscard]] Examples read(Indices examples) const {
     const auto from = [&](std::int64_t first) {
       return detail::build_rows<std::int32_t>(
-          indices, length, [&](std::int64_t index, std::span<std::int32_t> row) {
-            const Tokens& tokens = (*examples)[index].tokens;
-            std::fill(std::copy_n(tokens.begin() + first, tokens.size() - 1, row.begin()), row.end(), 0);
+          examples, longest, [&](std::int64_t example, std::span<std::int32_t> row) {
+            const Extent extent = extent_of(example);
+            tokens.read(extent.start + first, row.first(static_cast<std::size_t>(extent.length)));
+            std::fill(row.begin() + extent.length, row.end(), 0);
           });
     };
-    const auto mark = [&](std::int64_t index, std::span<bool> row) {
-      const Example& example = (*examples)[index];
+    const auto mark = [&](std::int64_t example, std::span<bool> row) {
+      const Extent extent = extent_of(example);
       std::ranges::fill(row, false);
-      std::fill(row.begin() + example.first_target - 1, row.begin() + std::ssize(example.tokens) - 1, true);
+      std::fill(row.begin() + extent.first_target - 1, row.begin() + extent.length, true);
     };
-    return Examples{from(0), from(1), detail::build_rows<bool>(indices, length, mark)};
+    return {from(0), from(1), detail::build_rows<bool>(examples, longest, mark)};
+  }
+
+  detail::TokenStore tokens;
+  detail::RowStore extents{sizeof(Extent)};
+  std::int64_t longest = 0;
+};
+
+/// Its example i is number `example_at(i)` of the store.
+Source<Examples> source_of(const std::shared_ptr<const ExampleStore>& store, std::int64_t size,
+                           const std::function<std::int64_t(std::int64_t)>& example_at,
+                           std::string fingerprint) {
+  const auto read = [=](Indices indices) {
+    detail::check_indices(indices, size);
+    std::vector<std::int64_t> examples;
+    for (const std::int64_t index : indices) examples.push_back(example_at(index));
+    return store->read(examples);
   };
-  return {std::ssize(*examples), read, std::move(fingerprint)};
+  return {size, read, std::move(fingerprint)};
 }
 
 }  // namespace
 
-Completions read_completions(const std::filesystem::path& file, std::int64_t context,
-                             std::optional<Vocabulary> vocabulary) {
-  const std::string text = detail::read_text(file);
-  const std::vector<Written> lines = parse_lines(text, file.string());
+Completions read_completions(const Paths& files, std::int64_t context, std::optional<Vocabulary> vocabulary,
+                             const TextOptions& options) {
+  detail::TextFiles lines(files, options);
   if (!vocabulary) {
-    std::string all;
-    for (const Written& line : lines) all.append(line.prompt).append(line.completion);
-    vocabulary.emplace(all);
+    detail::CharacterSet characters;
+    for_each_example(lines, [&](const Written& line) { characters.add(line.prompt + line.completion); });
+    vocabulary = characters.vocabulary().with_end_of_text();
   }
-  std::vector<Example> training;
-  std::vector<Example> validation;
-  std::vector<Example> whole;
-  std::int64_t length = 0;
-  for (const Written& line : lines) {
-    const Example& example = whole.emplace_back(encode(line, *vocabulary, context));
-    length = std::max(length, std::ssize(example.tokens) - 1);
-    (whole.size() % std::min<std::size_t>(kValidationShare, lines.size()) == 0 ? validation : training)
-        .push_back(example);
-  }
+  const auto store = std::make_shared<ExampleStore>(*vocabulary);
+  for_each_example(lines, [&](const Written& line) { store->append(encode(line, *vocabulary, context)); });
+  const std::int64_t count = store->extents.rows();
+  if (count == 0) fail("{}: there is no example in it. {}", files.name(), kRemedy);
   detail::Checksum checksum;
-  checksum.add_text(text);
-  return {source_of(std::move(training), length, checksum.hex()),
-          source_of(std::move(validation), length, checksum.hex() + "+validation"),
-          source_of(std::move(whole), length, checksum.hex() + "+whole"), std::move(*vocabulary)};
+  lines.for_each_piece(
+      [&](const detail::TextFiles::Piece& piece) { checksum.add(detail::bytes_of(piece.text)); });
+  checksum.add_text("");
+
+  // The last of each run of this many validates.
+  const std::int64_t run = std::min(kValidationShare, count);
+  return {source_of(
+              store, count - count / run, [=](std::int64_t i) { return i + i / (run - 1); }, checksum.hex()),
+          source_of(
+              store, count / run, [=](std::int64_t i) { return i * run + run - 1; },
+              checksum.hex() + "+validation"),
+          source_of(store, count, std::identity(), checksum.hex() + "+whole"), std::move(*vocabulary)};
 }
 
 }  // namespace shoal::data

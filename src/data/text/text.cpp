@@ -1,7 +1,5 @@
 #include <algorithm>
-#include <limits>
 #include <utility>
-#include <variant>
 
 #include "base/fail.h"
 #include "base/numeric.h"
@@ -14,7 +12,6 @@
 namespace shoal::data {
 namespace {
 
-namespace fs = std::filesystem;
 using detail::build_rows;
 using detail::fail;
 
@@ -25,51 +22,69 @@ void check_context(std::int64_t context) {
 }  // namespace
 
 struct Text::Content {
+  Content(std::string files, Vocabulary known)
+      : name(std::move(files)), vocabulary(std::move(known)), tokens(vocabulary.size()) {}
+
   /// Row i starts at `first + indices[i] * stride`, and is padded with 0 past the end of the text.
   [[nodiscard]] Array windows(Indices indices, std::int64_t first, std::int64_t stride,
                               std::int64_t context) const {
     return build_rows<std::int32_t>(indices, context, [&](std::int64_t index, std::span<std::int32_t> row) {
       const std::int64_t start = first + index * stride;
-      const auto copy = [&](const auto& all) {
-        return std::copy_n(all.begin() + start, std::min(context, size - start), row.begin());
-      };
-      std::fill(std::visit(copy, tokens), row.end(), 0);
+      const std::int64_t length = std::min(context, tokens.size() - start);
+      tokens.read(start, row.first(static_cast<std::size_t>(length)));
+      std::fill(row.begin() + length, row.end(), 0);
     });
   }
 
   [[nodiscard]] std::int64_t training_size() const {
-    return size - std::max<std::int64_t>(1, size / kValidationShare);
+    return tokens.size() - std::max<std::int64_t>(1, tokens.size() / kValidationShare);
   }
 
   std::string name;
   Vocabulary vocabulary;
-  /// Most texts need one byte per character.
-  std::variant<std::vector<std::uint8_t>, std::vector<std::int32_t>> tokens{};
-  std::int64_t size = 0;
-  std::string fingerprint{};
+  detail::TokenStore tokens;
+  std::string fingerprint;
 };
 
-Text::Text(const fs::path& file, std::optional<Vocabulary> vocabulary) {
-  const std::string text = detail::read_text(file);
-  Content content{file.string(), vocabulary ? std::move(*vocabulary) : Vocabulary(text)};
-  std::vector<std::int32_t> all = content.vocabulary.encode(text, content.name);
-  if (content.vocabulary.size() <= std::numeric_limits<std::uint8_t>::max() + 1) {
-    content.tokens = std::vector<std::uint8_t>(all.begin(), all.end());
-  } else {
-    content.tokens = std::move(all);
+Text::Text(const Paths& files, std::optional<Vocabulary> vocabulary, const TextOptions& options) {
+  using Piece = detail::TextFiles::Piece;
+  detail::TextFiles texts(files, options);
+  const std::optional<std::int32_t> end = vocabulary ? vocabulary->end_of_text() : std::nullopt;
+  const auto for_each_piece = [&](detail::FunctionRef<void(const Piece&)> visit) {
+    bool is_in_line = false;
+    texts.for_each_piece([&](const Piece& piece) {
+      if (piece.starts_file && is_in_line && !end) visit({"\n", piece.file, 1, false});
+      visit(piece);
+      is_in_line = !piece.text.ends_with('\n');
+    });
+  };
+  if (!vocabulary) {
+    detail::CharacterSet characters;
+    for_each_piece([&](const Piece& piece) { characters.add(piece.text); });
+    vocabulary = characters.vocabulary();
   }
-  content.size = std::visit([](const auto& tokens) { return std::ssize(tokens); }, content.tokens);
-  if (content.size < 2) fail("{}: one token leaves nothing to predict. Pass a longer text.", content.name);
+  const auto content = std::make_shared<Content>(files.name(), std::move(*vocabulary));
   detail::Checksum checksum;
-  checksum.add_text(content.vocabulary.characters());
-  checksum.add_text(text);
-  content.fingerprint = checksum.hex();
-  content_ = std::make_shared<const Content>(std::move(content));
+  checksum.add_text(content->vocabulary.characters());
+  for_each_piece([&](const Piece& piece) {
+    if (piece.starts_file && end && content->tokens.size() > 0) {
+      content->tokens.append(std::span(&*end, 1));
+      checksum.add_text("");
+    }
+    content->tokens.append(content->vocabulary.encode(piece.text, piece.file, piece.line));
+    checksum.add(detail::bytes_of(piece.text));
+  });
+  checksum.add_text("");
+  if (content->tokens.size() == 0) fail("{}: the file is empty. Pass one with text in it.", content->name);
+  if (content->tokens.size() < 2)
+    fail("{}: one token leaves nothing to predict. Pass a longer text.", content->name);
+  content->fingerprint = checksum.hex();
+  content_ = content;
 }
 
 const Vocabulary& Text::vocabulary() const { return content_->vocabulary; }
 
-std::int64_t Text::size() const { return content_->size; }
+std::int64_t Text::size() const { return content_->tokens.size(); }
 
 Source<Examples> Text::training(std::int64_t context) const {
   check_context(context);

@@ -9,6 +9,8 @@
 #include <string>
 #include <string_view>
 
+#include "data/row_store.h"
+#include "io/input_files.h"
 #include "shoal/data.h"
 
 namespace shoal::detail {
@@ -18,8 +20,62 @@ std::int64_t line_at(std::string_view text, std::size_t offset);
 /// `name` is for the error.
 void check_utf8(std::string_view text, std::string_view name);
 
-/// Valid UTF-8 with no byte-order mark, whose lines end in "\n".
+/// All of a small file, as `decode_text` gives it.
 std::string read_text(const std::filesystem::path& path);
+
+/// Files of text that are read in pieces, any number of times.
+class TextFiles {
+ public:
+  struct Piece {
+    std::string_view text;
+    const std::string& file;
+    /// Of its first character, counted from 1.
+    std::int64_t line;
+    bool starts_file;
+  };
+
+  TextFiles(const Paths& paths, const data::TextOptions& options);
+
+  /// A piece ends where every tokenizer would cut the whole text too.
+  void for_each_piece(FunctionRef<void(const Piece&)> visit);
+  /// A piece is a line, without its end.
+  void for_each_line(FunctionRef<void(const Piece&)> visit);
+
+ private:
+  /// `peek` gives the next piece of a file, or nothing at its end.
+  void read(FunctionRef<std::string_view(InputStream&, std::int64_t line)> peek,
+            FunctionRef<void(const Piece&)> visit);
+
+  std::vector<InputFile> files_;
+  std::string encoding_;
+  SlowProgress progress_;
+};
+
+/// Gathers the distinct characters of many texts.
+class CharacterSet {
+ public:
+  void add(std::string_view text);
+  [[nodiscard]] data::Vocabulary vocabulary() const { return data::Vocabulary(distinct_); }
+
+ private:
+  std::vector<bool> seen_ = std::vector<bool>(0x110000);
+  std::string distinct_;
+};
+
+/// Tokens in the fewest bytes that their vocabulary allows, on the disk if they are many.
+class TokenStore {
+ public:
+  explicit TokenStore(std::int64_t vocabulary_size);
+
+  void append(std::span<const std::int32_t> tokens);
+  /// Fills `tokens` with those from `first` on.
+  void read(std::int64_t first, std::span<std::int32_t> tokens) const;
+  [[nodiscard]] std::int64_t size() const { return rows_.rows(); }
+
+ private:
+  std::size_t width_;
+  RowStore rows_;
+};
 
 /// Calls `visit(line, number)` for each line, without its end.
 template <class Visit>

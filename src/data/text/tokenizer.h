@@ -29,9 +29,9 @@ class Tokenizer {
   virtual ~Tokenizer() = default;
 
   [[nodiscard]] const TokenTable& table() const { return table_; }
-  /// `text` is valid UTF-8.
-  [[nodiscard]] virtual std::vector<std::int32_t> encode(std::string_view text,
-                                                         std::string_view name) const = 0;
+  /// `text` is valid UTF-8. `name` and `first_line` are for errors.
+  [[nodiscard]] virtual std::vector<std::int32_t> encode(std::string_view text, std::string_view name,
+                                                         std::int64_t first_line) const = 0;
   [[nodiscard]] virtual const std::string& bytes_of(std::int32_t token) const = 0;
 
  private:

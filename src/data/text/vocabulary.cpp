@@ -41,11 +41,23 @@ TokenTable distinct_characters(std::string_view text) {
   return table;
 }
 
+TokenTable ending_in_end_of_text(TokenTable table) {
+  table.added.push_back(static_cast<std::int32_t>(table.tokens.size()));
+  table.tokens.emplace_back(detail::kEndOfText);
+  return table;
+}
+
+/// Without those that were added.
+std::span<const std::string> characters_in(const TokenTable& table) {
+  return std::span(table.tokens)
+      .first(table.tokens.size() - std::min(table.added.size(), table.tokens.size()));
+}
+
 class Characters final : public detail::Tokenizer {
  public:
-  explicit Characters(std::string_view text) : Tokenizer(distinct_characters(text)) {
+  explicit Characters(TokenTable given) : Tokenizer(std::move(given)) {
     std::int32_t number = 0;
-    for (const std::string& token : table().tokens) {
+    for (const std::string& token : characters_in(table())) {
       by_code_point_.resize(utf8::unchecked::peek_next(token.begin()) + 1, -1);
       by_code_point_.back() = number++;
     }
@@ -55,8 +67,8 @@ class Characters final : public detail::Tokenizer {
     return table().tokens[token];
   }
 
-  [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text,
-                                                 std::string_view name) const override {
+  [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text, std::string_view name,
+                                                 std::int64_t first_line) const override {
     std::vector<std::int32_t> tokens;
     tokens.reserve(static_cast<std::size_t>(utf8::unchecked::distance(text.begin(), text.end())));
     for_each_character(text, [&](char32_t code_point, std::size_t offset) {
@@ -64,8 +76,9 @@ class Characters final : public detail::Tokenizer {
         fail(
             "{}:{}: the character \"{}\" (U+{:04X}) is not among the {} that the model knows. Replace it, or "
             "train a new model on text that has it.",
-            name, detail::line_at(text, offset), as_utf8(code_point < ' ' ? U'\uFFFD' : code_point),
-            static_cast<std::uint32_t>(code_point), table().tokens.size());
+            name, first_line - 1 + detail::line_at(text, offset),
+            as_utf8(code_point < ' ' ? U'\uFFFD' : code_point), static_cast<std::uint32_t>(code_point),
+            characters_in(table()).size());
       }
       tokens.push_back(by_code_point_[code_point]);
     });
@@ -76,7 +89,7 @@ class Characters final : public detail::Tokenizer {
   std::vector<std::int32_t> by_code_point_;
 };
 
-std::string all_of(const std::vector<std::string>& tokens) {
+std::string all_of(std::span<const std::string> tokens) {
   std::string text;
   for (const std::string& token : tokens) text += token;
   return text;
@@ -84,18 +97,20 @@ std::string all_of(const std::vector<std::string>& tokens) {
 
 std::shared_ptr<const detail::Tokenizer> tokenizer_for(TokenTable table, std::string_view name) {
   if (table.byte_level) return byte_pair_tokenizer(std::move(table), name);
-  auto characters = std::make_shared<Characters>(all_of(table.tokens));
-  if (characters->table().tokens != table.tokens || !table.added.empty())
+  TokenTable expected = distinct_characters(all_of(characters_in(table)));
+  if (!table.added.empty()) expected = ending_in_end_of_text(std::move(expected));
+  if (expected.tokens != table.tokens || expected.added != table.added)
     fail(
         "{}: this is neither GPT-2's kind of tokenizer nor one of single characters. Use a model with one of "
         "those.",
         name);
-  return characters;
+  return std::make_shared<Characters>(std::move(expected));
 }
 
 }  // namespace
 
-Vocabulary::Vocabulary(std::string_view text) : tokenizer_(std::make_shared<Characters>(text)) {}
+Vocabulary::Vocabulary(std::string_view text)
+    : tokenizer_(std::make_shared<Characters>(distinct_characters(text))) {}
 
 Vocabulary Vocabulary::from_json(std::string_view json, std::string_view name) {
   return Vocabulary(tokenizer_for(detail::parse_tokenizer(json, name), name));
@@ -108,7 +123,7 @@ Vocabulary Vocabulary::read(const std::filesystem::path& folder) {
 std::int64_t Vocabulary::size() const { return std::ssize(tokenizer_->table().tokens); }
 
 std::string Vocabulary::characters() const {
-  return tokenizer_->table().byte_level ? "" : all_of(tokenizer_->table().tokens);
+  return tokenizer_->table().byte_level ? "" : all_of(characters_in(tokenizer_->table()));
 }
 
 std::string Vocabulary::to_json() const { return detail::tokenizer_json(tokenizer_->table()); }
@@ -120,9 +135,15 @@ std::optional<std::int32_t> Vocabulary::end_of_text() const {
   return std::nullopt;
 }
 
-std::vector<std::int32_t> Vocabulary::encode(std::string_view text, std::string_view name) const {
+Vocabulary Vocabulary::with_end_of_text() const {
+  if (end_of_text()) return *this;
+  return Vocabulary(tokenizer_for(ending_in_end_of_text(tokenizer_->table()), "the vocabulary"));
+}
+
+std::vector<std::int32_t> Vocabulary::encode(std::string_view text, std::string_view name,
+                                             std::int64_t first_line) const {
   detail::check_utf8(text, name);
-  return tokenizer_->encode(text, name);
+  return tokenizer_->encode(text, name, first_line);
 }
 
 std::string Vocabulary::decode(std::span<const std::int32_t> tokens) const {

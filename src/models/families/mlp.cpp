@@ -5,9 +5,32 @@
 #include "shoal/math.h"
 
 namespace shoal::models {
+namespace {
+
+constexpr std::int64_t kEmbeddingWidth = 8;
+
+/// `features` with a vector in the place of each category's number.
+Array embed(const std::vector<nn::Embedding>& embeddings, const Array& features) {
+  std::int64_t column = features.shape(1) - std::ssize(embeddings);
+  Arrays parts;
+  if (column > 0) parts.push_back(slice_in_dim(features, 0, column, 1));
+  for (const nn::Embedding& embedding : embeddings) {
+    const Array numbers = reshape(slice_in_dim(features, column, column + 1, 1), {features.shape(0)});
+    parts.push_back(embedding(astype(numbers, DType::i32)));
+    ++column;
+  }
+  return concatenate(parts, 1);
+}
+
+}  // namespace
 
 Mlp Mlp::init(Keys& keys, const Spec& spec, std::int64_t features) {
   Mlp mlp{.layers = {}, .dropout = {spec.dropout}};
+  for (const std::int64_t rows : spec.embeddings) {
+    // A rare category then stays near the zeros of one that training never saw, and adds no noise.
+    mlp.embeddings.push_back({zeros({rows, kEmbeddingWidth})});
+    features += kEmbeddingWidth - 1;
+  }
   for (const std::int64_t width : spec.hidden) {
     mlp.layers.push_back(nn::Dense::init(keys.next(), features, width, {.initializer = nn::he_normal()}));
     features = width;
@@ -32,6 +55,7 @@ Array Mlp::operator()(const Array& x, nn::Pass& pass) const {
         fmt::format("mlp: the input has shape {}. Add a first axis for the examples.", to_string(x.shape())));
   }
   Array y = reshape(x, {x.shape(0), element_count(Shape(x.shape().begin() + 1, x.shape().end()))});
+  if (!embeddings.empty()) y = embed(embeddings, y);
   for (std::size_t i = 0; i < layers.size(); ++i) {
     const NamedScope scope(fmt::format("layers.{}", i));
     y = layers[i](y);
@@ -55,6 +79,7 @@ void check_linear(const Spec& spec) {
 
 const bool kLinear = register_family({
     .kind = "linear",
+    .sizes = {"embeddings"},
     .presets = {{"linear",
                  {.spec = {},
                   .recipe = {.batch = 128,
@@ -70,7 +95,7 @@ const bool kLinear = register_family({
 
 const bool kMlp = register_family({
     .kind = "mlp",
-    .sizes = {"hidden"},
+    .sizes = {"hidden", "embeddings"},
     .presets = {{"mlp",
                  {.spec = {.hidden = {512, 256}}, .recipe = image_recipe(10), .fine_tuning_rate = 1e-4}}},
     .init = init_mlp,

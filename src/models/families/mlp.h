@@ -13,7 +13,9 @@ namespace shoal::models {
 struct Mlp {
   std::vector<nn::Dense> layers;
   nn::Dropout dropout{};
-  SHOAL_FIELDS(layers, dropout)
+  /// See `Spec::embeddings`.
+  std::vector<nn::Embedding> embeddings{};
+  SHOAL_FIELDS(layers, dropout, embeddings)
 
   /// From that many features, through `spec.hidden`, to `spec.outputs`.
   static Mlp init(Keys& keys, const Spec& spec, std::int64_t features);

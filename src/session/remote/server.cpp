@@ -78,8 +78,7 @@ ClusterSpec ClusterSpec::from_json(std::string_view json) {
 }
 
 ClusterSpec ClusterSpec::read(const std::filesystem::path& file) {
-  const std::string text =
-      detail::decode_text(detail::InputStream::open(file), std::make_shared<std::string>()).read_rest();
+  const std::string text = detail::decode_text(detail::InputStream::open(file)).read_rest();
   try {
     return from_json(text);
   } catch (const InvalidArgument& error) {

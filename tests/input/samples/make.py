@@ -22,6 +22,15 @@ def main() -> None:
     ramp = Image.fromarray(np.stack([20 * columns, 30 * rows, 0 * rows + 90], axis=2).astype("u1"))
     ramp.save(HERE / "ramp.png")
     ramp.save(HERE / "ramp.jpg", quality=98, subsampling=0)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    ramp.convert("CMYK").save(HERE / "turned.jpg", exif=exif, progressive=True)
+    ramp.save(HERE / "ramp.webp", exif=exif)
+    ramp.save(HERE / "ramp.tif", compression="tiff_lzw")
+    palette = ramp.quantize(16)
+    palette.save(HERE / "palette.tif")
+    palette.save(HERE / "palette.bmp")
+    palette.save(HERE / "palette.gif", transparency=3)
     Image.fromarray((20 * 257 * columns).astype("u2")).save(HERE / "grey16.png")
 
 
