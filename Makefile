@@ -30,12 +30,12 @@ CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' -o -name '*.cuh' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
 .PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers bench-mesh \
-  bench-serving bench-sharding count-gpu check-gpt2 check-gpu check-jax check-torch check-neighbours check-install python stubs install deb wheel \
+  bench-serving bench-sharding count-gpu check-gpt2 check-gpu check-jax check-torch check-neighbours check-tables check-install python stubs install deb wheel \
   bundle clean help configure configure-python cudnn-frontend lint-tools peers tensorflow
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
 # These measure and check the CPU. `check-gpu` is for a card.
-bench bench-% check-jax check-torch check-neighbours check-gpt2: export SHOAL_PLATFORM := cpu
+bench bench-% check-jax check-torch check-neighbours check-tables check-gpt2: export SHOAL_PLATFORM := cpu
 
 all: configure ## Build build/release/bin/shoal
 	$(COMPILE) --target bin/shoal plugins
@@ -154,6 +154,10 @@ bench-mesh: all ## Measure the speed and memory of meshes, and the planner's err
 	@scripts/setup.sh test
 	$(COMPILE) --target fma_peak
 	python3 bench/mesh.py --shoal $(SHOAL) $(BENCH_ARGS)
+
+check-tables: all ## Score the default mlp on tables against scikit-learn's boosted trees
+	@scripts/setup.sh python && scripts/venv.sh tables bench/tables_requirements.txt
+	.cache/venv/tables/bin/python bench/tables.py --shoal $(SHOAL) $(BENCH_ARGS)
 
 check-gpt2: all peers ## Download GPT-2, and compare with transformers. TEXT=FILE is a book to fine-tune on
 	$(COMPILE) --target gpt2_probe
