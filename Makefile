@@ -30,12 +30,12 @@ CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' -o -name '*.cuh' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
 .PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers bench-mesh \
-  bench-serving bench-sharding count-gpu check-gpt2 check-gpu check-jax check-torch check-neighbours check-tables check-install python stubs install deb wheel \
+  bench-language bench-serving bench-sharding count-gpu check-pretrained check-gpu check-jax check-torch check-neighbours check-tables check-install python stubs install deb wheel \
   bundle clean help configure configure-python cudnn-frontend lint-tools peers tensorflow
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
 # These measure and check the CPU. `check-gpu` is for a card.
-bench bench-% check-jax check-torch check-neighbours check-tables check-gpt2: export SHOAL_PLATFORM := cpu
+bench bench-% check-jax check-torch check-neighbours check-tables check-pretrained: export SHOAL_PLATFORM := cpu
 
 all: configure ## Build build/release/bin/shoal
 	$(COMPILE) --target bin/shoal plugins
@@ -118,7 +118,11 @@ sanitize: ## Run the tests labelled `sanitize` under ASan with UBSan, then under
 bench: python peers ## Time Shoal against JAX and PyTorch, and against the machine's FMA peak
 	$(COMPILE) --target fma_peak user_models
 	$(WITH_MODULE) $(BENCH_PYTHON) bench/compare.py --bin $(BUILD)/bin $(BENCH_ARGS)
-	@$(MAKE) --no-print-directory bench-sharding bench-serving bench-input bench-session
+	@$(MAKE) --no-print-directory bench-language bench-sharding bench-serving bench-input bench-session
+
+bench-language: all peers ## Download SmolLM2, and time LoRA, generation and chats against transformers; part of `make bench`
+	$(COMPILE) --target fma_peak
+	$(BENCH_PYTHON) bench/language.py --bin $(BUILD)/bin
 
 bench-sharding: python peers ## Time `jit` and `shard_map` on a mesh against JAX; part of `make bench`
 	$(WITH_MODULE) $(BENCH_PYTHON) bench/sharding.py
@@ -159,9 +163,9 @@ check-tables: all ## Score the default mlp on tables against scikit-learn's boos
 	@scripts/setup.sh python && scripts/venv.sh tables bench/tables_requirements.txt
 	.cache/venv/tables/bin/python bench/tables.py --shoal $(SHOAL) $(BENCH_ARGS)
 
-check-gpt2: all peers ## Download GPT-2, and compare with transformers. TEXT=FILE is a book to fine-tune on
-	$(COMPILE) --target gpt2_probe
-	$(BENCH_PYTHON) bench/gpt2_check.py --bin $(BUILD)/bin $(if $(TEXT),--text "$(TEXT)") $(BENCH_ARGS)
+check-pretrained: python peers ## Download SmolLM2, GPT-2 and two ResNets, and compare with transformers, PEFT and timm
+	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
+	$(WITH_MODULE) $(BENCH_PYTHON) bench/pretrained_check.py --shoal $(SHOAL) --data "$(DEMO_DATA)" $(BENCH_ARGS)
 
 clean: ## Remove the builds. Runs and the Python environments in .cache/ stay
 	rm -rf build dist

@@ -16,9 +16,6 @@ target_link_libraries(input_pipelines PRIVATE shoal fmt::fmt)
 add_executable(sessions EXCLUDE_FROM_ALL sessions.cpp)
 target_link_libraries(sessions PRIVATE shoal shoal_tasks_headers)
 
-add_executable(gpt2_probe EXCLUDE_FROM_ALL gpt2_probe.cpp)
-target_link_libraries(gpt2_probe PRIVATE shoal)
-
 if(TARGET gpu_simulator)
   add_executable(gpu_counts EXCLUDE_FROM_ALL gpu_counts.cpp)
   # The simulator comes first, and so stands in front of NVIDIA's libraries.

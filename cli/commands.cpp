@@ -147,7 +147,7 @@ void predict(tasks::PredictOptions options) {
 
 void generate(const tasks::GenerateOptions& options) {
   // The prompt is printed only once it is known to be good.
-  std::string unprinted = options.text.prompt;
+  std::string unprinted = options.chat ? "" : options.text.prompt;
   const auto print = [&](const std::string& part) { print_result(std::exchange(unprinted, "") + part); };
   tasks::generate(options, {.log = print_log, .on_text = print});
   print_result("\n");

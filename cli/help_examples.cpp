@@ -18,7 +18,7 @@ std::string help_example(const std::string& command) {
   shoal eval runs/cnn --data /usr/share/datasets/fashion-mnist
   shoal eval runs/search --best 3 --data /usr/share/datasets/fashion-mnist)"},
                                                             {"export", R"(
-  shoal export runs/tuned --out tuned-gpt2)"},
+  shoal export runs/tuned --out merged)"},
                                                             {"generate", R"(
   shoal generate runs/gpt --prompt "Once upon" --length 200 --temperature 0.8)"},
                                                             {"launch", R"(

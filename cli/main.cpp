@@ -32,7 +32,7 @@ void add_flag(CLI::App& command, const SettingInfo& row, const std::string& name
   } else if (takes_many) {
     option =
         command.add_option_function<std::vector<std::string>>(name, set, row.description())->type_name("");
-  } else if (row.has_paths) {
+  } else if (row.is_repeatable) {
     option = command.add_option_function<std::vector<std::string>>(name, set, row.description())
                  ->type_name(row.placeholder)
                  ->allow_extra_args(false);
@@ -70,8 +70,8 @@ class CommandLine {
         .add_flag("--json", json_, "Print one JSON object");
     add("predict", "Predict for each row or image, as CSV", tasks::predict_settings(), predict);
     add("generate", "Continue a text", tasks::generate_settings(), generate, {{"model", "DIR,--init"}});
-    add("serve", "Serve a model or an ensemble, with TensorFlow Serving's REST API", tasks::serve_settings(),
-        serve_model);
+    add("serve", "Serve a model or an ensemble, with the APIs of TensorFlow Serving and OpenAI",
+        tasks::serve_settings(), serve_model);
     add("bench", "Time a training step", tasks::bench_settings(), [this](const auto& options) {
       bench(options, json_);
     }).add_flag("--json", json_, "Print one JSON object");
@@ -82,7 +82,8 @@ class CommandLine {
         [this](const auto& options) { cli::plan(options, json_); })
         .add_flag("--json", json_, "Print one JSON object for each layout");
     add("report", "Write one HTML page on runs or a sweep", tasks::report_settings(), write_report);
-    add("export", "Write a gpt as a folder that transformers loads", tasks::export_settings(), export_model);
+    add("export", "Write a gpt or a llama as a folder that transformers or PEFT loads",
+        tasks::export_settings(), export_model);
   }
 
   int run(int count, const char* const* words) {

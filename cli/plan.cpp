@@ -18,7 +18,7 @@ std::string command_for(const tasks::PlanOptions& options, const tasks::PlanResu
   const std::string model = to_string(options.settings.at("model"));
   std::string line = fmt::format("shoal train {} --data PATH --out DIR --devices {} --mesh {}", model,
                                  result.devices / options.hosts, layout.mesh.sizes());
-  if (models::preset(model).usual_vocabulary > 0 && options.outputs == 0) line += " --init GPT2_FOLDER";
+  if (models::preset(model).usual_vocabulary > 0 && options.outputs == 0) line += " --init MODEL_FOLDER";
   if (layout.mesh.zero != Zero::none) line += " --zero " + layout.mesh.zero.name();
   line +=
       fmt::format(" --batch {} --shards {}{}", result.batch, layout.shards, layout.remat ? " --remat" : "");

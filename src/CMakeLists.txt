@@ -27,7 +27,7 @@ shoal_protocol(graph io/graph.proto)
 shoal_layer(io ABOVE ops
   USES shoal_graph_protocol ZLIB::ZLIB nlohmann_json::nlohmann_json utf8cpp PkgConfig::zip PkgConfig::isal)
 shoal_layer(data ABOVE io USES ZLIB::ZLIB nlohmann_json::nlohmann_json)
-shoal_layer(data/text ABOVE data USES nlohmann_json::nlohmann_json utf8cpp PkgConfig::pcre2)
+shoal_layer(data/text ABOVE data USES nlohmann_json::nlohmann_json utf8cpp PkgConfig::pcre2 PkgConfig::utf8proc)
 shoal_layer(data/pipeline ABOVE data USES ZLIB::ZLIB PkgConfig::isal)
 target_include_directories(shoal_data_pipeline SYSTEM PRIVATE ${SHOAL_PROTOZERO_INCLUDE})
 shoal_layer(data/images ABOVE data
@@ -53,7 +53,7 @@ shoal_layer(train ABOVE plan run cluster)
 target_compile_definitions(shoal_train PRIVATE SHOAL_VERSION="${PROJECT_VERSION}")
 shoal_layer(parameter_server ABOVE train session_remote USES shoal_session_protocol shoal_membership_protocol)
 shoal_layer(sweep ABOVE run cluster data USES nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
-shoal_layer(serve ABOVE session_remote data_tabular USES Boost::headers nlohmann_json::nlohmann_json)
+shoal_layer(serve ABOVE session_remote data_tabular data_text USES Boost::headers nlohmann_json::nlohmann_json)
 shoal_layer(report ABOVE run USES nlohmann_json::nlohmann_json utf8cpp)
 shoal_layer(tasks ABOVE io USES shoal_graph_protocol nlohmann_json::nlohmann_json)
 

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -44,7 +45,7 @@ struct Source {
 }  // namespace shoal::data
 
 namespace shoal::detail {
-class Tokenizer;
+struct VocabularyContent;
 
 data::Source<Arrays> array_source(const Arrays& leaves, const std::vector<std::string>& paths);
 
@@ -112,44 +113,84 @@ Images read_idx_folder(const std::filesystem::path& folder, Split split, std::in
 /// Reads one file of images, with no labels.
 Images read_idx_images(const std::filesystem::path& file);
 
-/// Turns text into tokens and back: one for each Unicode character, or GPT-2's byte-level pairs. Copies are
-/// cheap.
+/// One turn of a chat.
+struct Message {
+  /// "system", "user" or "assistant".
+  std::string role;
+  std::string content;
+};
+
+/// A chat as a model reads it.
+struct ChatTokens {
+  std::vector<std::int32_t> tokens;
+  /// By token: whether the assistant says it, or it ends such a turn. All false in a chat that asks for one.
+  std::vector<bool> is_answer;
+};
+
+/// The content of a tokenizer's files by their names, such as "tokenizer.json" and "tokenizer_config.json".
+using TokenizerFiles = std::map<std::string, std::string>;
+
+/// Turns text into tokens and back: one for each Unicode character, or byte pairs as a tokenizer.json of
+/// Hugging Face's describes them. Copies are cheap.
 class Vocabulary {
  public:
   /// The distinct characters of UTF-8 `text`, numbered by code point.
   explicit Vocabulary(std::string_view text);
-  /// From the content of a tokenizer.json of Hugging Face's. `name` is for errors.
+  /// These three throw, naming it, for a setting that Shoal cannot honour. `name` is for errors.
+  static Vocabulary from_files(TokenizerFiles files, std::string_view name = "tokenizer");
   static Vocabulary from_json(std::string_view json, std::string_view name = "tokenizer");
-  /// From a folder with that file, or with vocab.json and merges.txt.
+  /// From a folder with a tokenizer.json, or with vocab.json and merges.txt.
   static Vocabulary read(const std::filesystem::path& folder);
 
   [[nodiscard]] std::int64_t size() const;
   /// Each character once, in UTF-8. Constructing from it gives the same vocabulary. Empty for byte pairs.
   [[nodiscard]] std::string characters() const;
-  /// As a tokenizer.json.
+  /// As they came, and always with a tokenizer.json.
+  [[nodiscard]] const TokenizerFiles& files() const;
+  /// That tokenizer.json.
   [[nodiscard]] std::string to_json() const;
-  /// The token "<|endoftext|>", if there is one.
-  [[nodiscard]] std::optional<std::int32_t> end_of_text() const;
-  /// The same tokens, and after them that one if it is missing. No text of characters encodes to it.
-  [[nodiscard]] Vocabulary with_end_of_text() const;
 
-  /// Throws, naming the character, the text's `name` and the line, if one is not in the vocabulary.
-  [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text, std::string_view name = "text",
-                                                 std::int64_t first_line = 1) const;
-  /// Bytes that make no character become U+FFFD.
-  [[nodiscard]] std::string decode(std::span<const std::int32_t> tokens) const;
+  /// The tokenizer's `eos_token`, or else "<|endoftext|>", if there is one.
+  [[nodiscard]] std::optional<std::int32_t> end_of_text() const;
+  /// The tokens at which generation stops: that one, the model's `eos_token_id`s, and the end of a chat's
+  /// turn.
+  [[nodiscard]] const std::vector<std::int32_t>& end_tokens() const;
+  /// The same tokens, and after them "<|endoftext|>" if none ends a text. No text of characters encodes to
+  /// it.
+  [[nodiscard]] Vocabulary with_end_of_text() const;
+  /// The same, and if there is no chat template, ChatML's with `end_of_text` as the end of a turn.
+  [[nodiscard]] Vocabulary with_chat_template() const;
+
+  /// With the tokens that the post-processor puts around a text. Throws, naming the character, the text's
+  /// `name` and the line, if one is not in the vocabulary.
+  [[nodiscard]] std::vector<std::int32_t> encode(std::string_view text, std::string_view name = "text") const;
+  /// By the chat template. With `asks_for_answer`, the tokens end where the assistant's next turn begins. A
+  /// special token that is typed in a message stays text. Throws unless the template is one that Shoal has.
+  [[nodiscard]] ChatTokens encode_chat(const std::vector<Message>& messages, bool asks_for_answer,
+                                       std::string_view name = "the chat") const;
+  /// Bytes that make no character become U+FFFD. Some tokenizers put a space before a text, which is taken
+  /// off again unless the tokens continue another text.
+  [[nodiscard]] std::string decode(std::span<const std::int32_t> tokens, bool continues_text = false) const;
+
+  /// For the library's own readers.
+  [[nodiscard]] const detail::VocabularyContent& content() const { return *content_; }
 
  private:
-  explicit Vocabulary(std::shared_ptr<const detail::Tokenizer> tokenizer)
-      : tokenizer_(std::move(tokenizer)) {}
+  explicit Vocabulary(std::shared_ptr<const detail::VocabularyContent> content)
+      : content_(std::move(content)) {}
 
-  std::shared_ptr<const detail::Tokenizer> tokenizer_;
+  std::shared_ptr<const detail::VocabularyContent> content_;
 };
 
 struct TextOptions {
   /// Any name that iconv knows, for files without a byte-order mark. Default: UTF-8.
   std::string encoding{};
   ProgressLog progress{};
+  /// For `read_completions`: a "text" is cut into examples of this many tokens. Default: 0, for the context.
+  std::int64_t window = 0;
+  /// For `read_completions`: pads every example to the longest of all, so that each batch has one shape.
+  /// Default: false, which pads those that are read together to little more than the longest of them.
+  bool pads_to_longest = false;
 };
 
 /// Files of text, plain or gzip, as tokens. A folder gives all files in it and below it. A byte-order mark is
@@ -179,16 +220,21 @@ class Text {
   std::shared_ptr<const Content> content_;
 };
 
-/// Examples of prompt and completion, whose masks leave only the completions as targets.
+/// Chats, prompts with completions, or texts. Their masks leave only what the model is to say as targets.
 struct Completions {
-  /// Every tenth line validates, or the last of fewer than ten.
+  /// Every tenth example validates, or the last of fewer than ten.
   Source<Examples> training, validation, whole;
   Vocabulary vocabulary;
+  /// In tokens.
+  std::int64_t mean_length = 0;
+  /// How many of the examples are chats.
+  std::int64_t chats = 0;
 };
 
-/// Reads JSON Lines of {"prompt": ..., "completion": ...}, from files as for a Text. A completion ends in
-/// `end_of_text` if the vocabulary has that. Examples are padded to the longest, which has to fit `context`.
-/// Unless a vocabulary is given, it is the files' own characters and `end_of_text`.
+/// Reads JSON Lines or a JSON array, from files as for a Text. Each object has "messages", "prompt" and
+/// "completion", "instruction" and "output", or "text". An example has to fit `context`, but a text is cut.
+/// Unless a vocabulary is given, it is the files' own characters and `end_of_text`. Chats give a vocabulary
+/// without a template that of `with_chat_template`.
 Completions read_completions(const Paths& files, std::int64_t context,
                              std::optional<Vocabulary> vocabulary = {}, const TextOptions& options = {});
 

@@ -22,6 +22,8 @@ struct ElementRun {
 using ElementReader = std::function<void(std::span<const ElementRun> runs, std::span<std::byte> destination)>;
 
 Array deferred_array(DType dtype, Shape shape, ElementReader reader);
+/// `astype(x, dtype)`, which converts only what is read.
+Array deferred_astype(const Array& x, DType dtype);
 
 namespace detail {
 FlatResult defer(const TreeFunction& function);

@@ -18,6 +18,8 @@ struct DeviceMemory {
   std::int64_t peak = 0;
   /// 0 for none.
   std::int64_t limit = 0;
+  /// All that the process may have of a GPU's card. 0 for a CPU device, which shares the host's memory.
+  std::int64_t of_card = 0;
 };
 
 /// A handle to a device. Devices live as long as the process; handles are cheap and thread-safe.

@@ -41,6 +41,8 @@ struct Signature {
   Shape output_shape{1};
   /// For image files of more than 8 bits; see `data::ImageDecoding`.
   double white_level = data::kWhiteOf16Bits;
+  /// For image files of another size.
+  data::ImageFit fit{};
 
   [[nodiscard]] std::int64_t outputs() const {
     return labels.empty() ? element_count(output_shape) : std::ssize(labels);

@@ -31,6 +31,22 @@ Array decode_image(std::string_view content, int channels = 0, std::string_view 
 /// Stretches a u8 image, with a filter that does not alias.
 Array resize_image(const Array& image, std::int64_t height, std::int64_t width);
 
+enum class ImageFilter : std::uint8_t { usual, bilinear, bicubic };
+
+/// How an image is brought to a model's size. Trained weights expect the way of their training.
+struct ImageFit {
+  /// The image keeps its proportions, and this share of its shorter side is cut from its centre. Default: 0,
+  /// which stretches all of it.
+  double crop = 0;
+  /// Default: that of `resize_image`. The others are Pillow's, within rounding.
+  ImageFilter filter = ImageFilter::usual;
+  /// Where the margins cannot be equal: whether the first is the even one, as in torchvision, or the smaller.
+  bool rounds_offset = false;
+
+  friend bool operator==(const ImageFit&, const ImageFit&) = default;
+};
+Array fit_image(const Array& image, std::int64_t height, std::int64_t width, const ImageFit& fit);
+
 struct SplitImages {
   /// Either may have no examples.
   Images training, validation;
@@ -50,6 +66,7 @@ struct ImageReading {
   /// Counts and passes over files that cannot be decoded. Default: false, which throws for the first.
   bool skip_bad = false;
   ProgressLog progress{};
+  ImageFit fit{};
 };
 
 struct ImageFolderOptions {

@@ -28,6 +28,8 @@ class TensorSplits {
     std::int64_t heads = 0;
     /// The model need not have such an array.
     bool optional = false;
+
+    [[nodiscard]] bool matches(std::string_view array) const;
   };
 
   /// An nn::Dense or nn::Conv by its outputs. The result stays split, ready for a layer cut by `rows`.

@@ -17,8 +17,10 @@
 #include "shoal/data.h"
 #include "shoal/detail/listed_fields.h"
 #include "shoal/error.h"
+#include "shoal/images.h"
 #include "shoal/jit.h"
 #include "shoal/manipulation.h"
+#include "shoal/model_config.h"
 #include "shoal/models.h"
 #include "shoal/settings.h"
 
@@ -45,36 +47,48 @@ enum class Inputs : std::uint8_t {
   tokens,
 };
 
-/// How a family's models are stored in the folders of Hugging Face's `transformers`.
-struct HuggingFaceFormat {
-  /// As in config.json: "gpt2" and "GPT2LMHeadModel".
-  std::string model_type, architecture;
-  /// The keys of config.json that hold the sizes.
-  std::vector<std::pair<std::string, std::int64_t Spec::*>> sizes;
-  /// The keys that would change the result, each with the values that the family computes. The first is
-  /// written, and is the default of `transformers`.
-  std::function<std::map<std::string, std::vector<Setting>>(const Spec&)> required;
-  /// Keys that are only written.
-  std::function<Settings(const Spec&)> written;
+/// How a model's leaves are stored in the files of Hugging Face's libraries.
+struct TensorNames {
   /// What a model with an output layer has before the names of its other tensors.
-  std::string prefix;
+  std::string prefix{};
   /// From a path to a tensor's name: each pair in turn replaces its first text by its second, once.
-  std::vector<std::pair<std::string, std::string>> renamings;
+  std::vector<std::pair<std::string, std::string>> renamings{};
+  /// Whether a "weight" has its outputs and its inputs first, as in PyTorch's own layers.
+  bool has_outputs_first = false;
   /// The endings of the names of tensors that are no weights.
-  std::vector<std::string> ignored;
-  /// A tensor that a file may hold, and the other whose copy it then has to be.
-  std::pair<std::string, std::string> tied;
+  std::vector<std::string> ignored{};
+  /// A tensor that a file may hold, and the other whose copy it then has to be, or whose place it takes.
+  std::pair<std::string, std::string> tied{};
+};
+
+/// How a family's models are stored in such folders.
+struct HuggingFaceFormat {
+  /// The values of "model_type" in config.json, or for `timm` of "architecture".
+  std::vector<std::string> model_types;
+  /// Gives the sizes. It has to honour each key that would change the result, or refuse it.
+  std::function<Spec(const ModelConfig&)> read;
+  /// For a model of text: the config.json of an export.
+  std::function<Settings(const Spec&)> write{};
+  std::function<TensorNames(const Spec&)> tensors;
+  /// For a model of images: how it was shown pictures.
+  std::function<data::ImageFit(const ModelConfig&)> fit{};
 };
 
 struct Family {
   /// Its name, for `Spec::kind`.
   std::string kind;
   Inputs inputs = Inputs::features;
-  /// Which of "hidden", "layers", "heads", "width" and "embeddings" it has. A Spec that gives another is
-  /// refused.
+  /// Which of "hidden", "layers", "heads", "kv-heads", "width" and "embeddings" it has. A Spec that gives
+  /// another is refused.
   std::vector<std::string> sizes{};
-  /// For tokens: whether it has weights for each position, and so never sees more than its context.
+  /// For tokens: whether it counts positions, and so never sees more than its context.
   bool has_positions = false;
+  /// For tokens: the length in which trained weights read a text, where their context is far longer.
+  std::int64_t usual_window = 0;
+  /// The default of `nn::LoraOptions::layers`.
+  std::vector<std::string> lora_layers{};
+  /// For images: the path of the output layer, if the rest can go on with other classes and sizes of images.
+  std::string head{};
   /// The names that users train it by.
   std::vector<std::pair<std::string, Preset>> presets{};
   /// Throws InvalidArgument for sizes that are positive, and still give no model.
@@ -108,6 +122,11 @@ auto run_block(const std::string& field, std::size_t index, const nn::Pass& pass
   return pass.remat ? remat(block)() : block();
 }
 
+/// [batch, time, width] to [batch, width].
+inline Array last_in_time(const Array& x) {
+  return squeeze(slice_in_dim(x, x.shape(1) - 1, x.shape(1), 1), 1);
+}
+
 /// What a Network does with its leaves, whatever its family's struct is.
 class Architecture {
  public:
@@ -121,27 +140,30 @@ class Architecture {
   [[nodiscard]] virtual bool has_state() const = 0;
   virtual Array forward(Arrays& leaves, const Array& inputs, nn::Pass& pass) const = 0;
 
-  // The rest is for generating text from one sequence, in evaluation passes.
+  /// The model with the adapters of `lora`, and with its own merged into its weights.
+  [[nodiscard]] virtual Network adapted(const Arrays& leaves, const Array& key,
+                                        const nn::LoraOptions& lora) const = 0;
+  [[nodiscard]] virtual Network merged(const Arrays& leaves) const = 0;
 
-  /// What the model remembers before the first token. Nothing for a model that keeps no cache.
-  [[nodiscard]] virtual std::optional<Arrays> empty_cache(const Arrays& leaves) const = 0;
-  /// The logits after `ids` [1, time], which follow the `start` tokens that `cache` has seen and are added to
-  /// it.
-  virtual Array extend(const Arrays& leaves, const Array& ids, const Array& start, Arrays& cache) const = 0;
-  /// The logits after the token at the integer scalar `last` of `ids` [1, time].
-  [[nodiscard]] virtual Array logits_after(const Arrays& leaves, const Array& ids,
-                                           const Array& last) const = 0;
+  // The rest is for generating text, in evaluation passes.
+
+  /// What the model remembers of `batch` sequences before their first token, with room for `capacity`
+  /// positions. The first axis of each leaf counts the sequences. Nothing for a model that keeps no cache.
+  [[nodiscard]] virtual std::optional<Arrays> empty_cache(const Arrays& leaves, std::int64_t batch,
+                                                          std::int64_t capacity) const = 0;
+  /// The logits [batch, vocabulary] after the last of `ids` [batch, time], which are added to `cache` at
+  /// `positions`. A position of -1 marks padding. A model without positions gets one token at a time.
+  virtual Array extend(const Arrays& leaves, const Array& ids, const Array& positions,
+                       Arrays& cache) const = 0;
 
  private:
   Spec spec_;
 };
 
-/// A model of text needs only its call operator. It generates sooner with either of these:
+/// A model of text needs only its call operator. It generates sooner with these two; see Architecture.
 ///
-///     Cache empty_cache() const;  // Any tree.
-///     Array extend(const Array& ids, const Array& start, Cache& cache) const;
-///
-///     Array logits_after(const Array& ids, const Array& last) const;
+///     Cache empty_cache(std::int64_t batch, std::int64_t capacity) const;  // Any tree.
+///     Array extend(const Array& ids, const Array& positions, Cache& cache) const;
 template <class Model>
 class ArchitectureOf final : public Architecture {
  public:
@@ -159,34 +181,36 @@ class ArchitectureOf final : public Architecture {
     return outputs;
   }
 
-  [[nodiscard]] std::optional<Arrays> empty_cache(const Arrays& leaves) const override {
-    if constexpr (kHasCache) return tree_leaves(tree_unflatten(like_, leaves).empty_cache());
+  [[nodiscard]] Network adapted(const Arrays& leaves, const Array& key,
+                                const nn::LoraOptions& lora) const override {
+    return Network::of(spec(), nn::add_lora(tree_unflatten(like_, leaves), key, lora));
+  }
+
+  [[nodiscard]] Network merged(const Arrays& leaves) const override {
+    Spec plain = spec();
+    plain.lora = {};
+    return Network::of(plain, nn::merge_lora(tree_unflatten(like_, leaves)));
+  }
+
+  [[nodiscard]] std::optional<Arrays> empty_cache(const Arrays& leaves, std::int64_t batch,
+                                                  std::int64_t capacity) const override {
+    if constexpr (kHasCache) return tree_leaves(tree_unflatten(like_, leaves).empty_cache(batch, capacity));
     return std::nullopt;
   }
 
-  Array extend(const Arrays& leaves, const Array& ids, const Array& start, Arrays& cache) const override {
+  Array extend(const Arrays& leaves, const Array& ids, const Array& positions, Arrays& cache) const override {
     if constexpr (kHasCache) {
       const Model model = tree_unflatten(like_, leaves);
-      auto own = tree_unflatten(model.empty_cache(), cache);
-      Array logits = model.extend(ids, start, own);
+      auto own = tree_unflatten(model.empty_cache(1, 1), cache);
+      Array logits = model.extend(ids, positions, own);
       cache = tree_leaves(own);
       return logits;
     }
-    throw InvalidArgument(spec().kind + " keeps no cache. Call logits_after.");
-  }
-
-  [[nodiscard]] Array logits_after(const Arrays& leaves, const Array& ids, const Array& last) const override {
-    Model model = tree_unflatten(like_, leaves);
-    if constexpr (requires { model.logits_after(ids, last); }) {
-      return model.logits_after(ids, last);
-    } else {
-      nn::Pass pass = nn::Pass::evaluation();
-      return take(model(ids, pass)[0], last, 0);
-    }
+    throw InvalidArgument(spec().kind + " keeps no cache. Call forward.");
   }
 
  private:
-  static constexpr bool kHasCache = requires(const Model& model) { model.empty_cache(); };
+  static constexpr bool kHasCache = requires(const Model& model) { model.empty_cache(1, 1); };
 
   Model like_;
 };

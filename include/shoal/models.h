@@ -15,36 +15,48 @@
 
 #include "shoal/array.h"
 #include "shoal/detail/listed_fields.h"
+#include "shoal/lora.h"
 #include "shoal/mesh.h"
 #include "shoal/named_enum.h"
 #include "shoal/nn.h"
 #include "shoal/optim.h"
+#include "shoal/settings.h"
 #include "shoal/tree.h"
 
 namespace shoal::models {
 
 /// The sizes of a built-in model. Those that its kind has no use for stay empty or 0.
 struct Spec {
-  /// The name of a family: "linear", "mlp", "cnn", "gpt", "lstm", or one that the program has registered.
+  /// The name of a family: "linear", "mlp", "cnn", "resnet", "gpt", "llama", "lstm", or one that the program
+  /// has registered.
   std::string kind{};
   /// One example, such as [28, 28, 1]. Text models go by `context` instead.
   Shape input{};
   /// The number of classes, or the size of the vocabulary.
   std::int64_t outputs = 0;
-  /// mlp, cnn: the widths of the hidden dense layers.
+  /// mlp, cnn: the widths of the hidden dense layers. resnet: the channels of each stage. llama: the width of
+  /// the MLP, which is otherwise 8/3 of `width`.
   std::vector<std::int64_t> hidden{};
-  /// cnn: stages of convolution and pooling. gpt: blocks. lstm: stacked layers.
+  /// cnn: stages of convolution and pooling. gpt, llama: blocks. lstm: stacked layers.
   std::int64_t layers = 0;
-  /// gpt.
+  /// gpt, llama.
   std::int64_t heads = 0;
-  /// cnn: the channels of the first stage, doubled by each later one. gpt, lstm: features per token.
+  /// cnn: the channels of the first stage, doubled by each later one. resnet: those of the first convolution.
+  /// gpt, llama, lstm: features per token.
   std::int64_t width = 0;
-  /// gpt, lstm: the length of a training sequence, which is also the most that a gpt can see.
+  /// gpt, llama, lstm: the length of a training sequence, which is also the most that the first two can see.
   std::int64_t context = 0;
   /// All but linear.
   double dropout = 0;
   /// linear, mlp: the last features are numbers of categories, and each has an embedding with this many rows.
   std::vector<std::int64_t> embeddings{};
+  /// llama: the heads of keys and values, which groups of the other heads share. Default: 0, as many as
+  /// those.
+  std::int64_t kv_heads = 0;
+  /// The family's own settings, such as a llama's "rope_theta", under the keys of its config.json.
+  Settings options{};
+  /// Any family with dense layers: the adapters that it has. Without `layers`, the family chooses them.
+  nn::LoraOptions lora{};
 
   /// Whether the model predicts the next token, rather than a class.
   [[nodiscard]] bool reads_text() const;
@@ -102,6 +114,8 @@ struct Preset {
   double fine_tuning_rate = 0;
   /// The vocabulary that `shoal plan` and `shoal bench` assume, if it is not one of characters.
   std::int64_t usual_vocabulary = 0;
+  /// The default of `--augment`.
+  std::vector<std::string> augment{};
 };
 
 /// Those of all families, such as "mlp" and "gpt-small".
@@ -129,6 +143,8 @@ class Network {
   Array operator()(const Array& inputs, nn::Pass& pass) const;
 
   [[nodiscard]] const Architecture& architecture() const;
+  /// The same model without adapters; see `nn::merge_lora`.
+  [[nodiscard]] Network merged() const;
 
   // These stand in for SHOAL_FIELDS, since all three fields have their paths under "model".
   auto shoal_fields() { return std::tie(kind_, leaves_, statics_); }
@@ -156,10 +172,17 @@ struct SamplingOptions {
   double temperature = 1;
   /// Draws among this many of the likeliest tokens; 0 for all.
   std::int64_t top_k = 0;
+  /// Draws among the fewest likeliest of those that together have this probability.
+  double top_p = 1;
+  /// Makes each token of the text so far less likely: its logit is divided by this, or if negative
+  /// multiplied.
+  double repetition_penalty = 1;
+  /// Taken off the logit of each token that has been drawn: once, and for each time.
+  double presence_penalty = 0, frequency_penalty = 0;
 };
 
-/// Continues a text, token by token. A gpt keeps the keys and values of the text so far. Once that is longer
-/// than its context, it reads the last `context` tokens anew for each one.
+/// Continues a text, token by token. A gpt or a llama keeps the keys and values of the text so far. Once that
+/// is longer than its context, it reads the last `context` tokens anew for each one.
 class Generator {
  public:
   /// `network` reads text, and `prompt` has at least one token. No `devices` means all.

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <utility>
 
@@ -79,11 +80,20 @@ struct WeightOptions {
   bool bias = true;
 };
 
+/// An adapter of LoRA, which acts as if `scale * a * b` were added to a weight. See shoal/lora.h.
+struct LowRank {
+  /// [inputs, rank] and [rank, outputs].
+  Array a, b;
+  double scale = 1;
+  SHOAL_FIELDS(a, b, scale)
+};
+
 /// [..., inputs] to [..., outputs].
 struct Dense {
   /// [inputs, outputs] and [outputs].
   Array weight, bias;
-  SHOAL_FIELDS(weight, bias)
+  std::optional<LowRank> lora{};
+  SHOAL_FIELDS(weight, bias, lora)
 
   static Dense init(const Array& key, std::int64_t inputs, std::int64_t outputs,
                     const WeightOptions& weights = {});
@@ -183,6 +193,20 @@ struct BatchNorm {
   [[nodiscard]] Array evaluate(const Array& x) const;
 };
 
+/// What attention remembers of earlier positions while a model generates text.
+struct KeyValueCache {
+  /// [batch, capacity, key heads, depth], with zeros where nothing has been added.
+  Array keys, values;
+  SHOAL_FIELDS(keys, values)
+
+  static KeyValueCache empty(const Shape& shape, DType dtype = DType::f32);
+  /// Adds `key` and `value` at the integer `positions` [batch, time], and gives causal attention over all
+  /// that it then holds. Each position may be added once, and -1 marks padding. With a positive `window`, a
+  /// query sees only that many keys, its own among them.
+  Array attend(const Array& query, const Array& key, const Array& value, const Array& positions,
+               std::int64_t window = 0);
+};
+
 /// Self-attention over [batch, time, width].
 struct MultiHeadAttention {
   /// Its outputs are the queries, the keys and the values, in this order.
@@ -195,15 +219,9 @@ struct MultiHeadAttention {
                                  const WeightOptions& weights = {});
   Array operator()(const Array& x, const AttentionOptions& options = {}) const;
 
-  /// The keys and values of earlier positions: [batch, capacity, heads, depth], and zeros past those.
-  struct Cache {
-    Array keys, values;
-    SHOAL_FIELDS(keys, values)
-  };
-  [[nodiscard]] Cache empty_cache(std::int64_t batch, std::int64_t capacity) const;
-  /// Causal attention for the positions from the integer scalar `start` on, which it adds to `cache`. Each
-  /// position may be added once.
-  [[nodiscard]] Array extend(const Array& x, const Array& start, Cache& cache) const;
+  [[nodiscard]] KeyValueCache empty_cache(std::int64_t batch, std::int64_t capacity) const;
+  /// See `KeyValueCache::attend`.
+  [[nodiscard]] Array extend(const Array& x, const Array& positions, KeyValueCache& cache) const;
 };
 
 /// [batch, time, inputs] to [batch, time, width].

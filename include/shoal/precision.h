@@ -12,6 +12,10 @@ struct MixedPrecision {
   FlatResult operator()(const FlatArguments& arguments, const TreeFunction& function) const;
 };
 
+struct BatchInvariant {
+  FlatResult operator()(const FlatArguments& arguments, const TreeFunction& function) const;
+};
+
 }  // namespace detail
 
 /// `function`, with the operands of its f32 matrix products rounded to bf16, in the backward pass too. Sums,
@@ -21,6 +25,14 @@ struct MixedPrecision {
 template <class Function>
 auto mixed_precision(Function function) {
   return detail::Transformed(std::move(function), detail::MixedPrecision{});
+}
+
+/// `function`, whose f32 products with a matrix give each row the same bits however many rows there are. That
+/// holds on CPUs. It is as fast for up to about 16 rows, as in a step of generating text, and slower for
+/// more.
+template <class Function>
+auto batch_invariant(Function function) {
+  return detail::Transformed(std::move(function), detail::BatchInvariant{});
 }
 
 }  // namespace shoal

@@ -1,45 +1,58 @@
 #pragma once
 
-// Language models with their vocabularies, also in the folders of Hugging Face's `transformers`.
+// Trained models with what turns users' data into their inputs, also in the folders of Hugging Face's
+// libraries.
 
-#include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <string>
 #include <vector>
 
 #include "shoal/data.h"
+#include "shoal/images.h"
 #include "shoal/models.h"
 
 namespace shoal::models {
 
 struct LanguageModel {
+  /// Its `outputs` may be more than the tokens, since many models pad their embedding.
   Spec spec;
   Network network;
   data::Vocabulary vocabulary;
 };
 
-struct TextRequest {
-  std::string prompt{};
-  /// The most tokens to add.
-  std::int64_t length = 500;
-  SamplingOptions sampling{};
+struct ImageClassifier {
+  Spec spec;
+  Network network;
+  /// How a picture is brought to the size of `spec.input`.
+  data::ImageFit fit;
+  /// Empty if the folder names none.
+  std::vector<std::string> labels;
 };
 
-/// Continues the prompt, up to an end of text. After each token and at the end, `take` gets the characters
-/// that have become whole, and may throw to stop. Returns how many tokens were added. No `devices` means all.
-std::int64_t continue_text(const LanguageModel& model, const TextRequest& request,
-                           const std::function<void(const std::string&)>& take,
-                           const std::vector<Device>& devices = {});
+struct PretrainedOptions {
+  /// Leaves matrices in 16 bits if they are stored so. That halves the memory and changes no result, but they
+  /// would train badly, so set it only if they stay frozen. Default: false, which makes them f32.
+  bool keeps_16_bits = false;
+};
 
-/// Reads config.json, model.safetensors and the tokenizer of any family that has a format there. The weights
-/// are deferred, and become f32. Throws, naming it, for a tensor that is missing, misshapen or unknown, and
-/// for a setting that the family does not have.
-LanguageModel load_pretrained(const std::filesystem::path& folder);
-/// Writes such a folder. Throws rather than replace a model that is there.
+// These two read config.json and the weights of any family that has a format there. The weights are deferred.
+// They throw, naming it, for a tensor that is missing, misshapen or unknown, and for a setting that would
+// change the result and that the family lacks.
+
+LanguageModel load_pretrained(const std::filesystem::path& folder, const PretrainedOptions& options = {});
+/// From a folder of `transformers` or of `timm`.
+ImageClassifier load_pretrained_classifier(const std::filesystem::path& folder);
+/// Which of the two reads `folder`.
+bool holds_language_model(const std::filesystem::path& folder);
+
+/// Writes a folder for `transformers`, with any adapters merged into the weights. Throws rather than replace
+/// a model that is there.
 void save_pretrained(const std::filesystem::path& folder, const LanguageModel& model);
+/// Writes the adapters alone, and the tokenizer, for PEFT. `base` is the name or the folder of the other
+/// weights.
+void save_adapter(const std::filesystem::path& folder, const LanguageModel& model, const std::string& base);
 
-/// The same two, for a program that needs a gpt. They throw for any other family.
+/// `load_pretrained` and `save_pretrained`, for a program that needs a gpt. They throw for any other family.
 LanguageModel load_gpt2(const std::filesystem::path& folder);
 void save_gpt2(const std::filesystem::path& folder, const LanguageModel& model);
 

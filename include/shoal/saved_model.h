@@ -17,7 +17,7 @@
 namespace shoal::tasks {
 
 struct SavedModel {
-  /// From a run folder, its model.safetensors, or a folder of Hugging Face's. The weights are deferred. A
+  /// From a run folder, its model.safetensors, or a folder of Hugging Face's. The weights are deferred f32. A
   /// sweep gives its best trial, and a folder of numbered versions the newest.
   static SavedModel load(const std::filesystem::path& path, const Log& log = {});
 
@@ -27,10 +27,13 @@ struct SavedModel {
   models::Network network{};
   /// What else the model has to remember of its data, as it is stored with the weights.
   Metadata data_notes{};
-  /// The tokens of a training sequence, if they are fewer than the context.
+  /// The tokens of a usual training sequence, if they are fewer than the context.
   std::int64_t window = 0;
   /// Set, in place of all the above, for a model that `save_model` wrote.
   std::optional<serve::Member> traced{};
+  /// For a model with adapters: the folder that has its other weights, and their checksum.
+  std::filesystem::path base{};
+  std::string base_checksum{};
 
   /// Set for a model of tables.
   [[nodiscard]] std::optional<data::Preparation> preparation() const;

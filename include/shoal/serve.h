@@ -1,6 +1,6 @@
 #pragma once
 
-// Serving a model over HTTP, with TensorFlow Serving's REST API.
+// Serving a model over HTTP, with TensorFlow Serving's REST API, and for text with OpenAI's.
 
 #include <chrono>
 #include <cstdint>
@@ -21,7 +21,8 @@ struct ServerOptions {
   int port = 8501;
   /// If set, every route but /health needs "Authorization: Bearer TOKEN".
   std::string token{};
-  /// The most rows in one forward pass. This size and the powers of two below it are compiled.
+  /// The most rows in one forward pass, or texts under way. For rows, this size and the powers of two below
+  /// it are compiled.
   std::int64_t max_batch = 64;
   /// The most requests that wait for a replica. More get 503.
   std::int64_t max_queue = 1024;
@@ -51,7 +52,8 @@ class Server {
 
   /// Each site gets a replica of all members. Between graphs, the members share the sites out instead.
   void publish(std::int64_t version, const std::vector<Member>& members, const EnsembleOptions& options = {});
-  /// For the route :generate, with a replica on each device. No `devices` means all.
+  /// For :generate and the routes of OpenAI. All requests share the steps of one `TextGenerator` on
+  /// `devices`. None means all.
   void publish(std::int64_t version, const models::LanguageModel& model,
                const std::vector<Device>& devices = {});
 

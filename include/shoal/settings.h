@@ -140,8 +140,8 @@ struct SettingInfo : SettingTraits {
   /// The heading under which the help lists it.
   std::string group;
   bool is_switch = false;
-  /// Whether it holds Paths, so that its flag may be repeated.
-  bool has_paths = false;
+  /// Whether its flag gives one whole element of a list each time, as for Paths.
+  bool is_repeatable = false;
 
   /// The help, followed by the default if there is one.
   [[nodiscard]] std::string description() const;

@@ -10,6 +10,7 @@
 #include "shoal/ensemble.h"
 #include "shoal/evaluation.h"
 #include "shoal/folds.h"
+#include "shoal/generation.h"
 #include "shoal/images.h"
 #include "shoal/model_family.h"
 #include "shoal/models.h"

@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "shoal/ensemble.h"
+#include "shoal/generation.h"
 #include "shoal/plan.h"
-#include "shoal/pretrained.h"
 #include "shoal/saved_model.h"
 #include "shoal/serve.h"
 #include "shoal/settings.h"
@@ -176,14 +176,19 @@ struct GenerateOptions {
   std::string model{};
   models::TextRequest text{};
   Hardware hardware{};
+  /// Makes the prompt a user's message, after `system` if that is given.
+  bool chat = false;
+  std::string system{};
 };
 const SettingsTable<GenerateOptions>& generate_settings();
-/// Gives the text that follows the prompt.
+/// Gives the text that follows the prompt, or the answer to it.
 std::string generate(const GenerateOptions& options, const Observer& observer = {});
 
 struct ExportOptions {
   std::string model{};
   std::filesystem::path out{};
+  /// Writes only the adapters of a run with LoRA, for PEFT.
+  bool adapter = false;
 };
 const SettingsTable<ExportOptions>& export_settings();
 /// Writes a folder that `transformers` loads, and gives its path.

@@ -128,6 +128,10 @@ struct TrainerOptions {
   /// Paths of the parts that never change, for fine-tuning: "encoder" covers "encoder.0.weight". They get no
   /// gradient and no optimizer state. Default: none.
   std::vector<std::string> frozen{};
+  /// Trains only the model's adapters of LoRA, and leaves its other arrays out of checkpoints and of the
+  /// final weights. A resume takes those from the model that it is given, and refuses other ones. Default:
+  /// false.
+  bool adapters_only = false;
   /// The devices of this process that train. Name some to leave the others to other work. If their memory is
   /// limited and too small, the Trainer throws before it takes any. Default: all.
   std::vector<Device> devices{};

@@ -42,7 +42,8 @@ concept StaticValue = std::is_arithmetic_v<T> || std::is_enum_v<T> || std::is_sa
 /// Removes the first name from a comma-separated list.
 std::string_view pop_field_name(std::string_view& names);
 
-/// What `walk` reports; visitors hide the members they care about. A key is a name or an index.
+/// What `walk` reports; visitors hide the members they care about. A key is a name or an index. A visitor
+/// with a `node` that takes a struct of SHOAL_FIELDS also gets each such struct, before its fields.
 struct TreeVisitor {
   void enter(const auto& /*key*/) {}
   void leave() {}
@@ -63,6 +64,7 @@ void walk(Tree& tree, Visitor& visitor) {
   } else if constexpr (StaticValue<T>) {
     visitor.static_value(tree);
   } else if constexpr (requires { T::shoal_field_names(); }) {
+    if constexpr (requires { visitor.node(tree); }) visitor.node(tree);
     std::string_view names = T::shoal_field_names();
     std::apply([&](auto&... fields) { (child(pop_field_name(names), fields), ...); }, tree.shoal_fields());
   } else if constexpr (kIs<T, std::optional>) {

@@ -30,4 +30,7 @@ Weights load_weights(const std::filesystem::path& file);
 /// be replaced or removed meanwhile.
 Weights open_weights(const std::filesystem::path& file);
 
+/// A CRC-32 of the names, types and elements, as hexadecimal digits. Deferred arrays stay so.
+std::string checksum_of(const NamedArrays& arrays);
+
 }  // namespace shoal

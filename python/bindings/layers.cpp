@@ -10,7 +10,7 @@
 #include <nanobind/stl/tuple.h>
 
 #include "bindings.h"
-#include "shoal/nn.h"
+#include "shoal/lora.h"
 #include "shoal/optim.h"
 
 namespace shoal::python {
@@ -23,6 +23,36 @@ using Size = std::int64_t;
 
 nn::Dense dense_of(const Affine& layer) { return {layer.first, layer.second.value_or(Array())}; }
 Affine affine_of(const auto& layer) { return {layer.weight, maybe(layer.bias)}; }
+
+void bind_lora(nb::module_& module) {
+  using Adapter = std::tuple<Array, Array, double>;
+  module.def(
+      "adapted_dense",
+      [](const Affine& layer, const Adapter& adapter, const Array& x) {
+        nn::Dense dense = dense_of(layer);
+        dense.lora = {std::get<0>(adapter), std::get<1>(adapter), std::get<2>(adapter)};
+        return dense(x);
+      },
+      kUnlocked);
+  module.def(
+      "lora_adapters",
+      [](const std::vector<std::pair<std::string, Array>>& weights, const Array& key, Size rank, double alpha,
+         const std::vector<std::string>& names) {
+        std::vector<nn::Dense> layers;
+        layers.reserve(weights.size());
+        detail::DenseLayers by_path;
+        for (const auto& [path, weight] : weights)
+          by_path.emplace_back(path, &layers.emplace_back(dense_of({weight, std::nullopt})));
+        detail::add_adapters(by_path, key, {rank, alpha, names});
+        std::vector<std::pair<std::string, Adapter>> adapters;
+        for (const auto& [path, layer] : by_path) {
+          if (const std::optional<nn::LowRank>& lora = layer->lora)
+            adapters.emplace_back(path, Adapter{lora->a, lora->b, lora->scale});
+        }
+        return adapters;
+      },
+      kUnlocked);
+}
 
 void bind_linear(nb::module_& module) {
   module.def("lecun_normal", nn::lecun_normal);
@@ -177,6 +207,7 @@ void bind_optimizers(nb::module_& module) {
 
 void bind_layers(nb::module_& module) {
   bind_linear(module);
+  bind_lora(module);
   bind_sequences(module);
   bind_passes(module);
   bind_optimizers(module);

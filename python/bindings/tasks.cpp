@@ -143,6 +143,19 @@ void bind_saved_models(nb::module_& module) {
           "decode",
           [](const Vocabulary& self, const std::vector<std::int32_t>& tokens) { return self.decode(tokens); },
           nb::arg("tokens"))
+      .def(
+          "encode_chat",
+          [](const Vocabulary& self, const std::vector<std::map<std::string, std::string>>& given,
+             bool asks) {
+            std::vector<data::Message> messages;
+            for (std::map<std::string, std::string> message : given) {
+              if (!message.contains("content"))
+                throw InvalidArgument("a message has no \"content\". Give each a text.");
+              messages.push_back({message["role"], message["content"]});
+            }
+            return self.encode_chat(messages, asks).tokens;
+          },
+          nb::arg("messages"), nb::arg("add_generation_prompt") = false)
       .def_prop_ro("end_of_text", &Vocabulary::end_of_text)
       .def("__len__", &Vocabulary::size);
   nb::class_<Preparation>(module, "Preparation")

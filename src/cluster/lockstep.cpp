@@ -33,12 +33,6 @@ std::string differences(const wire::Greeting& one, int rank, const wire::Greetin
   return text;
 }
 
-std::string checksum_of(const NamedArrays& arrays) {
-  Checksum checksum;
-  for (const auto& [name, x] : arrays) checksum.add({contents(x).data.get(), x.nbytes()});
-  return checksum.hex();
-}
-
 }  // namespace
 
 Lockstep::Lockstep(Replica& replica, Metadata agreed, Log log, WaitLimit wait)

@@ -10,6 +10,7 @@
 #include "compile/pooling.h"
 #include "compile/products.h"
 #include "compile/transposes.h"
+#include "compile/weights.h"
 #include "ops/eager.h"
 #include "ops/trace.h"
 
@@ -102,7 +103,8 @@ Graph simplify(const Graph& graph, const Backend& backend) {
     prepared = for_matrix_units(*prepared, backend);
   }
   Graph runnable = without_waste(*made_runnable(prepared ? *prepared : graph, backend, Replace::all));
-  for (const auto improve : {with_early_pooling, with_transposed_products, with_packed_loop_weights}) {
+  for (const auto improve :
+       {with_weight_products, with_early_pooling, with_transposed_products, with_packed_loop_weights}) {
     if (const GraphPtr improved = improve(runnable, backend)) runnable = without_waste(*improved);
   }
   return runnable;

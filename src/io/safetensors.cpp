@@ -274,6 +274,18 @@ void save_weights(const fs::path& file, const Weights& weights) {
   });
 }
 
+std::string checksum_of(const NamedArrays& arrays) {
+  Checksum checksum;
+  std::vector<std::byte> bytes;
+  for (const auto& [name, x] : arrays) {
+    checksum.add_text(fmt::format("{} {} {}", name, name_of(x.dtype()), to_string(x.shape())));
+    bytes.resize(x.nbytes());
+    x.read(x.dtype(), bytes);
+    checksum.add(bytes);
+  }
+  return checksum.hex();
+}
+
 Weights load_weights(const fs::path& file) { return Reader(file).read(/*deferred=*/false); }
 Weights open_weights(const fs::path& file) { return Reader(file).read(/*deferred=*/true); }
 

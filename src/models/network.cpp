@@ -1,7 +1,22 @@
 #include "base/fail.h"
+#include "models/first_weights.h"
 #include "shoal/math.h"
 #include "shoal/model_family.h"
 #include "shoal/random.h"
+
+namespace shoal::detail {
+
+models::Network first_weights(const Array& key, const models::Spec& spec) {
+  const models::Family& family = models::find_family(spec.kind);
+  models::Keys keys(key);
+  models::Network network = family.init(keys, spec);
+  if (spec.lora.rank == 0) return network;
+  nn::LoraOptions lora = spec.lora;
+  if (lora.layers.empty()) lora.layers = family.lora_layers;
+  return network.architecture().adapted(tree_leaves(network), keys.next(), lora);
+}
+
+}  // namespace shoal::detail
 
 namespace shoal::models {
 
@@ -9,9 +24,10 @@ Array Keys::next() { return random::fold_in(key_, drawn_++); }
 
 Network Network::init(const Array& key, const Spec& spec) {
   validate(spec);
-  Keys keys(key);
-  return find_family(spec.kind).init(keys, spec);
+  return detail::first_weights(key, spec);
 }
+
+Network Network::merged() const { return architecture().merged(tree_leaves(leaves_)); }
 
 const Architecture& Network::architecture() const {
   if (!architecture_) detail::fail("the Network is empty. Make one with Network::init.");

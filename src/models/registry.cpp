@@ -7,6 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "base/fail.h"
+#include "models/first_weights.h"
 #include "ops/trace.h"
 #include "shoal/model_family.h"
 #include "shoal/random.h"
@@ -55,6 +56,8 @@ void check_sizes(const Family& family, const Spec& spec) {
   check_size(spec, "outputs", spec.outputs, true);
   check_size(spec, "layers", spec.layers, has("layers"));
   check_size(spec, "heads", spec.heads, has("heads"));
+  if (spec.kv_heads != 0) check_size(spec, "kv-heads", spec.kv_heads, has("kv-heads"));
+  if (spec.lora.rank != 0) check_size(spec, "the rank of LoRA", spec.lora.rank, true);
   check_size(spec, "width", spec.width, has("width"));
   check_size(spec, "context", spec.context, reads_text);
   for (const std::int64_t width : spec.hidden) check_size(spec, "hidden", width, has("hidden"));
@@ -134,8 +137,8 @@ std::int64_t parameter_count(const Spec& spec) {
   // A double is exact up to kMaxParameters, and cannot overflow beyond it.
   double count = 0;
   detail::trace({}, [&](const Arrays& /*none*/) {
-    Keys keys(random::key(0));
-    for (const Array& leaf : tree_leaves(family.init(keys, spec))) count += static_cast<double>(leaf.size());
+    for (const Array& leaf : tree_leaves(detail::first_weights(random::key(0), spec)))
+      count += static_cast<double>(leaf.size());
     return Arrays();
   });
   if (count > kMaxParameters)

@@ -43,7 +43,8 @@ Dense Dense::init(const Array& key, std::int64_t inputs, std::int64_t outputs, c
 
 Array Dense::operator()(const Array& x) const {
   check_features("Dense", x, weight.shape(0));
-  return add_bias(matmul(x, weight), bias);
+  const Array y = add_bias(matmul(x, weight), bias);
+  return lora ? y + astype(matmul(matmul(x, lora->a) * lora->scale, lora->b), y.dtype()) : y;
 }
 
 Conv Conv::init(const Array& key, std::int64_t inputs, std::int64_t outputs, const Shape& window,

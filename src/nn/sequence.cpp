@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "nn/checks.h"
+#include "nn/mask.h"
 #include "shoal/control_flow.h"
 #include "shoal/manipulation.h"
 #include "shoal/math.h"
@@ -46,19 +47,30 @@ Array MultiHeadAttention::operator()(const Array& x, const AttentionOptions& opt
   return merge_heads(*this, attention(parts[0], parts[1], parts[2], options));
 }
 
-MultiHeadAttention::Cache MultiHeadAttention::empty_cache(std::int64_t batch, std::int64_t capacity) const {
-  const Shape shape{batch, capacity, heads, output.weight.shape(0) / heads};
-  return {zeros(shape, output.weight.dtype()), zeros(shape, output.weight.dtype())};
+KeyValueCache MultiHeadAttention::empty_cache(std::int64_t batch, std::int64_t capacity) const {
+  return KeyValueCache::empty({batch, capacity, heads, output.weight.shape(0) / heads},
+                              sum_dtype(output.weight.dtype()));
 }
 
-Array MultiHeadAttention::extend(const Array& x, const Array& start, Cache& cache) const {
+Array MultiHeadAttention::extend(const Array& x, const Array& positions, KeyValueCache& cache) const {
   const Arrays parts = queries_keys_values(*this, x);
-  const Array positions = start + arange(x.shape(1));
-  // Adding to zeros touches only the new rows of a donated cache.
-  cache = {scatter_add(cache.keys, positions, parts[1], 1),
-           scatter_add(cache.values, positions, parts[2], 1)};
-  const Array visible = arange(cache.keys.shape(1)) <= expand_dims(positions, 1);
-  return merge_heads(*this, attention(parts[0], cache.keys, cache.values, {.mask = visible}));
+  return merge_heads(*this, cache.attend(parts[0], parts[1], parts[2], positions));
+}
+
+KeyValueCache KeyValueCache::empty(const Shape& shape, DType dtype) {
+  return {zeros(shape, dtype), zeros(shape, dtype)};
+}
+
+Array KeyValueCache::attend(const Array& query, const Array& key, const Array& value, const Array& positions,
+                            std::int64_t window) {
+  const std::int64_t capacity = keys.shape(1);
+  // Adding to zeros touches only the new rows of a donated cache, and drops those out of range.
+  const Arrays places{where(positions < 0, capacity, positions)};
+  keys = scatter(keys, places, astype(key, keys.dtype()), ScatterOp::add, /*batch_axes=*/1);
+  values = scatter(values, places, astype(value, values.dtype()), ScatterOp::add, /*batch_axes=*/1);
+  const Array distance = reshape(positions, {positions.shape(0), 1, -1, 1}) - arange(capacity);
+  const Array visible = window > 0 ? (distance >= 0) & (distance < window) : distance >= 0;
+  return astype(attention(astype(query, keys.dtype()), keys, values, {.mask = visible}), query.dtype());
 }
 
 Lstm Lstm::init(const Array& key, std::int64_t inputs, std::int64_t width) {

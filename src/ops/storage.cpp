@@ -16,6 +16,16 @@ Array deferred_array(DType dtype, Shape shape, ElementReader reader) {
   return detail::make_deferred({dtype, std::move(shape)}, std::move(reader));
 }
 
+Array deferred_astype(const Array& x, DType dtype) {
+  if (x.dtype() == dtype) return x;
+  return deferred_array(
+      dtype, x.shape(), [x, dtype](std::span<const ElementRun> runs, std::span<std::byte> destination) {
+        const auto fill = [&](std::span<std::byte> stored) { detail::read_elements(x, runs, stored); };
+        Array::build(x.dtype(), {static_cast<std::int64_t>(destination.size() / size_of(dtype))}, fill)
+            .read(dtype, destination);
+      });
+}
+
 }  // namespace shoal
 
 namespace shoal::detail {

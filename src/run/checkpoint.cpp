@@ -10,7 +10,6 @@
 
 #include "base/fail.h"
 #include "io/file.h"
-#include "ops/storage.h"
 #include "run/prefixes.h"
 
 namespace shoal::detail {
@@ -50,15 +49,6 @@ std::optional<std::int64_t> step_of(std::string_view name) {
   return step;
 }
 
-std::string digest_of_weights(const NamedArrays& weights) {
-  Checksum checksum;
-  for (const auto& [path, x] : weights) {
-    checksum.add_text(fmt::format("{} {} {}", path, name_of(x.dtype()), to_string(x.shape())));
-    checksum.add({contents(x).data.get(), x.nbytes()});
-  }
-  return checksum.hex();
-}
-
 /// The weights that `checkpoint`, which was read from `file`, leaves out.
 NamedArrays fixed_weights(const fs::path& file, const Checkpoint& checkpoint, const std::string& digest,
                           NamedArrays spare, const Log& log) {
@@ -71,7 +61,7 @@ NamedArrays fixed_weights(const fs::path& file, const Checkpoint& checkpoint, co
   } catch (const DataLoss& error) {
     std::erase_if(spare, [&](const auto& weight) { return checkpoint.model.arrays.contains(weight.first); });
     if (digest.empty()) throw;
-    if (digest_of_weights(spare) != digest)
+    if (checksum_of(spare) != digest)
       fail<DataLoss>("{} A resume that is given the run's frozen weights writes that file anew.",
                      error.what());
   }
@@ -182,7 +172,7 @@ void CheckpointStore::save(Checkpoint checkpoint, const std::vector<std::string>
   if (!fixed.empty()) {
     if (fixed_digest_.empty()) {
       save_weights(folder_ / kFixedFile, {unchanging, {}});
-      fixed_digest_ = digest_of_weights(unchanging);
+      fixed_digest_ = checksum_of(unchanging);
     }
     content.metadata[kVersionKey] = kVersionWithoutFixed;
     content.metadata[kFixedDigestKey] = fixed_digest_;

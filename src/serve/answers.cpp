@@ -7,18 +7,15 @@
 #include <nlohmann/json.hpp>
 
 #include "data/tabular/plan.h"
+#include "serve/generation_calls.h"
 #include "serve/http.h"
+#include "serve/json_values.h"
 #include "serve/messages.h"
 
 namespace shoal::detail {
 namespace {
 
 using OrderedJson = nlohmann::ordered_json;
-
-/// Names and requests may hold bytes that are not UTF-8.
-std::string text_of(const OrderedJson& value) {
-  return value.dump(-1, ' ', false, OrderedJson::error_handler_t::replace);
-}
 
 /// With an open first axis. As in protobuf's JSON, 64-bit numbers are texts.
 OrderedJson tensor_info(const std::string& name, const char* dtype, const Shape& row) {
@@ -118,17 +115,15 @@ std::string predict_answer(const PredictRequest& request, const serve::Signature
   return text + (missing.empty() ? "" : R"(,"missing_members":)" + text_of(missing)) + "}\n";
 }
 
-std::string generate_answer(const std::string& text, std::int64_t tokens) {
-  return text_of({{"text", text}, {"tokens", tokens}}) + '\n';
-}
-
-std::string status_answer(std::int64_t version, bool is_available) {
+std::string status_answer(std::int64_t version, bool is_available, const std::string& openai_name) {
   const OrderedJson status{{"error_code", is_available ? "OK" : "UNAVAILABLE"},
                            {"error_message", is_available ? "" : "no replica is running."}};
   const OrderedJson entry{{"version", std::to_string(version)},
                           {"state", is_available ? "AVAILABLE" : "LOADING"},
                           {"status", status}};
-  return text_of({{"model_version_status", OrderedJson::array({entry})}}) + '\n';
+  OrderedJson answer{{"model_version_status", OrderedJson::array({entry})}};
+  if (!openai_name.empty()) answer.update(OrderedJson::parse(openai_models_answer(openai_name))["data"][0]);
+  return text_of(answer) + '\n';
 }
 
 std::string predict_metadata(const std::string& name, std::int64_t version, const serve::Signature& signature,

@@ -36,7 +36,7 @@ void EncodedImages::append(std::string text, std::int64_t row, std::vector<std::
   const Array image = data::decode_image(decode_base64(std::move(text), row), static_cast<int>(shape[2]),
                                          fmt::format("row {}", row), {signature_.white_level, pixels_left_});
   pixels_left_ -= image.shape(0) * image.shape(1);
-  const Array fitted = data::resize_image(image, shape[0], shape[1]);
+  const Array fitted = data::fit_image(image, shape[0], shape[1], signature_.fit);
   pixels.resize(pixels.size() + fitted.nbytes());
   fitted.read(DType::u8, std::span(pixels).last(fitted.nbytes()));
 }

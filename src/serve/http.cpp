@@ -82,10 +82,17 @@ class Connection : public std::enable_shared_from_this<Connection> {
     await_request();
   }
 
-  [[nodiscard]] bool is_being_answered() const { return phase_ == Phase::handling; }
+  [[nodiscard]] bool is_being_answered() const {
+    return phase_ == Phase::handling || phase_ == Phase::streaming;
+  }
 
   void expire(Clock::time_point now) {
     if (phase_ == Phase::handling) return look_for_client();
+    if (phase_ == Phase::streaming) {
+      const bool is_stuck = !output_.empty() && now - since_ > shared_.options.timeout;
+      if (is_stuck || socket_shows(POLLHUP | POLLERR)) abandon();
+      return;
+    }
     const bool is_idle = phase_ == Phase::header && buffer_.size() == 0 && !parser_.value().got_some();
     const bool is_over =
         now - since_ >
@@ -106,7 +113,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
  private:
-  enum class Phase : std::uint8_t { header, body, handling, writing, lingering, closed };
+  enum class Phase : std::uint8_t { header, body, handling, streaming, writing, lingering, closed };
 
   void enter(Phase phase) {
     phase_ = phase;
@@ -133,7 +140,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (sent_early_ < kAnswerStart.size() &&
         ::send(socket_.native_handle(), &kAnswerStart[sent_early_], 1, MSG_DONTWAIT | MSG_NOSIGNAL) == 1)
       ++sent_early_;
-    if (!socket_shows(POLLHUP | POLLERR)) return;
+    if (socket_shows(POLLHUP | POLLERR)) abandon();
+  }
+
+  void abandon() {
     request_.abandoned.cancel();
     shared_.options.on_abandoned();
     close();
@@ -208,22 +218,53 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void refuse(HttpStatus status, std::string_view message) { send(HttpResponse::error(status, message)); }
 
   void send(const HttpResponse& response) {
+    if (phase_ == Phase::streaming) return send_part(response);
     const auto& parser = parser_.value();
-    keeps_alive_ = parser.is_done() && parser.keep_alive() && !shared_.draining;
+    // A client of HTTP/1.0 knows no chunks, and takes the end of the connection for that of the stream.
+    constexpr unsigned kFirstWithChunks = 11;
+    is_chunked_ = response.continues && parser.get().version() >= kFirstWithChunks;
+    keeps_alive_ =
+        parser.is_done() && parser.keep_alive() && !shared_.draining && (is_chunked_ || !response.continues);
     shared_.options.observe(response.status, Clock::now() - arrived_);
     const auto code = static_cast<unsigned>(response.status);
-    output_ = fmt::format("{}{} {}\r\nContent-Type: {}\r\nContent-Length: {}\r\nConnection: {}\r\n",
+    output_ = fmt::format("{}{} {}\r\nContent-Type: {}\r\nConnection: {}\r\n",
                           kAnswerStart.substr(std::exchange(sent_early_, 0)), code,
                           std::string(http::obsolete_reason(http::int_to_status(code))),
-                          response.content_type, response.body.size(), keeps_alive_ ? "keep-alive" : "close");
+                          response.content_type, keeps_alive_ ? "keep-alive" : "close");
+    output_ += response.continues ? "Cache-Control: no-cache\r\n"
+                                  : fmt::format("Content-Length: {}\r\n", response.body.size());
+    if (is_chunked_) output_ += "Transfer-Encoding: chunked\r\n";
     if (response.status == HttpStatus::unauthorized) output_ += "WWW-Authenticate: Bearer\r\n";
     if (response.status == HttpStatus::unavailable) output_ += "Retry-After: 1\r\n";
     if (response.status == HttpStatus::wrong_method)
       output_ += fmt::format("Allow: {}\r\n", response.allowed);
     output_ += "X-Content-Type-Options: nosniff\r\n\r\n";
+    if (response.continues) {
+      enter(Phase::streaming);
+      unwritten_ = std::exchange(output_, "");
+      return send_part(response);
+    }
     if (request_.method != "HEAD") output_ += response.body;
     enter(Phase::writing);
     asio::async_write(socket_, asio::buffer(output_), then(&Connection::on_written));
+  }
+
+  void send_part(const HttpResponse& part) {
+    const std::string body = part.status == HttpStatus::ok ? part.body : "data: " + part.body + '\n';
+    if (!body.empty()) unwritten_ += is_chunked_ ? fmt::format("{:x}\r\n{}\r\n", body.size(), body) : body;
+    has_last_part_ = !part.continues;
+    if (has_last_part_ && is_chunked_) unwritten_ += "0\r\n\r\n";
+    if (output_.empty()) on_part_written({});
+  }
+
+  /// One write is under way at a time, while later parts gather.
+  void on_part_written(ErrorCode error) {
+    if (error) return abandon();
+    output_ = std::exchange(unwritten_, "");
+    enter(has_last_part_ ? Phase::writing : Phase::streaming);
+    if (has_last_part_ || !output_.empty())
+      asio::async_write(socket_, asio::buffer(output_),
+                        then(has_last_part_ ? &Connection::on_written : &Connection::on_part_written));
   }
 
   void on_written(ErrorCode error) {
@@ -251,13 +292,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::optional<http::request_parser<http::string_body>> parser_;
   /// Without its body.
   HttpRequest request_;
-  std::string output_;
+  /// What is being written, and of a stream what is to follow.
+  std::string output_, unwritten_;
   Phase phase_ = Phase::header;
   Clock::time_point since_, arrived_;
   std::size_t body_bytes_ = 0;
   /// How much of `kAnswerStart` the client has already.
   std::size_t sent_early_ = 0;
-  bool keeps_alive_ = false;
+  bool keeps_alive_ = false, is_chunked_ = false, has_last_part_ = false;
 };
 
 }  // namespace

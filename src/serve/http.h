@@ -46,9 +46,12 @@ struct HttpResponse {
   const char* content_type = "application/json";
   /// For `wrong_method`.
   const char* allowed = "";
+  /// Whether more of the body follows, in responses of which only the body and this count. An error among
+  /// those becomes the last event of the stream.
+  bool continues = false;
 };
 
-/// To call once, on any thread, while the server lives.
+/// To call until a response does not continue, on any thread, while the server lives.
 using Respond = std::function<void(HttpResponse)>;
 
 /// The functions run on the server's thread, and must not wait.

@@ -30,6 +30,9 @@ std::string listed(const std::vector<std::string>& names) {
 
 std::string describe_inputs(const Signature& signature) {
   if (signature.table) return "the rows of a table";
+  if (signature.fit != data::ImageFit())
+    return fmt::format("images {} cropped to {} whose white is {}", to_string(signature.shape),
+                       signature.fit.crop, signature.white_level);
   if (signature.white_level != data::kWhiteOf16Bits)
     return fmt::format("images {} whose white is {}", to_string(signature.shape), signature.white_level);
   if (signature.inputs.empty())

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "shoal/ensemble.h"
-#include "shoal/pretrained.h"
 
 namespace shoal::detail {
 
@@ -28,10 +27,8 @@ PredictRequest read_predict_request(std::string_view body, const serve::Signatur
 std::string predict_answer(const PredictRequest& request, const serve::Signature& signature,
                            std::span<const float> outputs, const std::vector<std::string>& missing);
 
-models::TextRequest read_generate_request(std::string_view body);
-std::string generate_answer(const std::string& text, std::int64_t tokens);
-
-std::string status_answer(std::int64_t version, bool is_available);
+/// OpenAI's clients ask at the same route for a model of text, which has an `openai_name`.
+std::string status_answer(std::int64_t version, bool is_available, const std::string& openai_name);
 std::string predict_metadata(const std::string& name, std::int64_t version, const serve::Signature& signature,
                              const std::vector<std::string>& members);
 std::string generate_metadata(const std::string& name, std::int64_t version);

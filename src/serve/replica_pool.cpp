@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/waiting.h"
+#include "serve/generation_calls.h"
 #include "shoal/session.h"
 
 namespace shoal::detail {
@@ -18,12 +19,14 @@ HttpResponse no_replica() {
 }  // namespace
 
 void PendingCall::answer(HttpResponse response) {
-  if (respond) std::exchange(respond, nullptr)(std::move(response));
+  if (respond) (response.continues ? respond : std::exchange(respond, nullptr))(std::move(response));
 }
 
 HttpResponse answer_to_current_error() {
   try {
     throw;
+  } catch (const UnknownModel& error) {
+    return HttpResponse::error(HttpStatus::not_found, error.what());
   } catch (const InvalidArgument& error) {
     return HttpResponse::error(HttpStatus::bad_request, error.what());
   } catch (const DeadlineExceeded& error) {
@@ -125,7 +128,7 @@ void ReplicaPool::work(const Serve& serve) {
         return;
       }
     }
-    std::deque<PendingCall> taken;
+    std::list<PendingCall> taken;
     try {
       serve([&] { return take_into(taken); });
     } catch (const TaskLost&) {
@@ -140,12 +143,17 @@ void ReplicaPool::work(const Serve& serve) {
   }
 }
 
-PendingCall* ReplicaPool::take_into(std::deque<PendingCall>& taken) {
+PendingCall* ReplicaPool::take_into(std::list<PendingCall>& taken) {
+  // A replica that generates may take calls for as long as they come.
+  std::erase_if(taken, [](const PendingCall& call) { return !call.respond; });
   const std::lock_guard lock(mutex_);
   while (!calls_.empty()) {
     PendingCall& call = taken.emplace_back(std::move(calls_.front()));
     calls_.pop_front();
-    if (call.abandoned.cancelled()) continue;
+    if (call.abandoned.cancelled()) {
+      taken.pop_back();
+      continue;
+    }
     if (call.time_left().timeout.count() > 0) return &call;
     call.answer(HttpResponse::error(HttpStatus::unavailable,
                                     "the request waited too long for a replica. Try again shortly."));

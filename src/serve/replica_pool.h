@@ -6,6 +6,7 @@
 #include <deque>
 #include <exception>
 #include <functional>
+#include <list>
 #include <mutex>
 #include <optional>
 #include <string>
@@ -20,14 +21,14 @@ namespace shoal::detail {
 
 /// A request on its way to a replica, which also parses it: that keeps the server's thread free.
 struct PendingCall {
-  std::string body;
+  std::string path, body;
   Respond respond;
   std::chrono::time_point<std::chrono::steady_clock, std::chrono::duration<double>> deadline;
   /// Cancelled once its client has gone, and nobody waits for the answer.
   CancellationToken abandoned;
 
   [[nodiscard]] WaitLimit time_left() const { return {deadline - std::chrono::steady_clock::now()}; }
-  /// Does nothing if it has its answer already.
+  /// Does nothing if it has its whole answer already.
   void answer(HttpResponse response);
 };
 
@@ -38,7 +39,7 @@ HttpResponse answer_to_current_error();
 /// lost go to the others, while it is made anew.
 class ReplicaPool {
  public:
-  /// Gives the next call if one is waiting. It stays valid until the Serve returns.
+  /// Gives the next call if one is waiting. It stays valid until it is answered and the next is asked for.
   using NextCall = std::function<PendingCall*()>;
   /// Answers one call or more. If it throws, those without an answer get the error, or another replica.
   using Serve = std::function<void(const NextCall& next)>;
@@ -69,7 +70,7 @@ class ReplicaPool {
   void keep(const Recipe& recipe);
   /// Returns once the pool is closed and empty.
   void work(const Serve& serve);
-  PendingCall* take_into(std::deque<PendingCall>& taken);
+  PendingCall* take_into(std::list<PendingCall>& taken);
 
   const std::vector<Recipe> recipes_;
   const std::size_t capacity_;

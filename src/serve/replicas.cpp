@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <set>
 #include <utility>
 
 #include "base/fail.h"
+#include "serve/generation_calls.h"
 #include "serve/messages.h"
 
 namespace shoal::detail {
@@ -101,6 +103,86 @@ class Batcher {
   ServingMetrics& metrics_;
 };
 
+class TextBatcher {
+ public:
+  TextBatcher(const models::LanguageModel& model, const std::vector<Device>& devices,
+              serve::ServerOptions options, std::function<bool()> is_ending, ServingMetrics& metrics)
+      : generator_(model, devices),
+        options_(std::move(options)),
+        is_ending_(std::move(is_ending)),
+        metrics_(metrics) {
+    // This shows a model that cannot generate before it takes another's place.
+    generator_.add({.length = 1});
+    generator_.step().at(0).check();
+  }
+
+  void serve(const ReplicaPool::NextCall& next) {
+    try {
+      for (admit(next); !texts_.empty(); admit(next)) step();
+    } catch (...) {
+      for (const auto& [id, text] : std::exchange(texts_, {})) generator_.remove(id);
+      throw;
+    }
+  }
+
+ private:
+  struct Text {
+    PendingCall* call;
+    std::unique_ptr<GenerationCall> protocol;
+  };
+
+  void admit(const ReplicaPool::NextCall& next) {
+    // Bad requests count too, so that a stream of them cannot hold the texts back.
+    for (std::int64_t count = std::ssize(texts_); count < options_.max_batch; ++count) {
+      PendingCall* const call = next();
+      if (call == nullptr) return;
+      try {
+        auto protocol = call->path == kChatRoute || call->path == kCompletionRoute
+                            ? read_openai_call(call->path, call->body, options_.name)
+                            : read_generate_call(call->body);
+        const std::int64_t id = generator_.add(protocol->request);
+        texts_.emplace(id, Text{call, std::move(protocol)});
+      } catch (const InvalidArgument&) {
+        call->answer(answer_to_current_error());
+      }
+    }
+  }
+
+  void step() {
+    const std::vector<models::TextUpdate> updates = generator_.step();
+    ++metrics_.batches;
+    metrics_.rows += std::ssize(updates);
+    for (const models::TextUpdate& update : updates) {
+      const auto& [call, protocol] = texts_.at(update.id);
+      if (update.end != models::TextUpdate::End::not_yet) metrics_.tokens += update.new_tokens;
+      try {
+        update.check();
+        if (std::optional<HttpResponse> answer = protocol->answer_to(update))
+          call->answer(std::move(*answer));
+      } catch (const Diverged&) {
+        call->answer(answer_to_current_error());
+      }
+    }
+    std::erase_if(texts_, [&](const auto& entry) {
+      const auto& [call, protocol] = entry.second;
+      if (protocol->streams && !is_ending_())
+        call->deadline = std::chrono::steady_clock::now() + options_.timeout;
+      if (call->abandoned.cancelled() || call->time_left().timeout.count() < 0)
+        call->answer(HttpResponse::error(
+            HttpStatus::timed_out,
+            "the text took longer than the server's time-out. Ask for fewer tokens, or for a stream."));
+      if (!call->respond) generator_.remove(entry.first);
+      return !call->respond;
+    });
+  }
+
+  models::TextGenerator generator_;
+  serve::ServerOptions options_;
+  std::function<bool()> is_ending_;
+  ServingMetrics& metrics_;
+  std::map<std::int64_t, Text> texts_;
+};
+
 }  // namespace
 
 ReplicaPool::Serve predicting_replica(const serve::Ensemble& ensemble, std::int64_t max_batch,
@@ -108,26 +190,11 @@ ReplicaPool::Serve predicting_replica(const serve::Ensemble& ensemble, std::int6
   return Batcher(ensemble, max_batch, metrics);
 }
 
-ReplicaPool::Serve generating_replica(const models::LanguageModel& model, const Device& device,
+ReplicaPool::Serve generating_replica(const models::LanguageModel& model, const std::vector<Device>& devices,
+                                      const serve::ServerOptions& options, std::function<bool()> is_ending,
                                       ServingMetrics& metrics) {
-  // This reads deferred weights, and shows a model that cannot generate before it takes another's place.
-  models::continue_text(model, {.length = 1}, [](const std::string& /*part*/) {}, {device});
-  return [model, device, &metrics](const ReplicaPool::NextCall& next) {
-    PendingCall* const call = next();
-    if (call == nullptr) return;
-    std::string text;
-    const auto take = [&](const std::string& part) {
-      text += part;
-      if (call->abandoned.cancelled()) fail<Cancelled>("the client has gone.");
-      if (call->time_left().timeout.count() < 0)
-        fail<DeadlineExceeded>(
-            "the text took longer than the server's time-out. Ask for a smaller \"length\".");
-    };
-    const std::int64_t tokens =
-        models::continue_text(model, read_generate_request(call->body), take, {device});
-    metrics.tokens += tokens;
-    call->answer({.body = generate_answer(text, tokens)});
-  };
+  return std::bind_front(&TextBatcher::serve, std::make_shared<TextBatcher>(model, devices, options,
+                                                                            std::move(is_ending), metrics));
 }
 
 }  // namespace shoal::detail

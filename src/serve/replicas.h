@@ -6,8 +6,7 @@
 
 #include "serve/metrics.h"
 #include "serve/replica_pool.h"
-#include "shoal/ensemble.h"
-#include "shoal/pretrained.h"
+#include "shoal/serve.h"
 
 namespace shoal::detail {
 
@@ -15,7 +14,10 @@ namespace shoal::detail {
 ReplicaPool::Serve predicting_replica(const serve::Ensemble& ensemble, std::int64_t max_batch,
                                       ServingMetrics& metrics);
 
-ReplicaPool::Serve generating_replica(const models::LanguageModel& model, const Device& device,
+/// Takes calls between its steps, so that they share those. A stream shows that it is alive, so its time-out
+/// runs only once `is_ending` says that the server or this version is.
+ReplicaPool::Serve generating_replica(const models::LanguageModel& model, const std::vector<Device>& devices,
+                                      const serve::ServerOptions& options, std::function<bool()> is_ending,
                                       ServingMetrics& metrics);
 
 }  // namespace shoal::detail

@@ -8,9 +8,8 @@
 
 #include "base/text.h"
 #include "data/tabular/plan.h"
-#include "io/csv.h"
-#include "io/json.h"
 #include "serve/encoded_images.h"
+#include "serve/json_values.h"
 #include "serve/messages.h"
 
 namespace shoal::detail {
@@ -21,13 +20,36 @@ using Cells = std::map<std::string, std::string>;
 
 /// A short row of a table may become thousands of features.
 constexpr std::size_t kMostRows = 10'000;
-constexpr std::size_t kLongestPrompt = std::size_t{64} << 10;
-constexpr std::int64_t kMostTokens = 100'000;
 
-std::string kind_of(const Json& value) {
-  if (value.is_array()) return fmt::format("a list of {}", value.size());
-  if (value.is_string()) return "the text " + quote(value.get_ref<const std::string&>());
-  return value.is_object() ? "an object" : value.dump();
+/// TensorFlow Serving's JSON also has the numbers NaN, Infinity and -Infinity. They pass through the parser
+/// as texts that start with this, which no column's text does.
+constexpr std::string_view kNonFiniteMark = "\uFFFF";
+
+void restore_non_finite(Json& value) {
+  if (value.is_structured()) std::ranges::for_each(value, restore_non_finite);
+  if (!value.is_string() || !value.get_ref<const std::string&>().starts_with(kNonFiniteMark)) return;
+  const std::string word = value.get<std::string>().substr(kNonFiniteMark.size());
+  constexpr double kInfinity = std::numeric_limits<double>::infinity();
+  value = word == "Infinity" ? kInfinity : word == "-Infinity" ? -kInfinity : std::nan("");
+}
+
+Json parse_with_non_finite(std::string_view body, std::string_view remedy) {
+  if (body.find("NaN") == std::string_view::npos && body.find("Infinity") == std::string_view::npos)
+    return parse_object(body, "the request", remedy);
+  std::string marked;
+  bool is_quoted = false;
+  while (!body.empty()) {
+    std::size_t length = is_quoted && body.front() == '\\' ? 2 : 1;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"})
+      length = !is_quoted && body.starts_with(word) ? word.size() : length;
+    const std::string_view unit = body.substr(0, length);
+    marked += !is_quoted && length > 1 ? fmt::format("\"{}{}\"", kNonFiniteMark, unit) : unit;
+    is_quoted = is_quoted != (unit == "\"");
+    body.remove_prefix(unit.size());
+  }
+  Json message = parse_object(marked, "the request", remedy);
+  restore_non_finite(message);
+  return message;
 }
 
 void check_row_count(const Json& list, std::string_view name) {
@@ -117,7 +139,8 @@ class ExampleReader {
       fail("row {} has {} where a number belongs.", request_.rows, kind_of(value));
     const double number = is_flag ? static_cast<double>(value.get<bool>()) : value.get<double>();
     const auto [lowest, highest] = range_of(dtype);
-    if (number < lowest || number > highest || (!is_floating(dtype) && number != std::floor(number))) {
+    if (is_floating(dtype) ? std::isfinite(number) && (number < lowest || number > highest)
+                           : !(number >= lowest && number <= highest && number == std::floor(number))) {
       fail(
           "row {} has {}, but the model takes {}numbers from {} to {}. Send the values as training read "
           "them, unscaled.",
@@ -178,6 +201,8 @@ std::string cell_of(const Json& value, std::size_t row, const ColumnPlan& column
   if (value.is_structured())
     fail("row {}: column {} is {}. Send a number, a text, or null if it is missing.", row, quote(column.name),
          kind_of(value));
+  if (value.is_number_float() && !std::isfinite(value.get<double>()))
+    return std::isnan(value.get<double>()) ? "" : fmt::format("{}", value.get<double>());
   if (!value.is_string()) return value.is_null() ? "" : value.dump();
   return Categories::name_of(trim_cell(value.get_ref<const std::string&>()),
                              column.notation.decimal_or_point());
@@ -219,17 +244,11 @@ std::vector<Cells> rows_of_columns(const Json& columns, const TablePlan& plan) {
   return rows;
 }
 
-std::int64_t whole_number(const Json& value, const std::string& name, std::int64_t most) {
-  if (!value.is_number_unsigned() || std::cmp_greater(value.get<std::uint64_t>(), most))
-    fail("\"{}\" is {}. Use a whole number from 0 to {}.", name, kind_of(value), most);
-  return value;
-}
-
 }  // namespace
 
 PredictRequest read_predict_request(std::string_view body, const serve::Signature& signature) {
   constexpr const char* kForms = R"(Send {"instances": [ROW, ...]} or {"inputs": ...}.)";
-  const Json message = parse_object(body, "the request", kForms);
+  const Json message = parse_with_non_finite(body, kForms);
   PredictRequest request{.by_rows = message.contains("instances")};
   if (request.by_rows == message.contains("inputs"))
     fail(R"(the request has {} "instances" {} "inputs". {})", request.by_rows ? "both" : "neither",
@@ -251,31 +270,6 @@ PredictRequest read_predict_request(std::string_view body, const serve::Signatur
   }
   ExampleReader reader(signature, request);
   request.by_rows ? reader.read_rows(given) : reader.read_columns(given);
-  return request;
-}
-
-models::TextRequest read_generate_request(std::string_view body) {
-  constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
-  const Json message = parse_object(body, "the request", R"(Send {"prompt": "TEXT", "length": 100}.)");
-  models::TextRequest request;
-  for (const auto& [name, value] : message.items()) {
-    if (name == "prompt") {
-      if (!value.is_string() || value.get_ref<const std::string&>().size() > kLongestPrompt)
-        fail("\"prompt\" is {}. Send a text of at most {} bytes.", kind_of(value), kLongestPrompt);
-      request.prompt = value;
-    } else if (name == "temperature") {
-      if (!value.is_number()) fail("\"temperature\" is {}. Use a number.", kind_of(value));
-      request.sampling.temperature = value;
-    } else if (name == "length") {
-      request.length = whole_number(value, name, kMostTokens);
-    } else if (name == "top_k") {
-      request.sampling.top_k = whole_number(value, name, kLargest);
-    } else if (name == "seed") {
-      request.sampling.seed = whole_number(value, name, kLargest);
-    } else {
-      fail("the request has a field {}. Use prompt, length, temperature, top_k and seed.", quote(name));
-    }
-  }
   return request;
 }
 

@@ -10,6 +10,7 @@
 #include "base/secret.h"
 #include "io/csv.h"
 #include "runtime/backend.h"
+#include "serve/generation_calls.h"
 #include "serve/messages.h"
 #include "serve/replicas.h"
 #include "shoal/serve.h"
@@ -72,6 +73,14 @@ HttpResponse if_read(const HttpRequest& request, HttpResponse response) {
                                                              : wrong_method(request, "GET, HEAD");
 }
 
+bool is_openai_route(std::string_view path) {
+  return path == detail::kChatRoute || path == detail::kCompletionRoute || path == detail::kModelsRoute;
+}
+
+HttpResponse in_form_for(const HttpRequest& request, HttpResponse response) {
+  return is_openai_route(request.path) ? detail::in_openai_form(std::move(response)) : std::move(response);
+}
+
 struct Version {
   std::int64_t number = 0;
   /// ":predict" or ":generate".
@@ -108,6 +117,7 @@ class Server::State {
   [[nodiscard]] int port() const { return http_.port(); }
 
   void drain() {
+    draining.cancel();
     http_.drain();
     replace({});
   }
@@ -115,6 +125,7 @@ class Server::State {
   const ServerOptions options;
   const detail::NetworkAddress address;
   detail::ServingMetrics metrics;
+  const CancellationToken draining;
 
  private:
   /// The old version answers its calls as it ends, outside the lock.
@@ -130,14 +141,19 @@ class Server::State {
     if ((remove_prefix(given, "Bearer ") || remove_prefix(given, "bearer ")) &&
         detail::same_secret(given, options.token))
       return std::nullopt;
-    return HttpResponse::error(HttpStatus::unauthorized,
-                               "the token is missing or wrong. Send \"Authorization: Bearer TOKEN\".");
+    return in_form_for(
+        request, HttpResponse::error(HttpStatus::unauthorized,
+                                     "the token is missing or wrong. Send \"Authorization: Bearer TOKEN\"."));
   }
 
-  void handle(HttpRequest request, const detail::Respond& respond) {
+  void handle(HttpRequest request, detail::Respond respond) {
+    if (is_openai_route(request.path))
+      respond = [plain = std::move(respond)](HttpResponse response) {
+        plain(detail::in_openai_form(std::move(response)));
+      };
     const std::lock_guard lock(mutex_);
     if (std::optional<HttpResponse> response = answer_at_once(request)) return respond(std::move(*response));
-    version_.pool->submit({std::move(request.body), respond,
+    version_.pool->submit({request.path, std::move(request.body), std::move(respond),
                            std::chrono::steady_clock::now() + options.timeout, request.abandoned});
   }
 
@@ -171,12 +187,19 @@ class Server::State {
                       "in version {3}.",
                       what, options.name, version_.verb, version_.number));
     };
+    if (is_openai_route(path) && version_.verb == ":generate") {
+      if (path == detail::kModelsRoute)
+        return if_read(request, {.body = detail::openai_models_answer(options.name)});
+      return request.method == "POST" ? std::nullopt : std::optional(wrong_method(request, "POST"));
+    }
     if (!remove_prefix(path, "/v1/models/")) return not_found("route");
     if (take_segment(path) != options.name) return not_found("model");
     if (remove_prefix(path, "/versions/") && take_segment(path) != std::to_string(version_.number))
       return not_found("version");
     if (path.empty())
-      return if_read(request, {.body = detail::status_answer(version_.number, pool->ready() > 0)});
+      return if_read(request,
+                     {.body = detail::status_answer(version_.number, pool->ready() > 0,
+                                                    version_.verb == ":generate" ? options.name : "")});
     if (path == "/metadata") return if_read(request, {.body = version_.metadata});
     if (path != version_.verb) return not_found("route");
     if (request.method != "POST") return wrong_method(request, "POST");
@@ -231,14 +254,13 @@ void Server::publish(std::int64_t version, const std::vector<Member>& members,
 
 void Server::publish(std::int64_t version, const models::LanguageModel& model,
                      const std::vector<Device>& devices) {
-  std::vector<ReplicaPool::Recipe> recipes;
-  for (const Device& device : detail::alike_devices("publish", devices)) {
-    recipes.push_back({device.name(), [model, device, &state = *state_](const CancellationToken& /*token*/) {
-                         return detail::generating_replica(model, device, state.metrics);
-                       }});
-  }
+  const std::vector<Device> chosen = detail::alike_devices("publish", devices);
+  const auto make = [model, chosen, &state = *state_](const CancellationToken& replaced) {
+    const auto is_ending = [&state, replaced] { return replaced.cancelled() || state.draining.cancelled(); };
+    return detail::generating_replica(model, chosen, state.options, is_ending, state.metrics);
+  };
   state_->publish(version, ":generate", detail::generate_metadata(state_->options.name, version),
-                  std::move(recipes), {});
+                  {{chosen.front().name(), make}}, {});
 }
 
 void Server::drain() { state_->drain(); }

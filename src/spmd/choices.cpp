@@ -13,16 +13,6 @@ namespace {
 
 constexpr std::size_t kSuggestions = 3;
 
-bool matches(std::string_view pattern, std::string_view path) {
-  const std::size_t pattern_dot = pattern.find('.');
-  const std::size_t path_dot = path.find('.');
-  const std::string_view name = pattern.substr(0, pattern_dot);
-  if (name != "*" && name != path.substr(0, path_dot)) return false;
-  if (pattern_dot == std::string_view::npos || path_dot == std::string_view::npos)
-    return pattern_dot == path_dot;
-  return matches(pattern.substr(pattern_dot + 1), path.substr(path_dot + 1));
-}
-
 TensorSplits::Rule resolved(TensorSplits::Rule rule, const std::string& path, const Type& type) {
   if (rule.axis < 0) rule.axis += type.rank();
   if (rule.axis < 0 || rule.axis >= type.rank() ||
@@ -58,7 +48,7 @@ Choices::Choices(const WholeStep& whole_step, const TensorSplits& splits)
   for (const TensorSplits::Rule& rule : splits.rules()) {
     bool used = rule.optional;
     for (std::size_t leaf = 0; leaf < whole_step.leaves(); ++leaf) {
-      if (!matches(rule.path, whole_step.paths[leaf])) continue;
+      if (!rule.matches(whole_step.paths[leaf])) continue;
       used = true;
       if (!whole_step.assigned[leaf])
         rules_[leaf] = resolved(rule, whole_step.paths[leaf], whole_step.variables[leaf]);

@@ -23,7 +23,19 @@ std::string_view trimmed(std::string_view text) {
   return text;
 }
 
+bool matches_pattern(std::string_view pattern, std::string_view path) {
+  const std::size_t pattern_dot = pattern.find('.');
+  const std::size_t path_dot = path.find('.');
+  const std::string_view name = pattern.substr(0, pattern_dot);
+  if (name != "*" && name != path.substr(0, path_dot)) return false;
+  if (pattern_dot == std::string_view::npos || path_dot == std::string_view::npos)
+    return pattern_dot == path_dot;
+  return matches_pattern(pattern.substr(pattern_dot + 1), path.substr(path_dot + 1));
+}
+
 }  // namespace
+
+bool TensorSplits::Rule::matches(std::string_view array) const { return matches_pattern(path, array); }
 
 TensorSplits& TensorSplits::add(Rule rule) {
   if (rule.groups < 1 || rule.heads < 0) {
@@ -35,17 +47,23 @@ TensorSplits& TensorSplits::add(Rule rule) {
 }
 
 TensorSplits& TensorSplits::columns(const std::string& layer) {
-  return add({layer + ".weight", -1}).add({.path = layer + ".bias", .optional = true});
+  return add({layer + ".weight", -1})
+      .add({.path = layer + ".bias", .optional = true})
+      .add({.path = layer + ".lora.b", .axis = -1, .optional = true});
 }
 
-TensorSplits& TensorSplits::rows(const std::string& layer) { return add({layer + ".weight"}); }
+TensorSplits& TensorSplits::rows(const std::string& layer) {
+  return add({layer + ".weight"}).add({.path = layer + ".lora.a", .optional = true});
+}
 
 TensorSplits& TensorSplits::heads(const std::string& layer, std::int64_t count) {
   // The queries, the keys and the values.
   constexpr std::int64_t kGroups = 3;
   return add({layer + ".qkv.weight", 1, kGroups, count})
       .add({layer + ".qkv.bias", 0, kGroups, count, /*optional=*/true})
-      .add({layer + ".output.weight", 0, 1, count});
+      .add({layer + ".qkv.lora.b", 1, kGroups, count, /*optional=*/true})
+      .add({layer + ".output.weight", 0, 1, count})
+      .add({layer + ".output.lora.a", 0, 1, count, /*optional=*/true});
 }
 
 TensorSplits& TensorSplits::vocabulary(const std::string& layer) { return add({layer + ".table"}); }

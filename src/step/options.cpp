@@ -8,6 +8,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "runtime/backend.h"
+#include "shoal/lora.h"
 #include "shoal/processes.h"
 
 namespace shoal {
@@ -65,7 +66,9 @@ TrainerOptions complete(TrainerOptions options, std::int64_t examples) {
 
 LossSetting training_setting(const TrainingInputs& inputs, const TrainerOptions& options) {
   const FlatModel& model = inputs.model;
-  Mask frozen(model.paths.size());
+  Mask frozen;
+  for (const std::string& path : model.paths)
+    frozen.push_back(options.adapters_only && !nn::is_lora_path(path));
   for (const std::string& prefix : options.frozen) {
     bool is_found = false;
     for (std::size_t i = 0; i < frozen.size(); ++i) {

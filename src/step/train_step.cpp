@@ -286,7 +286,26 @@ TrainStep::Sums TrainStep::sums_at(const Arrays& leaves, std::int64_t step, RowR
   return tree_map(zeros_like, sum_rows(sum, leaves, step, {0, 1}));
 }
 
-void TrainStep::apply(const Sums& sums) { variables_ = update_(variables_, sums); }
+void TrainStep::apply(const Sums& sums) {
+  // What never changes stays out of the update, which would copy it.
+  Variables changing = std::move(variables_);
+  Arrays fixed(changing.model.size());
+  for (std::size_t i = 0; i < fixed.size(); ++i) {
+    if (!trained_[i] && !assigned_[i]) std::swap(fixed[i], changing.model[i]);
+  }
+  const auto put_back = [&](Variables variables) {
+    variables_ = std::move(variables);
+    for (std::size_t i = 0; i < fixed.size(); ++i) {
+      if (fixed[i].defined()) variables_.model[i] = fixed[i];
+    }
+  };
+  try {
+    put_back(update_(changing, sums));
+  } catch (...) {
+    put_back(std::move(changing));
+    throw;
+  }
+}
 
 std::vector<std::string> TrainStep::fixed_paths() const {
   Mask fixed;

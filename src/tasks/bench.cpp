@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include "shoal/core.h"
+#include "shoal/deferred.h"
 #include "shoal/distributed.h"
 #include "tasks/hardware.h"
 #include "tasks/profile.h"
@@ -106,6 +107,16 @@ Measurement time_training(const BenchOptions& options, const std::vector<Device>
   RunSettings settings = settings_without_data(options.settings);
   SavedModel model{settings.spec};
   model.initialize(0);
+  // Trained weights come in 16 bits, and under LoRA they stay so.
+  if (model.spec.lora.rank > 0) {
+    NamedArrays weights = tree_to_named(model.network);
+    Arrays leaves;
+    for (const std::string& path : tree_paths(model.network)) {
+      const Array& x = weights.at(path);
+      leaves.push_back(x.ndim() == 2 && !nn::is_lora_path(path) ? deferred_astype(x, DType::bf16) : x);
+    }
+    model.network = tree_unflatten(model.network, std::move(leaves));
+  }
   const data::Source<data::Examples> source =
       random_examples(model.spec, kBatchesOfData * settings.trainer.batch);
   // The peaks are those of training alone.

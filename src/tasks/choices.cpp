@@ -50,7 +50,7 @@ Choices::Choices(const TrainOptions& options) {
   const fs::path saved = options.out / "config.toml";
   if (std::error_code ignored; fs::exists(saved, ignored)) {
     add(layer_of(read_settings(saved), saved));
-  } else if (!chosen_.contains("model")) {
+  } else if (!chosen_.contains("model") && !chosen_.contains("init")) {
     fail("{} holds no run to resume. Check the path, or give MODEL and --data to start one.",
          options.out.string());
   }
@@ -75,7 +75,11 @@ void Choices::add(Layer layer) {
   if (chosen_.contains("steps")) layer.erase("epochs");
   if (chosen_.contains("epochs")) layer.erase("steps");
   if (chosen_.contains("model") && layer.contains("model") &&
-      models::preset(text("model")).spec != models::preset(to_string(layer["model"].value)).spec) {
+      // Trained weights bring their own sizes, so there a family's name stands for any of its presets.
+      (layer.contains("init")
+           ? models::preset(text("model")).spec.kind !=
+                 models::preset(to_string(layer["model"].value)).spec.kind
+           : models::preset(text("model")).spec != models::preset(to_string(layer["model"].value)).spec)) {
     fail("{} is {}, but this run's model is {}. Train that model, or start afresh in another folder.",
          layer["model"].origin, to_string(layer["model"].value), text("model"));
   }

@@ -9,6 +9,7 @@
 #include "io/csv.h"
 #include "io/input_files.h"
 #include "shoal/images.h"
+#include "shoal/model_family.h"
 #include "shoal/npy.h"
 #include "tasks/data_kind.h"
 #include "tasks/holdout.h"
@@ -96,6 +97,20 @@ double white_level_of(const SavedModel& model) {
   return level;
 }
 
+data::ImageFit fit_of(const SavedModel& model) {
+  data::ImageFit fit;
+  if (!model.data_notes.contains(kImageFitKey)) return fit;
+  const auto note =
+      models::ModelConfig::from_json(model.data_notes.at(kImageFitKey), "the model's image fit");
+  return {note.get("crop", 0.0),
+          note.get("bicubic", true) ? data::ImageFilter::bicubic : data::ImageFilter::bilinear,
+          note.get("rounds_offset", false)};
+}
+
+data::ImageReading reading_for(const SavedModel& model, bool skip_bad, const Log& log) {
+  return {white_level_of(model), skip_bad, log, fit_of(model)};
+}
+
 /// What is wanted of labelled data. `shape` and `classes` may be empty and 0, for the data to decide.
 struct Wanted {
   Shape shape;
@@ -141,12 +156,10 @@ data::SplitImages read_split(const Paths& data, const SavedModel& model, const W
 /// Both parts of labelled data for a model whose sizes are known.
 TrainingData read_for(const SavedModel& model, const Paths& data, const data::Holdout& holdout, bool skip_bad,
                       const Log& log) {
-  const data::SplitImages images = read_split(data, model,
-                                              {model.spec.input,
-                                               model.spec.outputs,
-                                               holdout,
-                                               {white_level_of(model), skip_bad, log},
-                                               /*needs_training=*/false});
+  const data::SplitImages images =
+      read_split(data, model,
+                 {model.spec.input, model.spec.outputs, holdout, reading_for(model, skip_bad, log),
+                  /*needs_training=*/false});
   check_fits(model, images.validation, data.name());
   if (images.validation.classes != model.spec.outputs)
     fail("{} has {} classes, but the model has {}. Pass data of its classes.", data.name(),
@@ -190,7 +203,7 @@ void predict_files(const PredictOptions& options, const SavedModel& model, Predi
   const std::vector<fs::path> files = data::list_images(options.data, &passed_over);
   std::map<std::int64_t, std::string> skipped;
   const data::Images images = data::read_image_files(
-      files, model.spec.input, {white_level_of(model), options.skip_bad_images, observer.log}, &skipped);
+      files, model.spec.input, reading_for(model, options.skip_bad_images, observer.log), &skipped);
   if (passed_over > 0)
     observer.log(fmt::format("Passed over files that are no images: {}.", count_of(passed_over, "file")));
   if (!skipped.empty())
@@ -222,10 +235,17 @@ class ImageKind final : public DataKind {
       fail("--image-size is for folders of image files. Leave it out.");
     Shape shape = input.image_size.empty() ? model.spec.input : parse_size(input.image_size);
     if (shape.size() == 2 && model.spec.input.size() == 3) shape.push_back(model.spec.input.back());
+    // Such a model takes the data's own classes, with a new head if need be, and images of any size.
+    const bool follows_data = !models::find_family(model.spec.kind).head.empty();
+    if (follows_data) {
+      model.spec.outputs = 0;
+      model.data_notes.erase(kClassesKey);
+    }
     const std::int64_t classes = settings.classes != 0 ? settings.classes : model.spec.outputs;
     // Starting weights keep the white level that they learnt with.
-    const data::ImageReading reading{model.spec.input.empty() ? 0 : white_level_of(model),
-                                     input.skip_bad_images, settings.trainer.log};
+    data::ImageReading reading = reading_for(model, input.skip_bad_images, settings.trainer.log);
+    if (model.spec.input.empty() || (follows_data && !model.data_notes.contains(kWhiteLevelKey)))
+      reading.white_level = 0;
     const data::SplitImages images =
         read_split(settings.data, model, {shape, classes, holdout_of(settings, model), reading});
     const std::string name = settings.data.name();
@@ -234,7 +254,7 @@ class ImageKind final : public DataKind {
     if (settings.classes != 0 && settings.classes != images.training.classes)
       fail("{} has {} classes. Leave out --classes.", name, images.training.classes);
 
-    if (model.spec.input.empty()) model.spec.input = images.training.shape;
+    if (model.spec.input.empty() || follows_data) model.spec.input = images.training.shape;
     model.spec.outputs = images.training.classes;
     if (!images.classes.empty())
       model.data_notes[kClassesKey] = fmt::format("{}", fmt::join(images.classes, "/"));
@@ -278,6 +298,7 @@ class ImageKind final : public DataKind {
     while (std::ssize(signature.labels) < model.spec.outputs)
       signature.labels.push_back(std::to_string(signature.labels.size()));
     signature.white_level = white_level_of(model);
+    signature.fit = fit_of(model);
     return signature;
   }
 
@@ -300,6 +321,17 @@ class ImageKind final : public DataKind {
 };
 
 }  // namespace
+
+SavedModel saved_model_of(models::ImageClassifier classifier) {
+  SavedModel model{std::move(classifier.spec), std::nullopt, std::move(classifier.network)};
+  for (std::string& label : classifier.labels) std::ranges::replace(label, '/', '|');
+  if (!classifier.labels.empty())
+    model.data_notes[kClassesKey] = fmt::format("{}", fmt::join(classifier.labels, "/"));
+  const data::ImageFit& fit = classifier.fit;
+  model.data_notes[kImageFitKey] = fmt::format(R"({{"crop":{},"bicubic":{},"rounds_offset":{}}})", fit.crop,
+                                               fit.filter == data::ImageFilter::bicubic, fit.rounds_offset);
+  return model;
+}
 
 const DataKind& image_kind() {
   static const ImageKind kind;

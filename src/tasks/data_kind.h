@@ -28,6 +28,8 @@ inline constexpr const char* kAllPromptsKey = "trained_on_all_prompts";
 inline constexpr const char* kTextKey = "text";
 /// Set if images had more than 8 bits and fewer than 16; see `data::ImageDecoding`.
 inline constexpr const char* kWhiteLevelKey = "white_level";
+/// Set if pictures are not simply stretched; see `data::ImageFit`.
+inline constexpr const char* kImageFitKey = "image_fit";
 
 struct TrainingData {
   Source training, validation;
@@ -82,6 +84,9 @@ nn::Loss loss_of(models::Network& network, const data::Examples& batch, nn::Pass
 
 EvaluationOptions scoring_options(const SavedModel& model, std::vector<Device> devices,
                                   const WaitLimit& wait);
+
+/// A classifier from a folder of Hugging Face's.
+SavedModel saved_model_of(models::ImageClassifier classifier);
 
 // What the kinds share.
 

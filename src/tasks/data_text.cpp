@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "io/input_files.h"
+#include "shoal/model_family.h"
 #include "tasks/holdout.h"
 #include "tasks/model_set.h"
 
@@ -32,6 +33,13 @@ bool holds_completions(const Paths& paths) {
   return texts.empty();
 }
 
+/// A plan for a mesh or for limited memory is made for one shape.
+bool needs_one_shape(const RunSettings& settings) {
+  return settings.trainer.mesh.splits_state() || settings.plans_mesh ||
+         std::ranges::any_of(settings.trainer.devices,
+                             [](const Device& device) { return device.memory().limit > 0; });
+}
+
 class TextKind final : public DataKind {
   TrainingData read_training(const RunSettings& settings, SavedModel& model) const override {
     if (settings.classes != 0) fail("--classes is for images: a text has one per character. Leave it out.");
@@ -39,8 +47,10 @@ class TextKind final : public DataKind {
     const Paths& other = settings.reading.validation_data;
     if (!other.empty() && holds_completions(other) != has_prompts)
       fail("of --data and --val-data, one is a text and one has prompts. Pass two files of one kind.");
-    const data::TextOptions options{settings.reading.table.spelling.encoding, settings.trainer.log};
     const bool is_of_release = settings.earlier && !settings.earlier->contains(kTextKey);
+    const data::TextOptions options{.encoding = settings.reading.table.spelling.encoding,
+                                    .progress = settings.trainer.log,
+                                    .pads_to_longest = needs_one_shape(settings) || is_of_release};
     if (has_prompts && is_of_release && settings.earlier->contains("vocabulary")) {
       model.vocabulary.emplace(settings.earlier->at("vocabulary"));
     } else if (has_prompts && model.vocabulary && !model.vocabulary->characters().empty()) {
@@ -49,7 +59,7 @@ class TextKind final : public DataKind {
     model.data_notes.erase(kAllPromptsKey);
     TrainingData data =
         has_prompts ? read_prompts(settings, options, model) : read_text(settings, options, model);
-    model.spec.outputs = model.vocabulary.value().size();
+    model.spec.outputs = std::max(model.spec.outputs, model.vocabulary.value().size());
     if (is_of_release) model.data_notes.erase(kTextKey);
     return data;
   }
@@ -63,12 +73,19 @@ class TextKind final : public DataKind {
       fail("{} has one example, which would validate. Add more.", settings.data.name());
     model.vocabulary = lines.vocabulary;
     model.data_notes[kTextKey] = lines.validation.fingerprint;
-    const std::string prompts = count_of(lines.whole.size, "prompt") + " and their completions; ";
-    if (other.empty()) return {lines.training, lines.validation, prompts + "every tenth validates."};
-    model.data_notes[kAllPromptsKey] = "true";
-    return {lines.whole,
-            data::read_completions(other, model.sequence_length(), model.vocabulary, options).whole,
-            prompts + other.name() + " validates."};
+    const std::string prompts =
+        fmt::format("{} of {} on average; ",
+                    count_of(lines.whole.size, lines.chats == lines.whole.size ? "chat" : "example"),
+                    count_of(lines.mean_length, model.token_noun()));
+    TrainingData data{lines.training, lines.validation, prompts + "every tenth validates."};
+    if (!other.empty()) {
+      model.data_notes[kAllPromptsKey] = "true";
+      data = {lines.whole,
+              data::read_completions(other, model.sequence_length(), model.vocabulary, options).whole,
+              prompts + other.name() + " validates."};
+    }
+    model.window = lines.mean_length;
+    return data;
   }
 
   static TrainingData read_text(const RunSettings& settings, const data::TextOptions& options,
@@ -89,7 +106,9 @@ class TextKind final : public DataKind {
 
   [[nodiscard]] TrainingData read_parts(const EvaluateOptions& options, const SavedModel& model,
                                         const data::Holdout& /*holdout*/, const Log& log) const override {
-    const data::TextOptions reading{options.spelling.encoding, log};
+    const std::int64_t usual = models::find_family(model.spec.kind).usual_window;
+    const std::int64_t window = usual > 0 ? std::min(usual, model.spec.context) : model.spec.context;
+    const data::TextOptions reading{options.spelling.encoding, log, window};
     const auto choose = [&](const Source& held_out, const Source& whole) -> TrainingData {
       // Weights of release 0.1.0 do not know their text, so the path in their run's settings has to tell.
       const bool is_trained_on =
@@ -109,7 +128,7 @@ class TextKind final : public DataKind {
       return choose(lines.validation, lines.whole);
     }
     const data::Text text(options.data, model.vocabulary, reading);
-    return choose(text.validation(model.spec.context), text.whole(model.spec.context));
+    return choose(text.validation(window), text.whole(window));
   }
 
   [[nodiscard]] serve::Signature signature(const SavedModel& /*model*/,

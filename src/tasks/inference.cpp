@@ -85,9 +85,9 @@ Predictions predict(const PredictOptions& options, const Observer& observer) {
 
 std::string generate(const GenerateOptions& options, const Observer& observer) {
   const DeviceLease lease(options.hardware);
-  const SavedModel model = SavedModel::load(options.model, observer.log);
+  const SavedModel model = load_named(options.model, observer.log);
   if (!model.vocabulary)
-    fail("{} is no model of text. Use `shoal predict`, or train a gpt or an lstm.", options.model);
+    fail("{} is no model of text. Use `shoal predict`, or train a llama, a gpt or an lstm.", options.model);
   const CancellationToken token = observer.cancellation();
   std::string text;
   const auto take = [&](const std::string& part) {
@@ -95,24 +95,35 @@ std::string generate(const GenerateOptions& options, const Observer& observer) {
     text += part;
     observer.on_text(part);
   };
-  models::continue_text({model.spec, model.network, *model.vocabulary}, options.text, take, lease.devices());
+  models::TextRequest request = options.text;
+  if (!options.system.empty() && !options.chat) fail("--system is for a chat. Leave it out, or pass --chat.");
+  if (options.chat) {
+    if (request.prompt.empty()) fail("--chat needs what the user says. Pass it as --prompt.");
+    if (!options.system.empty()) request.messages.push_back({"system", options.system});
+    request.messages.push_back({"user", std::exchange(request.prompt, "")});
+    request.needs_whole_prompt = request.ends_with_context = true;
+  }
+  models::continue_text({model.spec, model.network, *model.vocabulary}, request, take, lease.devices());
   return text;
 }
 
 std::filesystem::path export_model(const ExportOptions& options, const Observer& observer) {
   if (options.out.empty()) fail("--out is empty. Name a folder for the model.");
-  const SavedModel model = SavedModel::load(options.model, observer.log);
+  const SavedModel model = load_named(options.model, observer.log);
   if (model.traced)
     fail("{} is a saved model, which transformers cannot load. Export it from the program that saved it.",
          options.model);
   if (!model.vocabulary || !models::find_family(model.spec.kind).hugging_face) {
     fail(
-        "{} is no gpt, and transformers has no model of the kind {}. Its model.safetensors holds the weights "
-        "by name.",
-        options.model, model.spec.kind);
+        "{} is no gpt or llama, which are what transformers gets. Its model.safetensors holds the weights by "
+        "name.",
+        options.model);
   }
-  models::save_pretrained(options.out, {model.spec, model.network, *model.vocabulary});
-  observer.log(fmt::format("Wrote {}, for AutoModelForCausalLM and AutoTokenizer.", options.out.string()));
+  const models::LanguageModel whole{model.spec, model.network, *model.vocabulary};
+  options.adapter ? models::save_adapter(options.out, whole, model.base.string())
+                  : models::save_pretrained(options.out, whole);
+  observer.log(fmt::format("Wrote {}, for {} and AutoTokenizer.", options.out.string(),
+                           options.adapter ? "PeftModel" : "AutoModelForCausalLM"));
   return options.out;
 }
 

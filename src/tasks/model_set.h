@@ -29,8 +29,16 @@ struct NamedModel {
 };
 using ModelSet = std::vector<NamedModel>;
 
-/// One of `ModelFolders::runs`.
-SavedModel load_one(const std::filesystem::path& path, const Log& log);
+struct Loading {
+  /// For a run with adapters: where its base is, if not where its config.toml says.
+  std::filesystem::path base{};
+  /// False for a base, so that no run is its own.
+  bool allows_adapters = true;
+};
+/// One of `ModelFolders::runs`. Matrices that are stored in 16 bits stay so.
+SavedModel load_one(const std::filesystem::path& path, const Log& log, const Loading& loading = {});
+/// The same for what a user names; see `SavedModel::load`.
+SavedModel load_named(const std::filesystem::path& path, const Log& log);
 ModelSet load_models(const ModelFolders& folders, const Log& log);
 /// Throws for a model of text.
 std::vector<serve::Member> members_of(const ModelSet& models);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "shoal/model_family.h"
+
 namespace shoal::tasks {
 namespace {
 
@@ -15,8 +17,13 @@ constexpr std::int64_t kTableSteps = 20'000;
 constexpr std::int64_t kImageSteps = 1000;
 /// Trained weights learn a text by heart within a few passes over it, and fresh ones within some tens.
 constexpr std::int64_t kFineTuningPasses = 10;
+/// Adapters have a higher rate.
+constexpr std::int64_t kLoraPasses = 3;
 constexpr std::int64_t kSafePasses = 20;
 constexpr std::int64_t kLeastFineTuningSteps = 50;
+/// Trained features need only a new head and a little change.
+constexpr std::int64_t kTransferSteps = 80;
+constexpr std::int64_t kTransferEpochs = 3;
 constexpr std::int64_t kPatienceSteps = 400;
 constexpr std::int64_t kLeastPatience = 3;
 constexpr std::int64_t kMostPatience = 30;
@@ -43,7 +50,17 @@ void fit_to_table(RunSettings& settings, const Choices& choices, std::int64_t ro
   if (is_open(choices, "patience")) trainer.patience = usual_patience(settings, per_epoch);
 }
 
+/// For trained weights whose head follows the data. Their pictures are large, so their batches are small.
+void fit_to_transfer(RunSettings& settings, const Choices& choices, std::int64_t images) {
+  TrainerOptions& trainer = settings.trainer;
+  if (is_open(choices, "batch")) trainer.batch = kSmallBatch;
+  if (length_is_open(choices))
+    trainer.epochs = std::max(kTransferEpochs, batches_of(kTransferSteps, batches_of(images, trainer.batch)));
+}
+
 void fit_to_images(RunSettings& settings, const Choices& choices, std::int64_t images) {
+  if (!settings.init.empty() && !models::find_family(settings.spec.kind).head.empty())
+    return fit_to_transfer(settings, choices, images);
   TrainerOptions& trainer = settings.trainer;
   if (is_open(choices, "batch") && is_open(choices, "steps") && images < kSmallData)
     trainer.batch = kSmallBatch;
@@ -63,7 +80,9 @@ void fit_to_text(RunSettings& settings, const Choices& choices, const TrainingDa
       batches_of(batches_of(data.training.size, std::max<std::int64_t>(data.overlap, 1)), trainer.batch);
   const bool fine_tunes = !settings.init.empty();
   if (fine_tunes && length_is_open(choices))
-    trainer.steps = std::min(trainer.steps, std::max(kFineTuningPasses * per_pass, kLeastFineTuningSteps));
+    trainer.steps = std::min(
+        trainer.steps, std::max((settings.spec.lora.rank > 0 ? kLoraPasses : kFineTuningPasses) * per_pass,
+                                kLeastFineTuningSteps));
   const std::int64_t steps = total_steps(trainer, data.training.size);
   const bool may_overfit = steps > (fine_tunes ? 2 : kSafePasses) * per_pass;
   const bool sets_patience = may_overfit && length_is_open(choices) && is_open(choices, "patience");
@@ -82,6 +101,9 @@ void fit_to_text(RunSettings& settings, const Choices& choices, const TrainingDa
 void fit_recipe(RunSettings& settings, const Choices& choices, const SavedModel& model,
                 const TrainingData& data) {
   if (model.spec.reads_text()) return fit_to_text(settings, choices, data);
+  if (is_open(choices, "augment") && !model.data_notes.contains(kTableKey) &&
+      !model.data_notes.contains(kInputTypeKey) && model.spec.input.size() == 3)
+    settings.augment = models::preset(settings.model).augment;
   (model.data_notes.contains(kTableKey) ? fit_to_table : fit_to_images)(settings, choices,
                                                                         data.training.size);
 }

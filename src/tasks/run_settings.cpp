@@ -41,12 +41,30 @@ SettingsTable<models::Spec> size_settings() {
   using models::Spec;
   const SettingTraits size{.least = 1, .changes_step_time = true};
   return SettingsTable<Spec>()
-      .add("hidden", "N,N", &Spec::hidden, "mlp, cnn: widths of the hidden dense layers", size)
-      .add("layers", "N", &Spec::layers, "cnn: stages. gpt: blocks. lstm: layers", size)
-      .add("heads", "N", &Spec::heads, "gpt: attention heads", size)
-      .add("width", "N", &Spec::width, "cnn: first channels. gpt, lstm: features per token", size)
-      .add("context", "N", &Spec::context, "gpt, lstm: tokens per sequence", size)
+      .add("hidden", "N,N", &Spec::hidden,
+           "mlp, cnn: widths of the hidden dense layers. llama: of the MLP. resnet: of the stages", size)
+      .add("layers", "N", &Spec::layers, "cnn: stages. gpt, llama: blocks. lstm: layers", size)
+      .add("heads", "N", &Spec::heads, "gpt, llama: attention heads", size)
+      .add("kv-heads", "N", &Spec::kv_heads, "llama: heads of keys and values, if fewer", size)
+      .add("width", "N", &Spec::width, "cnn, resnet: first channels. gpt, llama, lstm: features per token",
+           size)
+      .add("context", "N", &Spec::context, "gpt, llama, lstm: tokens per sequence", size)
       .add("dropout", "P", &Spec::dropout, "The share of activations to drop", {.changes_step_time = true});
+}
+
+SettingsTable<models::Spec> lora_settings() {
+  using Lora = nn::LoraOptions;
+  SettingsTable<Lora> table;
+  table
+      .add("lora", "RANK", &Lora::rank,
+           "Freeze the weights of --init, and train adapters of this rank, such as 8",
+           {.least = 1, .changes_step_time = true})
+      .add("lora-alpha", "A", &Lora::alpha, "The adapters are scaled by this over the rank",
+           {.least = 1, .default_text = "twice the rank"})
+      .add("lora-layers", "NAME,...", &Lora::layers,
+           "Adapt the dense layers with one of these in their paths; or all",
+           {.changes_step_time = true, .default_text = "those of attention"});
+  return SettingsTable<models::Spec>().include(table, &models::Spec::lora);
 }
 
 bool adapt_trainer_row(SettingInfo& row) {
@@ -70,7 +88,8 @@ SettingsTable<RunSettings>::Row with_automatic_mesh(SettingsTable<RunSettings>::
 }
 
 SettingsTable<RunSettings> make_run_settings() {
-  const std::string models = fmt::format("One of {}", fmt::join(models::preset_names(), ", "));
+  const std::string models =
+      fmt::format("One of {}; --init makes it optional", fmt::join(models::preset_names(), ", "));
   SettingsTable<RunSettings> table;
   table.group("Options")
       .add("model", "MODEL", &RunSettings::model, models.c_str(),
@@ -80,15 +99,22 @@ SettingsTable<RunSettings> make_run_settings() {
           "Tables, images, .npz files, texts or .jsonl files: a file, a folder or a pattern; may be repeated",
           {.is_path = true})
       .add("init", "DIR", &RunSettings::init,
-           "Start from the weights and sizes of another run, or of Hugging Face's GPT-2", {.is_path = true})
+           "Start from the weights and sizes of another run, or of a folder from Hugging Face",
+           {.is_path = true})
       .include(reading_settings(), &RunSettings::reading)
       .group("Data")
       .add("augment", "KIND,...", &RunSettings::augment,
-           "Images: change each at random in training, by crop, flip or colour")
+           "Images: change each at random in training, by crop, flip or colour",
+           {.default_text = "crop,flip for a resnet, else none"})
       .group("Sizes (defaults come from MODEL)")
       .include(size_settings(), &RunSettings::spec, from_preset)
       .add("classes", "N", &RunSettings::classes,
            "Images: the number of classes, if the labels do not show it", {.least = 1})
+      .group("LoRA")
+      .include(lora_settings(), &RunSettings::spec)
+      .add("base", "DIR", &RunSettings::base,
+           "With --resume or --init: where that run's frozen weights are, if they have moved",
+           {.is_path = true})
       .group("Optimizer (defaults come from MODEL)")
       .include(recipe_settings(), &RunSettings::recipe, from_preset)
       .group("Training")

@@ -40,7 +40,7 @@ const EnumNames& names_of(Precision);
 struct RunSettings {
   std::string model{};
   Paths data{};
-  std::string init{};
+  std::string init{}, base{};
   ReadingSettings reading{};
   std::vector<std::string> augment{};
   std::int64_t classes = 0;

@@ -1,12 +1,13 @@
 #include "tasks/run_setup.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <tuple>
 #include <utility>
 
 #include <fmt/format.h>
 
-#include "shoal/detail/usable_memory.h"
 #include "shoal/folds.h"
 #include "shoal/model_family.h"
 #include "shoal/report.h"
@@ -20,24 +21,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kHistoryFile = "examples.digests";
-
-/// The system grants memory that it does not have, and then kills the process without a word.
-void check_memory(const models::Spec& spec, const RunSettings& settings) {
-  const std::string optimizer = settings.recipe.optimizer.name();
-  constexpr double kGibibyte = 1 << 30;
-  // The weights, one gradient and the optimizer's state. Activations come on top.
-  const int copies = optimizer == "sgd" ? 2 : optimizer.starts_with("adam") ? 4 : 3;
-  const std::int64_t parameters = models::parameter_count(spec);
-  const int sharers = settings.trainer.mesh.splits_state() || settings.plans_mesh ? process_count() : 1;
-  const double needed = static_cast<double>(parameters) * copies * sizeof(float) / sharers;
-  const auto present = static_cast<double>(detail::usable_memory());
-  if (present > 0 && needed > present) {
-    throw OutOfMemory(
-        fmt::format("out of memory: training {} needs at least {:.1f} GiB, and this machine has {:.1f} "
-                    "GiB. Choose smaller sizes, or see `shoal plan`.",
-                    count_of(parameters, "parameter"), needed / kGibibyte, present / kGibibyte));
-  }
-}
 
 void validate_on_fold(const ReadingSettings& input, TrainingData& data) {
   if (!input.validation_data.empty()) fail("--val-data and --fold both choose what validates. Keep one.");
@@ -56,12 +39,13 @@ void validate_on_fold(const ReadingSettings& input, TrainingData& data) {
 
 data::Augmentation augmentation_of(const std::vector<std::string>& kinds) {
   data::Augmentation augmentation;
+  if (kinds == std::vector<std::string>{"none"}) return augmentation;
   for (const std::string& kind : kinds) {
     bool* chosen = kind == "crop"                        ? &augmentation.crop
                    : kind == "flip"                      ? &augmentation.flip
                    : kind == "colour" || kind == "color" ? &augmentation.colour
                                                          : nullptr;
-    if (chosen == nullptr) fail("--augment has \"{}\". Choose from: crop flip colour", kind);
+    if (chosen == nullptr) fail("--augment has \"{}\". Choose from: crop flip colour, or none alone", kind);
     *chosen = true;
   }
   return augmentation;
@@ -157,24 +141,64 @@ void leave_out_trained_examples(PreparedRun& run, const Origin& origin, const So
       data.unscored, count_of(all, "example"));
 }
 
+/// The preset of the model's family whose size is nearest to its own, which has the right rate for it.
+std::string preset_for(const models::Spec& spec) {
+  const auto size_of = [](const models::Spec& own) {
+    return std::log1p(static_cast<double>(own.width * own.width * std::max<std::int64_t>(own.layers, 1) +
+                                          std::reduce(own.hidden.begin(), own.hidden.end())));
+  };
+  const auto distance = [&](const auto& preset) {
+    const Settings& options = preset.second.spec.options;
+    return std::pair{std::abs(size_of(preset.second.spec) - size_of(spec)),
+                     !std::ranges::includes(spec.options, options)};
+  };
+  const auto& presets = models::find_family(spec.kind).presets;
+  return presets.empty() ? spec.kind : std::ranges::min(presets, {}, distance).first;
+}
+
+void check_lora(const RunSettings& settings, const Choices& choices) {
+  if (settings.spec.lora.rank == 0) {
+    for (const char* name : {"lora-alpha", "lora-layers", "base"}) {
+      if (!choices.text(name).empty()) fail("--{} is for LoRA. Leave it out, or pass --lora 8.", name);
+    }
+    return;
+  }
+  if (settings.init.empty()) fail("--lora adapts trained weights. Name them with --init, or leave it out.");
+  if (!settings.trainer.frozen.empty())
+    fail("--lora freezes all but its adapters. Leave out --frozen, and choose with --lora-layers.");
+}
+
 }  // namespace
 
 RunSettings resolve(const Choices& choices, const std::optional<Origin>& origin) {
-  const std::string name = choices.text("model");
-  if (name.empty()) fail("MODEL is missing. Choose from {}.", fmt::join(models::preset_names(), ", "));
-  const models::Preset preset = models::preset(name);
+  // Adapters learn at about ten times the rate of whole weights, whatever the model's size.
+  constexpr double kLoraRate = 1e-3;
   if (origin && origin->traced)
     fail(
         "--init {} is a saved model, which has only its forward pass. Train it in the program that saved it.",
         choices.text("init"));
+  const std::string name =
+      choices.text("model").empty() && origin ? preset_for(origin->spec) : choices.text("model");
+  if (name.empty())
+    fail("MODEL is missing. Choose from {}, or pass --init.", fmt::join(models::preset_names(), ", "));
+  const models::Preset preset = models::preset(name);
   RunSettings defaults = RunSettings::of(preset);
-  if (origin) defaults.spec = origin->spec;
-  if (origin) defaults.recipe.learning_rate = preset.fine_tuning_rate;
+  defaults.model = name;
+  if (origin) {
+    defaults.spec = origin->spec;
+    const bool adapts = origin->spec.lora.rank > 0 || !choices.text("lora").empty();
+    defaults.recipe.learning_rate = adapts ? kLoraRate : preset.fine_tuning_rate;
+    if (const std::int64_t window = models::find_family(origin->spec.kind).usual_window; window > 0)
+      defaults.spec.context = std::min(window, origin->spec.context);
+  }
   if (defaults.spec.kind != preset.spec.kind) {
     fail("--init {} holds a {} model, not a {} one. Train that kind, or name another run.",
          choices.text("init"), defaults.spec.kind, preset.spec.kind);
   }
   RunSettings settings = choices.over(defaults);
+  check_lora(settings, choices);
+  if (origin && settings.spec.lora.rank > 0)
+    settings.base = (origin->base.empty() ? origin->path : origin->base).string();
   if (settings.data.empty()) {
     fail("--data is missing. Pass {}.",
          settings.spec.reads_text() ? "a text file" : "a table, a folder of images or an .npz file");
@@ -185,7 +209,8 @@ RunSettings resolve(const Choices& choices, const std::optional<Origin>& origin)
 PreparedRun read_run(RunSettings& settings, const Choices& choices, const std::optional<Origin>& origin,
                      const EarlierRuns& earlier) {
   settings.earlier = earlier.metadata_for(settings);
-  const data::Augmentation augmentation = augmentation_of(settings.augment);
+  // A mistake shows before the data is read.
+  augmentation_of(settings.augment);
   PreparedRun run{model_for(settings, origin), {}, {}};
   TrainingData& data = run.data;
   data = kind_to_train(settings, run.model).read_training(settings, run.model);
@@ -200,7 +225,7 @@ PreparedRun read_run(RunSettings& settings, const Choices& choices, const std::o
     leave_out_trained_examples(run, *origin, held_out);
   }
   run.history.add_run(data.training, data.validation, data.overlap);
-  data.training = data::augment(data.training, augmentation);
+  data.training = data::augment(data.training, augmentation_of(settings.augment));
   return run;
 }
 
@@ -211,36 +236,6 @@ void check_validates(const TrainingData& data) {
       "or "
       "validate on those that the weights held out, with no --fold, --val-seed or --val-share.",
       count_of(data.unscored, "example"));
-}
-
-void initialize(PreparedRun& run, const RunSettings& settings, const std::optional<Origin>& origin) {
-  check_validates(run.data);
-  SavedModel& model = run.model;
-  check_memory(model.spec, settings);
-  model.initialize(settings.trainer.seed);
-  if (!origin) return;
-  SavedModel expected{origin->spec, origin->vocabulary, {}, model.data_notes};
-  expected.spec.dropout = model.spec.dropout;
-  // A model of characters gains the token that ends a completion.
-  if (origin->vocabulary && !origin->vocabulary->end_of_text() && model.vocabulary.value().end_of_text()) {
-    expected.vocabulary = model.vocabulary;
-    expected.spec.outputs = model.spec.outputs;
-  }
-  // Only the weights of positions depend on the length of the sequences.
-  if (!models::find_family(model.spec.kind).has_positions) expected.spec.context = model.spec.context;
-  const Metadata sizes = model.metadata();
-  for (const auto& [key, value] : expected.metadata()) {
-    if (sizes.at(key) == value) continue;
-    fail("--init {} has {} {}, but this run has {}. Leave the sizes out: they come with the weights.",
-         settings.init, key, value, sizes.at(key));
-  }
-  const auto take_over = [](const Array& fresh, const Array& trained) {
-    return fresh.shape() == trained.shape()
-               ? trained
-               : dynamic_update_slice(fresh, trained, Arrays(fresh.ndim(), Array(0)));
-  };
-  model.network = tree_unflatten(
-      model.network, tree_map(take_over, tree_leaves(model.network), tree_leaves(origin->network)));
 }
 
 void check_run_outputs(const fs::path& folder) {

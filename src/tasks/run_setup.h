@@ -14,8 +14,8 @@ namespace shoal::tasks {
 
 /// The model that --init names.
 struct Origin : SavedModel {
-  static Origin load(const std::filesystem::path& path, const Log& log) {
-    return {load_one(path, log), path};
+  static Origin load(const std::filesystem::path& path, const Log& log, const Loading& loading = {}) {
+    return {load_one(path, log, loading), path};
   }
 
   /// Where it was read from.

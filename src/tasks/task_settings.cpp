@@ -55,17 +55,34 @@ SettingsTable<ModelChoice> model_choice_settings() {
 }
 
 SettingsTable<models::TextRequest> text_settings() {
-  using Sampling = models::SamplingOptions;
   using Text = models::TextRequest;
-  return SettingsTable<Text>()
-      .add("prompt", "TEXT", &Text::prompt, "How the text starts")
+  SettingsTable<Text> table;
+  table.add("prompt", "TEXT", &Text::prompt, "How the text starts")
       .add("length", "N", &Text::length, "The most tokens to add")
-      .include(SettingsTable<Sampling>()
-                   .add("temperature", "T", &Sampling::temperature, "Lower is tamer; 0 takes the likeliest")
-                   .add("top-k", "K", &Sampling::top_k, "Draw among the K likeliest tokens only",
-                        {.default_text = "all"})
-                   .add("seed", "S", &Sampling::seed, "Another seed gives another text"),
-               &Text::sampling);
+      .add("temperature", "T", &Text::temperature, "Lower is tamer; 0 takes the likeliest",
+           {.default_text = "the model's, or 1"})
+      .add("top-k", "K", &Text::top_k, "Draw among the K likeliest tokens only",
+           {.default_text = "the model's, or all"})
+      .add("top-p", "P", &Text::top_p, "Draw among the likeliest that together have this probability",
+           {.default_text = "the model's, or 1"})
+      .add("repetition-penalty", "R", &Text::repetition_penalty,
+           "Above 1, makes the tokens so far less likely", {.default_text = "the model's, or 1"})
+      .add("seed", "S", &Text::seed, "Another seed gives another text");
+  // Commas do not part stops, as they do not part paths.
+  const auto parse_stops = [](Text& text, const GivenSetting& given) {
+    Paths whole;
+    parse_setting(given, whole);
+    text.stop = whole.entries;
+  };
+  return table.add({{{},
+                     "stop",
+                     "TEXT",
+                     "End before this text; may be repeated",
+                     "",
+                     /*is_switch=*/false,
+                     /*is_repeatable=*/true},
+                    parse_stops,
+                    [](const Text& text) { return Setting(text.stop); }});
 }
 
 SettingsTable<serve::ServerOptions> http_settings() {
@@ -151,7 +168,10 @@ const SettingsTable<GenerateOptions>& generate_settings() {
   using Options = GenerateOptions;
   static const auto kTable =
       SettingsTable<Options>()
-          .add("model", "DIR", &Options::model, "The run folder, or one with Hugging Face's GPT-2", kOperand)
+          .add("model", "DIR", &Options::model, "The run folder, or a model's from Hugging Face", kOperand)
+          .add("chat", "", &Options::chat, "Answer the prompt as a user's message")
+          .add("system", "TEXT", &Options::system, "The system message of that chat",
+               {.default_text = "the model's"})
           .include(text_settings(), &Options::text)
           .include(hardware_settings(""), &Options::hardware,
                    [](SettingInfo& row) { return outside_jobs(row) && row.name != "timeout"; });
@@ -159,9 +179,11 @@ const SettingsTable<GenerateOptions>& generate_settings() {
 }
 
 const SettingsTable<ExportOptions>& export_settings() {
-  static const auto kTable = SettingsTable<ExportOptions>()
-                                 .add("model", "DIR", &ExportOptions::model, "The run folder", kOperand)
-                                 .add("out", "DIR", &ExportOptions::out, "Where to write it", kRequired);
+  static const auto kTable =
+      SettingsTable<ExportOptions>()
+          .add("model", "DIR", &ExportOptions::model, "The run folder", kOperand)
+          .add("out", "DIR", &ExportOptions::out, "Where to write it", kRequired)
+          .add("adapter", "", &ExportOptions::adapter, "Write only the adapters of LoRA, for PEFT");
   return kTable;
 }
 

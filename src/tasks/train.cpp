@@ -23,9 +23,10 @@ bool has_stepped(const fs::path& run) {
 }
 
 /// The model that --init names. A resumed run has taken its weights already, and needs that folder no more.
-std::optional<Origin> load_origin(const TrainOptions& options, const std::string& init, const Log& log) {
+std::optional<Origin> load_origin(const TrainOptions& options, const Choices& choices, const Log& log) {
+  const std::string init = choices.text("init");
   if (init.empty()) return std::nullopt;
-  if (!options.resume || !has_stepped(options.out)) return Origin::load(init, log);
+  if (!options.resume || !has_stepped(options.out)) return Origin::load(init, log, {choices.text("base")});
   const std::string began_from = Choices({.out = options.out, .resume = true}).text("init");
   if (began_from.empty() ||
       fs::weakly_canonical(fs::absolute(began_from)) != fs::weakly_canonical(fs::absolute(init))) {
@@ -33,10 +34,11 @@ std::optional<Origin> load_origin(const TrainOptions& options, const std::string
          options.out.string(), init);
   }
   try {
-    Origin own = Origin::load(options.out, [](const std::string& /*line*/) {});
+    Origin own = Origin::load(options.out, [](const std::string& /*line*/) {}, {choices.text("base")});
     own.is_resumed = true;
     return own;
   } catch (const InvalidArgument&) {
+    if (!choices.text("base").empty()) throw;
     // The trainer says what is wrong with the checkpoints.
     return Origin::load(init, log);
   }
@@ -53,6 +55,21 @@ void check_all_take_effect(const Settings& given, const RunSettings& settings) {
   }
   if (given.contains("schedule") && settings.trainer.mesh.data == 0 && !settings.plans_mesh)
     fail("--schedule orders the passes of a pipeline. Leave it out, or pass --mesh pipe=N.");
+}
+
+void check_base(const TrainOptions& options, const RunSettings& settings) {
+  if (settings.base.empty()) return;
+  const auto whole = [](const fs::path& path) {
+    return (fs::weakly_canonical(fs::absolute(path)) / "").string();
+  };
+  if (whole(settings.base).starts_with(whole(options.out)))
+    fail("--out {} holds the weights that the adapters are for, which have to stay. Choose another folder.",
+         options.out.string());
+  if (options.settings.contains("base") &&
+      whole(to_string(options.settings.at("base"))) != whole(settings.base))
+    fail(
+        "--base is for a run with adapters whose weights have moved. Leave it out, and name the model with "
+        "--init.");
 }
 
 /// One worker speaks for the job.
@@ -72,8 +89,14 @@ void announce(const RunSettings& settings, const PreparedRun& run, const Network
               const Log& log) {
   const TrainerOptions& options = settings.trainer;
   log(fmt::format("Data: {}", run.data.description));
-  log(fmt::format("Model: {} with {}.", settings.model,
-                  count_of(models::parameter_count(run.model.spec), "parameter")));
+  models::Spec plain = run.model.spec;
+  plain.lora = {};
+  const std::int64_t parameters = models::parameter_count(plain);
+  log(fmt::format("Model: {} with {}.", settings.init.empty() ? settings.model : plain.kind,
+                  count_of(parameters, "parameter")));
+  if (const std::int64_t rank = run.model.spec.lora.rank; rank > 0)
+    log(fmt::format("  Those stay frozen, and {} in adapters of rank {} train.",
+                    count_of(models::parameter_count(run.model.spec) - parameters, "parameter"), rank));
   log(fmt::format("Training {} in batches of {}, cut into {}, on {}{} of {}.",
                   count_of(trainer.total_steps(), "step"), options.batch, count_of(trainer.shards(), "shard"),
                   process_count() > 1 ? fmt::format("{} workers, this one with ", process_count()) : "",
@@ -139,17 +162,18 @@ Figures train(const TrainOptions& options, const Observer& observer) {
   join_job(options.hardware, log);
   const Choices choices(options);
   const DeviceLease lease(options.hardware, choices.mesh_devices());
-  std::optional<Origin> origin = load_origin(options, choices.text("init"), log);
+  std::optional<Origin> origin = load_origin(options, choices, log);
   RunSettings settings = resolve(choices, origin);
   check_all_take_effect(options.settings, settings);
+  check_base(options, settings);
   if (options.resume)
     leave_saved_layout(options, std::ssize(lease.devices()) * process_count(), settings.trainer);
   if (speaks()) settings.trainer.log = log;
+  settings.trainer.devices = lease.devices();
   PreparedRun run =
       read_run(settings, choices, origin, options.resume ? EarlierRuns::of_run(options.out) : EarlierRuns());
   initialize(run, settings, std::exchange(origin, std::nullopt));
 
-  settings.trainer.devices = lease.devices();
   settings.trainer.out = options.out;
   settings.trainer.resume = options.resume;
   settings.trainer.overwrite = options.overwrite;

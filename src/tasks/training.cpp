@@ -5,6 +5,8 @@
 
 #include <fmt/format.h>
 
+#include "base/numeric.h"
+#include "shoal/deferred.h"
 #include "shoal/model_family.h"
 #include "shoal/precision.h"
 #include "shoal/processes.h"
@@ -61,9 +63,27 @@ TrainerOptions options_for(const SavedModel& model, const RunSettings& settings)
   options.min_shard_examples = model.efficient_examples();
   options.frozen =
       frozen_paths(options.frozen, std::max(model.spec.layers, std::ssize(model.spec.hidden) + 1));
+  options.adapters_only = model.spec.lora.rank > 0;
+  // The gradient of adapters costs little to sum, so even a batch of short chats gets several shards.
+  constexpr std::int64_t kShardsOfAdapters = 4;
+  if (options.adapters_only)
+    options.min_shard_examples =
+        std::clamp<std::int64_t>(options.batch / kShardsOfAdapters, 1, options.min_shard_examples);
   options.mesh.splits = models::tensor_splits(model.spec);
   options.metadata = model.metadata();
   return options;
+}
+
+/// Only frozen weights stay in 16 bits.
+models::Network network_to_train(const SavedModel& model, const TrainerOptions& options) {
+  Arrays leaves = tree_leaves(model.network);
+  const std::vector<std::string> paths = tree_paths(model.network);
+  for (std::size_t i = 0; i < leaves.size() && !options.adapters_only; ++i) {
+    const auto covers = [&](const std::string& part) { return (paths[i] + '.').starts_with(part + '.'); };
+    if (detail::is_half(leaves[i].dtype()) && std::ranges::none_of(options.frozen, covers))
+      leaves[i] = deferred_astype(leaves[i], DType::f32);
+  }
+  return tree_unflatten(model.network, std::move(leaves));
 }
 
 optim::Optimizer optimizer_for(const RunSettings& settings, const Source& source) {
@@ -74,8 +94,9 @@ optim::Optimizer optimizer_for(const RunSettings& settings, const Source& source
 
 Plan make_plan(const SavedModel& model, const RunSettings& settings, const Source& source,
                const shoal::PlanOptions& machines) {
-  return shoal::plan(model.network, loss_for(settings), optimizer_for(settings, source), source,
-                     options_for(model, settings), machines);
+  const TrainerOptions options = options_for(model, settings);
+  return shoal::plan(network_to_train(model, options), loss_for(settings), optimizer_for(settings, source),
+                     source, options, machines);
 }
 
 NetworkTrainer make_trainer(const SavedModel& model, RunSettings& settings, const Source& source) {
@@ -93,7 +114,8 @@ NetworkTrainer make_trainer(const SavedModel& model, RunSettings& settings, cons
   }
   TrainerOptions options = options_for(model, settings);
   options.settings = to_settings(settings);
-  return {model.network, loss_for(settings), optimizer_for(settings, source), source, options};
+  return {network_to_train(model, options), loss_for(settings), optimizer_for(settings, source), source,
+          options};
 }
 
 }  // namespace shoal::tasks

@@ -4,6 +4,7 @@
 #include "cluster/job.h"
 #include "ops/storage.h"
 #include "shoal/jit.h"
+#include "shoal/lora.h"
 #include "step/digest.h"
 
 namespace shoal::detail {
@@ -69,11 +70,22 @@ Settings settings_of(const TrainerOptions& options) {
   return settings;
 }
 
+NamedArrays omitted_weights(const TrainerOptions& options, const TrainingInputs& inputs) {
+  NamedArrays omitted;
+  const FlatModel& model = inputs.model;
+  for (std::size_t i = 0; options.adapters_only && i < model.paths.size(); ++i) {
+    if (!nn::is_lora_path(model.paths[i])) omitted[model.paths[i]] = model.leaves[i];
+  }
+  return omitted;
+}
+
 Metadata identity_of(const TrainerOptions& options, const TrainingInputs& inputs) {
   const data::Source<Arrays>& source = inputs.objective.source;
   Metadata identity = identity_settings(options);
   identity["data"] = fmt::format("{} examples with fingerprint \"{}\"", source.size, source.fingerprint);
   if (options.mesh.splits_state()) identity["mesh"] = mesh_identity(options.mesh);
+  if (options.adapters_only)
+    identity["checksum of the frozen weights"] = checksum_of(omitted_weights(options, inputs));
   if (source.block > 0) identity["block"] = std::to_string(source.block);
   for (const auto& [path, value] : inputs.model.statics) identity["static." + path] = shoal::to_string(value);
   return identity;

@@ -34,4 +34,7 @@ bool is_traced_differently(const Metadata& saved, const Metadata& now, const cha
 /// Throws, naming the first difference, unless a run with this identity can go on from `checkpoint`.
 void check_resumable(const Checkpoint& checkpoint, const TrainerOptions& options, const Metadata& identity);
 
+/// The given weights that `TrainerOptions::adapters_only` keeps out of the run folder.
+NamedArrays omitted_weights(const TrainerOptions& options, const TrainingInputs& inputs);
+
 }  // namespace shoal::detail

@@ -68,8 +68,9 @@ class LocalStrategy final : public ReplicatedStrategy {
 
   [[nodiscard]] Arrays common_leaves() const override {
     Arrays leaves = train_step_.leaves();
-    for (std::size_t at = 0; at < leaves.size() && !state_.shared.empty(); ++at)
-      leaves[at] = state_.shared.at(anchor_name(at));
+    for (std::size_t at = 0; at < leaves.size() && !state_.shared.empty(); ++at) {
+      if (is_kept(at)) leaves[at] = state_.shared.at(anchor_name(at));
+    }
     return leaves;
   }
 
@@ -78,13 +79,18 @@ class LocalStrategy final : public ReplicatedStrategy {
 
   [[nodiscard]] NamedArrays save_own() const override {
     NamedArrays own = state_.own;
-    add_prefixed(own, kWeightsPrefix, train_step_.weights());
+    NamedArrays weights = train_step_.weights();
+    for (const std::string& path :
+         options_.adapters_only ? train_step_.fixed_paths() : std::vector<std::string>())
+      weights.erase(path);
+    add_prefixed(own, kWeightsPrefix, weights);
     add_prefixed(own, kOptimizerStatePrefix, train_step_.optimizer_state());
     return own;
   }
 
   void restore_own(NamedArrays own) override {
-    const NamedArrays weights = take_prefixed(own, kWeightsPrefix);
+    NamedArrays weights = take_prefixed(own, kWeightsPrefix);
+    if (options_.adapters_only) weights.merge(train_step_.weights());
     train_step_.restore(weights, take_prefixed(own, kOptimizerStatePrefix));
     state_.own = std::move(own);
   }
@@ -105,7 +111,14 @@ class LocalStrategy final : public ReplicatedStrategy {
 
   void set_anchor() {
     const Arrays leaves = copy_of(train_step_.leaves());
-    for (std::size_t at = 0; at < leaves.size(); ++at) state_.shared[anchor_name(at)] = leaves[at];
+    for (std::size_t at = 0; at < leaves.size(); ++at) {
+      if (is_kept(at)) state_.shared[anchor_name(at)] = leaves[at];
+    }
+  }
+
+  /// The anchor and each worker's weights go into checkpoints, which leave out the base of adapters.
+  [[nodiscard]] bool is_kept(std::size_t position) const {
+    return !options_.adapters_only || train_step_.trained()[position];
   }
 
   Array outer_step(std::size_t parameter, const Array& gradient) {

@@ -60,6 +60,7 @@ RunState::RunState(const TrainingInputs& inputs, const TrainerOptions& options, 
     : options_(options),
       goal_(goal_of(options.monitor)),
       identity_(identity_of(options, inputs)),
+      omitted_(omitted_weights(options, inputs)),
       train_step_(inputs, options,
                   type.splits_state ? TrainStep::Allocation::deferred : TrainStep::Allocation::eager),
       strategy_(type.make(train_step_, options, total_steps)) {
@@ -128,20 +129,39 @@ bool RunState::can_checkpoint() const {
 }
 
 Checkpoint RunState::checkpoint() const {
-  Checkpoint checkpoint{step_,     {train_step_.weights(), options_.metadata}, train_step_.optimizer_state(),
-                        identity_, options_.devices.front().description(),     best_};
+  Checkpoint checkpoint{step_,
+                        {to_store(train_step_.weights()), options_.metadata},
+                        train_step_.optimizer_state(),
+                        identity_,
+                        options_.devices.front().description(),
+                        best_};
+  checkpoint.best.arrays = to_store(best_.arrays);
   strategy_->save(checkpoint);
   if (BatchStream* stream = train_step_.batches().stream())
     checkpoint.stream = stream->save(strategy_->steps_held(step_));
   return checkpoint;
 }
 
+NamedArrays RunState::to_store(NamedArrays weights) const {
+  std::erase_if(weights, [&](const auto& weight) { return omitted_.contains(weight.first); });
+  return weights;
+}
+
 void RunState::restore(const Checkpoint& checkpoint) {
-  train_step_.restore(checkpoint.model.arrays, checkpoint.optimizer);
+  // Replicas never give up their frozen weights, and reading them again would hold them twice.
+  const NamedArrays present = options_.mesh.splits_state() ? omitted_ : train_step_.weights();
+  const auto whole = [&](NamedArrays stored) {
+    for (const auto& [path, weight] : omitted_) stored[path] = present.at(path);
+    return stored;
+  };
+  train_step_.restore(whole(checkpoint.model.arrays), checkpoint.optimizer);
   strategy_->restore(checkpoint);
   if (BatchStream* stream = train_step_.batches().stream()) stream->restore(checkpoint.stream);
   step_ = checkpoint.step;
-  if (options_.patience > 0) best_ = checkpoint.best;
+  if (options_.patience > 0) {
+    best_ = checkpoint.best;
+    if (!best_.arrays.empty()) best_.arrays = whole(best_.arrays);
+  }
   report_.reset();
 }
 
@@ -202,7 +222,7 @@ std::optional<std::string> RunState::find_non_finite() const {
   // What is not trained may be infinite on purpose, as a mask or a running maximum is.
   const NamedArrays parameters =
       train_step_.name_parameters(selected(train_step_.leaves(), train_step_.trained()));
-  for (const auto& [name, x] : train_step_.weights()) {
+  for (const auto& [name, x] : to_store(train_step_.weights())) {
     if (is_bad(x, !parameters.contains(name))) return name;
   }
   for (const auto& [name, x] : train_step_.optimizer_state()) {

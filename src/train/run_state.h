@@ -62,6 +62,8 @@ class RunState {
 
   /// For a run that has to end: gives up the steps that only parameter servers hold.
   void roll_back_to_snapshot();
+  /// `weights`, without those that `TrainerOptions::adapters_only` keeps out of the run folder.
+  [[nodiscard]] NamedArrays to_store(NamedArrays weights) const;
   [[nodiscard]] Checkpoint checkpoint() const;
   /// Throws InvalidArgument if it is of another model or optimizer. Call `enter_group` next.
   void restore(const Checkpoint& checkpoint);
@@ -78,6 +80,7 @@ class RunState {
   const TrainerOptions& options_;
   MetricGoal goal_;
   Metadata identity_;
+  NamedArrays omitted_;
   TrainStep train_step_;
   std::unique_ptr<Strategy> strategy_;
   std::int64_t step_ = 0;

@@ -104,7 +104,7 @@ void RunWriter::save_checkpoint(const RunState& state) {
   if (saved_step_ != state.step()) {
     write([&] {
       check_finite(state);
-      const bool has_frozen = !options_.frozen.empty();
+      const bool has_frozen = !options_.frozen.empty() && !options_.adapters_only;
       folder_->save_checkpoint(state.checkpoint(),
                                has_frozen ? state.train_step().fixed_paths() : std::vector<std::string>());
       saved_step_ = state.step();

@@ -406,7 +406,8 @@ class FlatTrainer::State final : private Replica {
         options_.wait);
     for (std::size_t i = 0; i < times.size(); ++i)
       summary.worker_times.push_back({votes[i].rank, times[i][0], times[i][1], times[i][2]});
-    writer_.save_results(weights, summary, run_->stopped() ? std::optional(total_steps_) : std::nullopt);
+    writer_.save_results(run_->to_store(weights), summary,
+                         run_->stopped() ? std::optional(total_steps_) : std::nullopt);
     written = summary;
     // If a writer has died meanwhile, another takes its place.
     lockstep_->poll("the end of the run", 0, /*admits=*/false);

@@ -109,6 +109,8 @@ const SettingsTable<TrainerOptions>& trainer_settings() {
                "Decides data order and dropout, and a built-in model's first weights", {.role = kIdentity})
           .add("frozen", "PATH,...", &Options::frozen, "Parts that stay as they are, such as tokens,blocks.0",
                {.role = kIdentity, .changes_step_time = true})
+          .add("adapters-only", "", &Options::adapters_only, "Train and store only the adapters of LoRA",
+               {.role = SettingRole::invocation})
           .add("remat", "", &Options::remat, "Compute each block again in the backward pass, to save memory",
                {.changes_step_time = true})
           .add("patience", "N", &Options::patience,

@@ -121,7 +121,7 @@ TEST_F(Command, BadInputGetsStatusTwoAndLosesNothing) {
       {"eval mlp/checkpoints/step-000000004.safetensors --data images", "run folder"},
       {"train --data images --out new", "MODEL is missing"},
       {"train mlp --out new", "--data is missing"},
-      {"train resnet --data images --out new", "gpt-tiny"},
+      {"train lenet --data images --out new", "gpt-tiny"},
       {fresh + "--batch 0", "--batch"},
       {fresh + "--batch 1.5", "whole number"},
       {fresh + "--seed -1", "--seed"},
@@ -156,7 +156,7 @@ TEST_F(Command, BadInputGetsStatusTwoAndLosesNothing) {
       {"predict gpt --data text.txt", "generate"},
       {"generate mlp --prompt a", "predict"},
       {"generate gpt --prompt z", "U+007A"},
-      {"bench resnet", "linreg"},
+      {"bench lenet", "linreg"},
       {"bench linreg --devices 3", "evenly"},
   };
   for (const auto& [line, fragment] : cases) {

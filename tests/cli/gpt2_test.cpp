@@ -1,4 +1,5 @@
-// Folders in the format of Hugging Face's GPT-2. `make check-gpt2` compares the real one with transformers.
+// Folders in the format of Hugging Face's GPT-2. `make check-pretrained` compares the real one with
+// transformers.
 
 #include <nlohmann/json.hpp>
 
@@ -122,14 +123,17 @@ TEST_F(Gpt2, ForeignWeightsAreCheckedByName) {
   EXPECT_EQ(complaint("h.0.attn.bias", ones({1, 1, 32, 32})), "");
   EXPECT_EQ(complaint("transformer.wte.weight", astype(good.at("transformer.wte.weight"), DType::f16)), "");
   const Json config = Json::parse(read_file(folder / "hub/config.json"));
-  for (const Json& change :
-       {Json{{"activation_function", "relu"}}, Json{{"n_inner", 32}}, Json{{"eos_token_id", 10}}}) {
+  for (const Json& change : {Json{{"activation_function", "relu"}}, Json{{"n_inner", 32}}}) {
     Json changed = config;
     changed.update(change);
     write_file(folder / "hub/config.json", changed.dump());
     EXPECT_THAT(attempt("generate hub").err,
                 HasSubstr(change.begin().key() + " is " + change.begin()->dump()));
   }
+  Json changed = config;
+  changed["eos_token_id"] = 10;
+  write_file(folder / "hub/config.json", changed.dump());
+  EXPECT_THAT(data::Vocabulary::read(folder / "hub").end_tokens(), ElementsAre(10, kEnd));
 }
 
 }  // namespace

@@ -106,3 +106,20 @@ def test_a_checkpoint_goes_on_where_its_dataset_stood(tmp_path):
     # Each step takes the sum of its batch off the weight, and the checkpoint is that of step 4.
     assert shoal.load_run(tmp_path / "stream-2", 0.0).item() == -sum(range(30))
     assert json.loads((tmp_path / "stream-2/summary.json").read_text())["steps"] == 10
+
+
+def test_adapters_find_their_base_and_resume(run, tmp_path):
+    ask = ["--chat", "--prompt", "fish?", "--temperature", "0"]
+    assert run("shoal", "generate", "llama-2", *ask) == "swim\n"
+    assert run("shoal", "generate", "lora-2", *ask) == "fly\n"
+    for name in ("summary.json", "model.safetensors", "checkpoints/step-000000200.safetensors"):
+        (tmp_path / "lora-2" / name).unlink()
+    run("shoal", "train", "--out", "lora-2", "--resume")
+    now, then = (shoal.load_weights(folder / "lora-2/model.safetensors") for folder in (tmp_path, HERE))
+    shoal.tree.map(lambda a, b: assert_allclose(a, b, atol=1e-2), now, then)
+
+
+def test_a_resnet_predicts_what_it_did(run):
+    row = run("shoal", "predict", "resnet-2", "--data", "resnet-2.png").split()[1].split(",")
+    assert row[1] == "red"
+    assert float(row[2]) == pytest.approx(0.978472, abs=1e-4)

@@ -23,10 +23,15 @@ TEST(Placement, GenerationSendsOnlyTokens) {
   for (const std::string kind : {"gpt", "lstm"}) {
     const models::Spec spec{
         .kind = kind, .outputs = 16, .layers = 1, .heads = kind == "gpt" ? 2 : 0, .width = 16, .context = 8};
-    models::Generator generator(defer([&] { return models::Network::init(random::key(0), spec); }), {1, 2});
+    models::Generator generator(defer([&] { return models::Network::init(random::key(0), spec); }), {1, 2},
+                                {.temperature = 0});
     generator.next();
-    // The later tokens are past the context.
-    for (int token = 0; token < 8; ++token) EXPECT_LT(bytes_sent_by([&] { generator.next(); }), 100) << kind;
+    // A token and its position count when they are made and when they are sent.
+    constexpr std::int64_t kBytesOfToken = 16;
+    for (std::int64_t length = 3; length < 11; ++length) {
+      const std::int64_t read = kind == "gpt" && length > spec.context ? spec.context : 1;
+      EXPECT_EQ(bytes_sent_by([&] { generator.next(); }), read * kBytesOfToken) << kind;
+    }
   }
 }
 

@@ -157,18 +157,39 @@ std::string smallest_tokenizer() {
          tokens + "}}}";
 }
 
-Parser gpt2_config_parser(const fs::path& scratch) {
-  const models::Spec spec{.kind = "gpt", .outputs = 2, .layers = 1, .heads = 1, .width = 2, .context = 2};
-  const fs::path folder = scratch / "gpt2";
-  models::save_gpt2(folder, {spec, models::Network::init(random::key(0), spec), Vocabulary("ab")});
+/// The same for a tokenizer with every kind of step.
+constexpr const char* kTokenizerOfPieces =
+    R"({"added_tokens":[{"id":4,"content":"<s>","special":true,"lstrip":true}],)"
+    R"("normalizer":{"type":"Sequence","normalizers":[{"type":"NFC"},{"type":"Prepend","prepend":"a"},)"
+    R"({"type":"Replace","pattern":{"String":"b"},"content":"a"}]},"pre_tokenizer":{"type":"Sequence","pretokenizers":)"
+    R"([{"type":"Digits"},{"type":"Metaspace","replacement":"_"},{"type":"Split","pattern":{"Regex":"\\s+"},)"
+    R"("behavior":"Isolated"}]},"post_processor":{"type":"TemplateProcessing","single":[{"SpecialToken":{"id":"s"}},)"
+    R"({"Sequence":{}}],"special_tokens":{"s":{"ids":[4]}}},"decoder":{"type":"Metaspace","replacement":"_"},)"
+    R"("model":{"unk_token":"?","byte_fallback":true,"merges":[["a","a"]],"vocab":{"a":0,"aa":1,"?":2,"<0x3C>":3}}})";
+
+Parser config_parser(const fs::path& folder, const models::Spec& spec) {
+  models::save_pretrained(folder, {spec, models::Network::init(random::key(0), spec), Vocabulary("ab")});
   return {[=](std::string_view input, const fs::path& /*file*/) {
             write_anew(folder / "config.json", input);
-            models::load_gpt2(folder);
+            models::load_pretrained(folder);
           },
           {read_file(folder / "config.json")}};
 }
 
-void read_pairs(const fs::path& file) { read_completions(file, 8).whole.read(std::vector<std::int64_t>{0}); }
+Parser chat_template_parser() {
+  const Vocabulary chatml = Vocabulary("<|im_start|>system user assistant\n[/INST]").with_chat_template();
+  return {[files = chatml.files()](std::string_view input, const fs::path& /*file*/) {
+            TokenizerFiles changed = files;
+            changed["chat_template.jinja"] = input;
+            std::ignore =
+                Vocabulary::from_files(changed).encode_chat({{"user", "a"}, {"assistant", " i"}}, false);
+          },
+          {chatml.files().at("chat_template.jinja"),
+           "{%- for m in messages %}{% if m.role == 'user' %}{{ '[INST] ' + m.content + ' [/INST]' }}"
+           "{# a #}{% else %}{{- ' ' + m.content | trim + eos_token }}{% endif %}{% endfor %}"}};
+}
+
+void read_pairs(const fs::path& file) { read_completions(file, 80).whole.read(std::vector<std::int64_t>{0}); }
 
 }  // namespace
 
@@ -192,17 +213,22 @@ std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
                           {"label", std::vector<std::int64_t>{-1, 300}},
                           {"name", std::vector<std::string>{"a"}}};
   return {
+      {"chat_template", chat_template_parser()},
       {"checkpoint", checkpoint_parser(scratch)},
       {"completions",
        {by_path(read_pairs),
         {R"({"prompt":"a","completion":"\u00fc"})"
          "\r\n"
-         R"({"completion":"ba","prompt":""})"}}},
+         R"({"completion":"ba","prompt":""})",
+         R"([{"messages":[{"role":"user","content":"a"},{"role":"assistant","content":[{"type":"text","text":"}"}]}]},)"
+         R"({"instruction":"a","input":"b","output":"c"}, {"text":"d"}])"}}},
       {"csv_records", records_parser(CsvRecords(), {table})},
       {"decode_csv", {decode, {"1,2.5,\"a,\"\"b\", -7 ,0x1p3", "+1,1e-46,,NA,nan\r"}}},
       {"example", {read_example, {encode_example(example)}}},
       {"fixed_length", records_parser(FixedLengthRecords{3, 2, 1}, {"hhabcdeff"})},
-      {"gpt2_config", gpt2_config_parser(scratch)},
+      {"gpt2_config",
+       config_parser(scratch / "gpt2",
+                     {.kind = "gpt", .outputs = 2, .layers = 1, .heads = 1, .width = 2, .context = 2})},
       {"idx", {by_path(read_idx_images), {idx_file({2, 2, 2}, "abcdefgh")}}},
       {"image",
        {read_image,
@@ -210,6 +236,15 @@ std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
          sample("ramp.webp"), sample("ramp.tif"), sample("palette.tif"), sample("palette.bmp"),
          sample("palette.gif")}}},
       {"lines", records_parser(TextLines{1}, {table, tfrecord("gzip")})},
+      {"llama_config", config_parser(scratch / "llama", {.kind = "llama",
+                                                         .outputs = 2,
+                                                         .layers = 1,
+                                                         .heads = 1,
+                                                         .width = 2,
+                                                         .context = 2,
+                                                         .options = {{"model_type", "mistral"},
+                                                                     {"rope_scaling.type", "linear"},
+                                                                     {"rope_scaling.factor", 2.0}}})},
       {"npy", {by_path(load_npy), {sample("counting.npy")}}},
       {"npz", {by_path(load_npz), {sample("counting.npz")}}},
       {"position", position_parser()},
@@ -219,7 +254,8 @@ std::map<std::string, Parser> all_parsers(const fs::path& scratch) {
       {"table", {read_table, {table, european, aligned}}},
       {"text", {by_path([](const fs::path& file) { Text{file}; }), {"über\r\nall\n"}}},
       {"tfrecord", records_parser(TfRecords(), {tfrecord("plain"), tfrecord("gzip"), tfrecord("zlib")})},
-      {"tokenizer", {read_tokenizer, {smallest_tokenizer(), Vocabulary("<>|abdefnotx").to_json()}}}};
+      {"tokenizer",
+       {read_tokenizer, {smallest_tokenizer(), kTokenizerOfPieces, Vocabulary("<>|abdefnotx").to_json()}}}};
 }
 
 bool try_parser(const Parser& parser, std::string_view input, const fs::path& scratch) {

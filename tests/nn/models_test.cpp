@@ -34,6 +34,7 @@ Spec small(const std::string& kind) {
   if (kind == "cnn" || spec.reads_text()) std::tie(spec.layers, spec.width) = std::pair{2, 8};
   if (spec.reads_text()) spec.context = kContext;
   if (kind == "gpt") spec.heads = 2;
+  if (kind == "llama") std::tie(spec.heads, spec.kv_heads) = std::pair{2, 1};
   return spec;
 }
 
@@ -123,7 +124,7 @@ TEST_P(EveryModel, DropoutActsInTrainingAlone) {
 }
 
 std::string kind_name(const ::testing::TestParamInfo<std::string>& kind) { return kind.param; }
-INSTANTIATE_TEST_SUITE_P(Kinds, EveryModel, ::testing::Values("linear", "mlp", "cnn", "gpt", "lstm"),
+INSTANTIATE_TEST_SUITE_P(Kinds, EveryModel, ::testing::Values("linear", "mlp", "cnn", "gpt", "llama", "lstm"),
                          kind_name);
 
 TEST(Network, ScalesBytesToTheUnitInterval) {
@@ -158,7 +159,7 @@ TEST(Preset, HasTheSizeOfItsNamesake) {
     EXPECT_NO_THROW(make_optimizer(recipe, 1000)) << name;
   }
   EXPECT_EQ(preset("gpt").spec, preset("gpt-tiny").spec);
-  EXPECT_TRUE(throws([] { preset("resnet"); }, {"resnet", "gpt-small"}));
+  EXPECT_TRUE(throws([] { preset("lenet"); }, {"lenet", "gpt-small"}));
 }
 
 /// It has no cache, and counts its training passes.
@@ -254,12 +255,12 @@ class TextModel : public ::testing::TestWithParam<std::string> {
     Tokens text;
     for (int i = 0; i < count; ++i) text.push_back(generator.next());
     // A gpt compiles for the prompt, for one more token, and for a full window.
-    EXPECT_LE(generator.compile_count(), GetParam() == "gpt" ? 3U : 1U);
+    EXPECT_LE(generator.compile_count(), GetParam() == "lstm" ? 1U : 3U);
     return text;
   }
 
   [[nodiscard]] Array next_logits(Tokens text) const {
-    if (GetParam() == "gpt" && text.size() > kContext) text.erase(text.begin(), text.end() - kContext);
+    if (GetParam() != "lstm" && text.size() > kContext) text.erase(text.begin(), text.end() - kContext);
     return logits_of(network, Array(text, {1, std::ssize(text)}))[0][-1];
   }
 
@@ -320,7 +321,7 @@ TEST_P(TextModel, RefusesWhatItCannotContinue) {
   EXPECT_TRUE(throws<Diverged>(first_token(broken, {1}, {}), {"not finite"}));
 }
 
-INSTANTIATE_TEST_SUITE_P(Kinds, TextModel, ::testing::Values("gpt", "lstm"), kind_name);
+INSTANTIATE_TEST_SUITE_P(Kinds, TextModel, ::testing::Values("gpt", "llama", "lstm"), kind_name);
 
 }  // namespace
 }  // namespace shoal::models

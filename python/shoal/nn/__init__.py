@@ -40,13 +40,15 @@ from shoal.nn._layers import (
     avg_pool,
     max_pool,
 )
+from shoal.nn._lora import add_lora, merge_lora
 from shoal.numpy import tanh
 
 swish = silu
 
 __all__ = [
     "BatchNorm", "Conv", "Dense", "Dropout", "Embedding", "LayerNorm", "Loss", "Lstm", "MultiHeadAttention",
-    "Pass", "RmsNorm", "avg_pool", "binary_cross_entropy", "cross_entropy", "dot_product_attention", "elu",
-    "gelu", "initializers", "leaky_relu", "log_sigmoid", "log_softmax", "logsumexp", "max_pool", "one_hot",
-    "relu", "resize", "selu", "sigmoid", "silu", "softmax", "softplus", "squared_error", "swish", "tanh",
+    "Pass", "RmsNorm", "add_lora", "avg_pool", "binary_cross_entropy", "cross_entropy",
+    "dot_product_attention", "elu", "gelu", "initializers", "leaky_relu", "log_sigmoid", "log_softmax",
+    "logsumexp", "max_pool", "merge_lora", "one_hot", "relu", "resize", "selu", "sigmoid", "silu", "softmax",
+    "softplus", "squared_error", "swish", "tanh",
 ]  # fmt: skip

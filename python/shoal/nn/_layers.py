@@ -21,7 +21,8 @@ def _frozen(padding: Padding) -> Any:
 
 
 def _affine(layer: "Dense | Conv") -> tuple[Array, Array | None]:
-    return operand(layer.weight), optional(layer.bias)
+    whole = layer.merged() if isinstance(layer, LoraDense) else layer
+    return operand(whole.weight), optional(whole.bias)
 
 
 @dataclass(eq=False)
@@ -40,6 +41,29 @@ class Dense:
 
     def __call__(self, x: ArrayLike) -> Array:
         return _core.dense(_affine(self), operand(x))
+
+
+@dataclass(eq=False)
+class LowRank:
+    """An adapter of LoRA, which acts as if `scale * a @ b` were added to a weight."""
+
+    a: Array
+    b: Array
+    scale: float = field(metadata=_STATIC)
+
+
+@dataclass(eq=False)
+class LoraDense(Dense):
+    """What `add_lora` makes of a Dense."""
+
+    lora: LowRank
+
+    def __call__(self, x: ArrayLike) -> Array:
+        adapter = operand(self.lora.a), operand(self.lora.b), self.lora.scale
+        return _core.adapted_dense((operand(self.weight), optional(self.bias)), adapter, operand(x))
+
+    def merged(self) -> Dense:
+        return Dense(self.weight + self.lora.a * self.lora.scale @ self.lora.b, self.bias)
 
 
 @dataclass(eq=False)

@@ -50,6 +50,13 @@ struct Panel {
   std::int64_t stride;
 };
 
+template <class Weight = float>
+HWY_INLINE const Weight* elements_of(const GemmArgs::Right& b) {
+  return static_cast<const Weight*>(b.data);
+}
+
+std::int64_t bytes_per_element(const GemmArgs::Right& b) { return b.dtype == DType::f32 ? 4 : 2; }
+
 /// Asks for the next panel's part of `b` a few cache lines at a time, while this one is being used. Its lines
 /// lie too far apart for the hardware to foresee them.
 class PanelPrefetcher {
@@ -59,21 +66,23 @@ class PanelPrefetcher {
     const std::int64_t next = panel.columns.end;
     if (next + kPanelColumns > args.columns || b.depth.offsets() != nullptr) return;
     const bool by_steps = b.column_stride == 1;
-    run_ = b.data + next * b.column_stride;
-    run_stride_ = by_steps ? b.depth.stride() : b.column_stride;
-    run_length_ = by_steps ? kPanelColumns : b.depth.stride() == 1 ? args.depth : 0;
+    const std::int64_t bytes = bytes_per_element(b);
+    run_ = elements_of<std::byte>(b) + bytes * next * b.column_stride;
+    run_stride_ = bytes * (by_steps ? b.depth.stride() : b.column_stride);
+    run_length_ = bytes * (by_steps ? kPanelColumns : b.depth.stride() == 1 ? args.depth : 0);
     runs_left_ = by_steps ? args.depth : kPanelColumns;
     runs_per_tile_ = ceil_div(runs_left_, ceil_div(args.rows, kTileRows));
   }
 
   HWY_INLINE void advance() {
     for (std::int64_t i = 0; i < runs_per_tile_ && runs_left_ > 0; ++i, --runs_left_, run_ += run_stride_) {
-      for (std::int64_t j = 0; j < run_length_; j += kLineElements) __builtin_prefetch(run_ + j, 0, 2);
+      for (std::int64_t j = 0; j < run_length_; j += 4 * kLineElements) __builtin_prefetch(run_ + j, 0, 2);
     }
   }
 
  private:
-  const float* run_ = nullptr;
+  /// All three are in bytes.
+  const std::byte* run_ = nullptr;
   std::int64_t run_stride_ = 0;
   std::int64_t run_length_ = 0;
   std::int64_t runs_left_ = 0;
@@ -220,7 +229,7 @@ HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part) {
 #if HWY_TARGET != HWY_SCALAR
 /// Four elements from every fourth column, side by side.
 template <class D>
-HWY_INLINE hn::Vec<D> load_quads(D d, const float* from, std::int64_t column_stride) {
+HWY_INLINE hn::Vec<D> load_quads(D d, const hn::TFromD<D>* from, std::int64_t column_stride) {
   constexpr std::int64_t kCount = hn::MaxLanes(D());
   if constexpr (kCount == 4) {
     return hn::LoadU(d, from);
@@ -233,15 +242,27 @@ HWY_INLINE hn::Vec<D> load_quads(D d, const float* from, std::int64_t column_str
 #endif
 
 /// Packs four steps of one vector of columns, whose steps are adjacent in memory.
-HWY_INLINE void transpose_quads(const float* from, std::int64_t column_stride, float* to) {
+template <class Weight>
+HWY_INLINE void transpose_quads(const Weight* from, std::int64_t column_stride, float* to) {
 #if HWY_TARGET == HWY_SCALAR
   (void)column_stride;
-  for (std::int64_t step = 0; step < 4; ++step) to[step * kPanelColumns] = from[step];
+  for (std::int64_t step = 0; step < 4; ++step)
+    to[step * kPanelColumns] = hn::GetLane(load_widened(from + step, AllLanes{}));
 #else
-  const Floats c0 = load_quads(kFloats, from, column_stride);
-  const Floats c1 = load_quads(kFloats, from + column_stride, column_stride);
-  const Floats c2 = load_quads(kFloats, from + 2 * column_stride, column_stride);
-  const Floats c3 = load_quads(kFloats, from + 3 * column_stride, column_stride);
+  const auto quads_from = [&](std::int64_t column) HWY_ATTR {
+    if constexpr (std::is_same_v<Weight, float>) {
+      return load_quads(kFloats, from + column * column_stride, column_stride);
+    } else {
+      const auto* const words = reinterpret_cast<const std::uint16_t*>(from + column * column_stride);
+      return hn::PromoteTo(
+          kFloats, hn::BitCast(hn::Rebind<Weight, FloatTag>(),
+                               load_quads(hn::Rebind<std::uint16_t, FloatTag>(), words, column_stride)));
+    }
+  };
+  const Floats c0 = quads_from(0);
+  const Floats c1 = quads_from(1);
+  const Floats c2 = quads_from(2);
+  const Floats c3 = quads_from(3);
   const Floats early_even = hn::InterleaveLower(kFloats, c0, c2);
   const Floats early_odd = hn::InterleaveLower(kFloats, c1, c3);
   const Floats late_even = hn::InterleaveUpper(kFloats, c0, c2);
@@ -253,15 +274,16 @@ HWY_INLINE void transpose_quads(const float* from, std::int64_t column_stride, f
 #endif
 }
 
+template <class Weight>
 HWY_NOINLINE void pack_panel(const GemmArgs::Right b, std::int64_t steps, Range columns, float* panel) {
-  const float* const corner = b.data + columns.begin * b.column_stride;
+  const Weight* const corner = elements_of<Weight>(b) + columns.begin * b.column_stride;
   const auto start_of = [&](std::int64_t step) { return corner + b.depth[step]; };
   if (b.column_stride == 1 && columns.size() == kPanelColumns) {
     for (std::int64_t step = 0; step < steps; ++step) {
-      const float* const from = start_of(step);
+      const Weight* const from = start_of(step);
 #pragma GCC unroll 4
       for (std::int64_t j = 0; j < kPanelColumns; j += kLanes) {
-        hn::Store(hn::LoadU(kFloats, from + j), kFloats, panel + step * kPanelColumns + j);
+        hn::Store(load_widened(from + j, AllLanes{}), kFloats, panel + step * kPanelColumns + j);
       }
     }
     return;
@@ -269,7 +291,7 @@ HWY_NOINLINE void pack_panel(const GemmArgs::Right b, std::int64_t steps, Range 
   if (b.column_stride == 1) {
     for (std::int64_t step = 0; step < steps; ++step) {
       for_each_vector(columns.size(), [&](std::int64_t j, auto lanes) HWY_ATTR {
-        hn::Store(lanes.load(start_of(step) + j), kFloats, panel + step * kPanelColumns + j);
+        hn::Store(load_widened(start_of(step) + j, lanes), kFloats, panel + step * kPanelColumns + j);
       });
     }
     return;
@@ -278,7 +300,7 @@ HWY_NOINLINE void pack_panel(const GemmArgs::Right b, std::int64_t steps, Range 
   for (std::int64_t j = 0; j < columns.size(); j += kLanes) {
     const std::int64_t lanes = std::min(kLanes, columns.size() - j);
     for (std::int64_t step = 0; step < steps;) {
-      const float* const from = start_of(step);
+      const Weight* const from = start_of(step);
       float* const to = panel + step * kPanelColumns + j;
       if (lanes == kLanes && step + 4 <= steps &&
           (b.depth.stride() == 1 || (start_of(step + 1) == from + 1 && start_of(step + 2) == from + 2 &&
@@ -287,7 +309,8 @@ HWY_NOINLINE void pack_panel(const GemmArgs::Right b, std::int64_t steps, Range 
         step += 4;
       } else {
         hn::Store(splat(0), kFloats, to);
-        for (std::int64_t lane = 0; lane < lanes; ++lane) to[lane] = from[(j + lane) * b.column_stride];
+        for (std::int64_t lane = 0; lane < lanes; ++lane)
+          to[lane] = widened(from[(j + lane) * b.column_stride]);
         ++step;
       }
     }
@@ -297,7 +320,7 @@ HWY_NOINLINE void pack_panel(const GemmArgs::Right b, std::int64_t steps, Range 
 /// With a row or two against contiguous columns, packing would cost more than the product.
 void gemm_by_dots(const GemmArgs& args) {
   for (std::int64_t column = 0; column < args.columns; ++column) {
-    const float* const b = args.b.data + column * args.b.column_stride;
+    const float* const b = elements_of(args.b) + column * args.b.column_stride;
     for (std::int64_t row = 0; row < args.rows; ++row) {
       const float* const a = args.a.data + args.a.rows[row];
       const float sum = dot(a, b, args.depth);
@@ -320,7 +343,7 @@ void gemv(const GemmArgs args) {
     });
   };
   const auto at = [&](std::int64_t step) {
-    return std::pair(a[args.a.depth[step]], args.b.data + args.b.depth[step]);
+    return std::pair(a[args.a.depth[step]], elements_of(args.b) + args.b.depth[step]);
   };
   std::int64_t step = 0;
   for (; step + 4 <= args.depth; step += 4) add_steps(at(step), at(step + 1), at(step + 2), at(step + 3));
@@ -342,7 +365,11 @@ GemmArgs part_of(const GemmArgs& args, Range rows, Range steps) {
   part.accumulate = args.accumulate || steps.begin > 0;
   skip(part.a.data, part.a.rows, rows.begin);
   skip(part.a.data, part.a.depth, steps.begin);
-  skip(part.b.data, part.b.depth, steps.begin);
+  if (args.b.depth.offsets() != nullptr) {
+    part.b.depth = Axis(args.b.depth.offsets() + steps.begin);
+  } else {
+    part.b.data = elements_of<std::byte>(args.b) + bytes_per_element(args.b) * args.b.depth[steps.begin];
+  }
   skip(part.c.data, part.c.rows, rows.begin);
   return part;
 }
@@ -363,15 +390,18 @@ void gemm_block(const GemmArgs& block) {
   const auto run = macro_kernel_for(block);
   // Packing pays only if several tiles read the panel, and it would not stay in the cache where it lies.
   const std::int64_t stride = std::abs(block.b.depth.stride());
+  const auto pack = block.b.dtype == DType::f32    ? &pack_panel<float>
+                    : block.b.dtype == DType::bf16 ? &pack_panel<hwy::bfloat16_t>
+                                                   : &pack_panel<hwy::float16_t>;
   const bool in_place =
-      block.b.column_stride == 1 && block.b.depth.offsets() == nullptr &&
+      block.b.dtype == DType::f32 && block.b.column_stride == 1 && block.b.depth.offsets() == nullptr &&
       (block.rows <= 2 * kTileRows || stride <= kPanelColumns || block.depth * stride <= kCompactElements);
   for (std::int64_t first = 0; first < block.columns; first += kPanelColumns) {
     const Range columns{first, std::min(first + kPanelColumns, block.columns)};
     if (in_place && columns.size() % kLanes == 0) {
-      run(block, {columns, block.b.data + first, block.b.depth.stride()});
+      run(block, {columns, elements_of(block.b) + first, block.b.depth.stride()});
     } else {
-      pack_panel(block.b, block.depth, columns, panel.data());
+      pack(block.b, block.depth, columns, panel.data());
       run(block, {columns, panel.data(), kPanelColumns});
     }
   }
@@ -426,10 +456,12 @@ class PackedBlock {
 };
 
 void gemm_blocked(const GemmArgs& args) {
-  if (args.rows <= 2 && !args.paired && args.a.depth.stride() == 1 && args.b.depth.stride() == 1) {
+  const bool is_thin = args.rows <= 2 && args.b.dtype == DType::f32;
+  if (is_thin && !args.paired && args.a.depth.stride() == 1 && args.b.depth.stride() == 1) {
     return gemm_by_dots(args);
   }
-  if (args.rows == 1 && args.columns > kPanelColumns && args.b.column_stride == 1 && !args.per_column) {
+  if (is_thin && args.rows == 1 && args.columns > kPanelColumns && args.b.column_stride == 1 &&
+      !args.per_column) {
     return gemv(args);
   }
   const Ranges steps(args.depth, kPanelDepth, kLineElements);

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "shoal/dtype.h"
+
 namespace shoal::detail::cpu {
 
 /// Where the elements along one axis of a matrix lie: evenly spaced, or at listed offsets.
@@ -34,9 +36,11 @@ struct GemmArgs {
     Axis depth;
   };
   struct Right {
-    const float* data;
+    const void* data;
     Axis depth;
     std::int64_t column_stride = 1;
+    /// Or bf16 or f16, which are widened as they are packed.
+    DType dtype = DType::f32;
   };
   struct Result {
     float* data;

@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 
 #include <hwy/highway.h>
 
@@ -92,6 +93,36 @@ HWY_INLINE void for_each_vector(std::int64_t count, const Body& body) {
   std::int64_t index = 0;
   for (; index + kLanes <= count; index += kLanes) body(index, AllLanes{});
   if (index < count) body(index, FirstLanes{count - index});
+}
+
+/// A vector of f32, or of Highway's 16-bit floats as f32.
+template <class Element>
+HWY_INLINE Floats load_widened(const Element* from, AllLanes lanes) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return lanes.load(from);
+  } else {
+    return hn::PromoteTo(kFloats, hn::LoadU(hn::Rebind<Element, FloatTag>(), from));
+  }
+}
+
+template <class Element>
+HWY_INLINE Floats load_widened(const Element* from, FirstLanes lanes) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return lanes.load(from);
+  } else {
+    std::array<Element, kLanes> padded{};
+    std::copy_n(from, std::min(lanes.count, kLanes), padded.data());
+    return load_widened(padded.data(), AllLanes{});
+  }
+}
+
+template <class Element>
+HWY_INLINE float widened(Element x) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return x;
+  } else {
+    return hn::GetLane(load_widened(&x, FirstLanes{1}));
+  }
 }
 
 // Ways to combine values: an identity, the operation on two vectors, and the operation across one vector.

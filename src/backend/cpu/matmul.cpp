@@ -68,7 +68,7 @@ Operands arrange(const KernelSpec& spec) {
     }
   }
   // Vectors run along the rows of the result, so a single column is computed as a row.
-  if (b.columns == 1) return {b.transposed(), a.transposed(), true};
+  if (b.columns == 1 && !is_half(spec.inputs[1].dtype)) return {b.transposed(), a.transposed(), true};
   return {std::move(a), std::move(b)};
 }
 
@@ -94,11 +94,15 @@ Tiling cut_into_tiles(const Operands& operands) {
   return {Ranges(a.batch.size(), kBatchTaskMultiplications / work), rows, columns};
 }
 
+/// The right operand of an f32 product may have 16 bits; see weight_products.cpp.
 template <class T>
 class Matmul final : public Kernel {
  public:
   explicit Matmul(const KernelSpec& spec, bool paired = false)
-      : operands_(arrange(spec)), tiling_(cut_into_tiles(operands_)), paired_(paired) {}
+      : operands_(arrange(spec)),
+        tiling_(cut_into_tiles(operands_)),
+        paired_(paired),
+        right_dtype_(spec.inputs[1].dtype) {}
 
   void run(const KernelCall& call) const override {
     const Operand& a = operands_.a;
@@ -111,7 +115,8 @@ class Matmul final : public Kernel {
       const Range columns = tiling_.columns[task % tiling_.columns.count()];
       for (std::int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
         micro_kernel(call.input<T>(swapped ? 1 : 0) + a.start_of(matrix) + rows.begin * a.row_stride,
-                     call.input<T>(swapped ? 0 : 1) + b.start_of(matrix) + columns.begin * b.column_stride,
+                     call.inputs[swapped ? 0 : 1] +
+                         (b.start_of(matrix) + columns.begin * b.column_stride) * right_bytes_,
                      call.output<T>(0) + (matrix * a.rows + rows.begin) * b.columns + columns.begin,
                      rows.size(), columns.size());
       }
@@ -119,7 +124,8 @@ class Matmul final : public Kernel {
   }
 
  private:
-  void micro_kernel(const T* left, const T* right, T* result, std::int64_t rows, std::int64_t columns) const {
+  void micro_kernel(const T* left, const std::byte* right, T* result, std::int64_t rows,
+                    std::int64_t columns) const {
     const Operand& a = operands_.a;
     const Operand& b = operands_.b;
     if constexpr (std::is_same_v<T, float>) {
@@ -127,7 +133,7 @@ class Matmul final : public Kernel {
                           .columns = columns,
                           .depth = a.columns,
                           .a = {left, a.row_stride, a.column_stride},
-                          .b = {right, b.row_stride, b.column_stride},
+                          .b = {right, b.row_stride, b.column_stride, right_dtype_},
                           .c = {result, b.columns},
                           .paired = paired_};
       gemm(args);
@@ -137,7 +143,7 @@ class Matmul final : public Kernel {
         std::fill_n(sums, columns, T{0});
         for (std::int64_t step = 0; step < a.columns; ++step) {
           const T factor = left[row * a.row_stride + step * a.column_stride];
-          const T* const terms = right + step * b.row_stride;
+          const T* const terms = reinterpret_cast<const T*>(right) + step * b.row_stride;
 #pragma omp simd
           for (std::int64_t j = 0; j < columns; ++j) sums[j] += factor * terms[j * b.column_stride];
         }
@@ -148,6 +154,8 @@ class Matmul final : public Kernel {
   Operands operands_;
   Tiling tiling_;
   bool paired_;
+  DType right_dtype_;
+  std::int64_t right_bytes_ = static_cast<std::int64_t>(size_of(right_dtype_));
 };
 
 /// Rounds f32 operands to bf16 in scratch memory, and sums their products in f32.

@@ -93,6 +93,7 @@ Card::Card(int ordinal, const GpuOptions& options) : ordinal_(ordinal), allows_t
   architecture_ = 10 * attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device_) +
                   attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device_);
   multiprocessors_ = attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device_);
+  total_ = total;
   cap_ = static_cast<std::size_t>(static_cast<double>(total) * options.memory_fraction);
   description_ = fmt::format("{}, {}, compute capability {}.{}{}", name.data(), format_bytes(total),
                              architecture_ / 10, architecture_ % 10, allows_tf32_ ? ", TF32" : "");

@@ -42,6 +42,7 @@ class Card final : public MemorySource {
   /// 90 for compute capability 9.0.
   [[nodiscard]] int architecture() const { return architecture_; }
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
+  [[nodiscard]] std::size_t usable_bytes() const { return cap_ > 0 ? cap_ : total_; }
   [[nodiscard]] int ordinal() const { return ordinal_; }
   /// The same in every process that sees this card.
   [[nodiscard]] std::uint64_t identity() const { return identity_; }
@@ -68,7 +69,7 @@ class Card final : public MemorySource {
   int ordinal_, architecture_, multiprocessors_;
   std::uint64_t identity_;
   bool allows_tf32_;
-  std::size_t cap_ = 0;
+  std::size_t total_ = 0, cap_ = 0;
   std::atomic<std::size_t> taken_ = 0;
 
   std::once_flag started_;

@@ -19,7 +19,11 @@ class GpuDevice final : public DeviceImpl {
   [[nodiscard]] std::string description() const override { return card_->description(); }
   [[nodiscard]] const Backend& backend() const override { return *backend_; }
   Buffer allocate(std::size_t bytes) override { return allocator_.allocate(bytes); }
-  [[nodiscard]] DeviceMemory memory() const override { return allocator_.memory(); }
+  [[nodiscard]] DeviceMemory memory() const override {
+    DeviceMemory own = allocator_.memory();
+    own.of_card = static_cast<std::int64_t>(card_->usable_bytes());
+    return own;
+  }
   void limit_memory(std::size_t bytes) override { allocator_.limit(bytes); }
   [[nodiscard]] const std::vector<Worker*>& workers() const override { return workers_; }
 

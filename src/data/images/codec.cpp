@@ -2,8 +2,6 @@
 
 #include <new>
 
-#include <stb_image_resize.h>
-
 #include "base/fail.h"
 #include "data/images/raster.h"
 #include "io/limits.h"
@@ -60,28 +58,6 @@ Array decode_image(std::string_view content, int channels, std::string_view name
       : raster.has_colour() ? 3
                             : 1,
       decoding.white_level > 0 ? decoding.white_level : detail::white_level_for(raster.brightest()));
-}
-
-Array resize_image(const Array& image, std::int64_t height, std::int64_t width) {
-  constexpr std::int64_t kMaxChannels = 4;
-  if (image.dtype() != DType::u8 || image.ndim() != 3 || image.shape(2) < 1 ||
-      image.shape(2) > kMaxChannels) {
-    detail::fail("resize_image: the image is {}{}. Pass u8 [height, width, 1 to 4 channels].",
-                 name_of(image.dtype()), to_string(image.shape()));
-  }
-  const detail::EncodedImage limits{"", "resize_image", kMaxImagePixels};
-  limits.check_size(image.shape(0), image.shape(1));
-  limits.check_size(height, width);
-  if (image.shape(0) == height && image.shape(1) == width) return image;
-  const std::vector<std::uint8_t> pixels = image.to_vector<std::uint8_t>();
-  const auto extent = [&](int axis) { return static_cast<int>(image.shape(axis)); };
-  return Array::build(DType::u8, {height, width, image.shape(2)}, [&](std::span<std::byte> bytes) {
-    if (stbir_resize_uint8(pixels.data(), extent(1), extent(0), 0,
-                           reinterpret_cast<unsigned char*>(bytes.data()), static_cast<int>(width),
-                           static_cast<int>(height), 0, extent(2)) == 0) {
-      throw std::bad_alloc();
-    }
-  });
 }
 
 }  // namespace data

@@ -127,8 +127,8 @@ DecodedFiles decode_all(const std::vector<LabelledFile>& files, const std::vecto
   std::mutex mutex;
   const auto load = [&](const Array& index) {
     const Raster raster = load_raster(files[index.item<std::int64_t>()].path);
-    Array pixels = resize_image(detail::pixels_of(raster, static_cast<int>(shape[2]), conversion.white_level),
-                                shape[0], shape[1]);
+    Array pixels = fit_image(detail::pixels_of(raster, static_cast<int>(shape[2]), conversion.white_level),
+                             shape[0], shape[1], reading.fit);
     const std::lock_guard lock(mutex);
     decoded.needs.add(raster);
     return pixels;

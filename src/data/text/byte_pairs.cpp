@@ -1,18 +1,16 @@
-// GPT-2's tokenizer (Radford and others, 2019): a text is cut into words, and each word's bytes are joined
-// pair by pair, in the order of a list of merges.
+// Byte-pair encoding (Sennrich and others, 2016): a text is cut into words, and each word's bytes or
+// characters are joined pair by pair, in the order of a list of merges.
 
 #include <algorithm>
 #include <array>
-#include <iterator>
 #include <queue>
 #include <unordered_map>
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
 #include <utf8.h>
 
 #include "base/fail.h"
-#include "data/text/tokenizer.h"
+#include "data/text/added_tokens.h"
+#include "data/text/text_file.h"
 
 namespace shoal::detail {
 namespace {
@@ -20,6 +18,7 @@ namespace {
 using Tokens = std::vector<std::int32_t>;
 
 constexpr std::size_t kBytes = 256;
+constexpr std::int32_t kNoToken = -1;
 
 /// The character that stands for each byte in a token: itself if it is visible in Latin-1, or one past those.
 std::array<char32_t, kBytes> byte_characters() {
@@ -32,93 +31,58 @@ std::array<char32_t, kBytes> byte_characters() {
   return characters;
 }
 
-/// Finds English contractions, and runs of letters, of digits or of other signs with the space before them.
-class WordFinder {
- public:
-  WordFinder() {
-    constexpr std::string_view kPattern =
-        R"('(?:[stmd]|re|ve|ll)| ?\p{L}+| ?\p{N}+| ?[^\p{White_Space}\p{L}\p{N}]+|\p{White_Space}+(?!\P{White_Space})|\p{White_Space}+)";
-    int error = 0;
-    PCRE2_SIZE offset = 0;
-    code_.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(kPattern.data()), kPattern.size(),
-                              PCRE2_UTF | PCRE2_ANCHORED, &error, &offset, nullptr));
-    if (!code_)
-      fail<Error>("this PCRE2 lacks Unicode's properties (error {}). Install version 10.40 or later.", error);
-  }
-
-  template <class Visit>
-  void for_each(std::string_view text, const Visit& visit) const {
-    const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(
-        pcre2_match_data_create(1, nullptr), pcre2_match_data_free);
-    for (std::size_t begin = 0; begin < text.size();) {
-      const int result = pcre2_match(code_.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(),
-                                     begin, PCRE2_NO_UTF_CHECK, match.get(), nullptr);
-      if (result < 0)
-        fail<Error>("cannot cut the text into words at byte {}: PCRE2's error {}.", begin, result);
-      const std::size_t end = pcre2_get_ovector_pointer(match.get())[1];
-      visit(text.substr(begin, end - begin));
-      begin = end;
-    }
-  }
-
- private:
-  std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> code_{nullptr, pcre2_code_free};
-};
-
 class BytePairs final : public Tokenizer {
  public:
   BytePairs(TokenTable given, std::string_view name) : Tokenizer(std::move(given)) {
-    std::unordered_map<std::string_view, std::int32_t> numbers;
-    for (const std::string& token : table().tokens)
-      numbers.emplace(token, static_cast<std::int32_t>(numbers.size()));
-    const auto number = [&](const std::string& token) {
-      const auto found = numbers.find(token);
-      if (found == numbers.end() || numbers.size() != table().tokens.size())
-        fail("{}: the token \"{}\" is missing, or another is there twice. Download the tokenizer again.",
-             name, token);
-      return found->second;
-    };
-    std::unordered_map<char32_t, char> bytes;
-    for (const char32_t character : byte_characters()) {
-      std::string token;
-      utf8::unchecked::append(character, std::back_inserter(token));
-      of_byte_[bytes.size()] = number(token);
-      bytes.emplace(character, static_cast<char>(bytes.size()));
+    for (const std::string& token : table().tokens) {
+      if (!numbers_.emplace(token, static_cast<std::int32_t>(numbers_.size())).second)
+        fail("{}: the token \"{}\" is there twice. Download the tokenizer again.", name, token);
     }
+    const auto number = [&](const std::string& token) {
+      if (find(token) == kNoToken)
+        fail("{}: the token \"{}\" is missing. Download the tokenizer again.", name, token);
+      return find(token);
+    };
     for (const auto& [left, right] : table().merges)
       merges_.emplace(key_of(number(left), number(right)), Merge{merges_.size(), number(left + right)});
-    for (const std::string& token : table().tokens) {
-      std::string& raw = bytes_.emplace_back();
-      for (auto next = token.begin(); next != token.end();) {
-        const auto found = bytes.find(utf8::unchecked::next(next));
-        raw.push_back(found != bytes.end() ? found->second : '?');
-      }
+    if (!table().unknown.empty()) unknown_ = number(table().unknown);
+    table().byte_level ? spell_bytes() : spell_characters();
+    for (const AddedToken& token : table().added) {
+      const std::string& text = table().tokens[token.number];
+      const bool is_normalized = token.is_normalized && !table().normalizers.empty();
+      bytes_[token.number] =
+          with_spaces(is_normalized && !token.is_special ? normalize(text, TextPlace::start) : text);
+      if (is_normalized) normalized_.add(token, normalize(text, TextPlace::start));
+      if (is_normalized && !token.is_special)
+        normalized_in_chats_.add(token, normalize(text, TextPlace::start));
+      if (!is_normalized) raw_.add(token, text);
+      if (!is_normalized || token.is_special) raw_in_chats_.add(token, text);
     }
-    for (const std::int32_t token : table().added) bytes_[token] = table().tokens[token];
   }
 
   [[nodiscard]] const std::string& bytes_of(std::int32_t token) const override { return bytes_[token]; }
 
-  [[nodiscard]] Tokens encode(std::string_view text, std::string_view /*name*/,
-                              std::int64_t /*first_line*/) const override {
+  [[nodiscard]] Tokens encode(const Passage& passage) const override {
     Tokens tokens;
-    std::unordered_map<std::string_view, Tokens> known;
-    const auto add_words = [&](std::string_view words) {
-      words_.for_each(words, [&](std::string_view word) {
-        Tokens& own = known[word];
-        if (own.empty()) own = merged(word);
-        tokens.insert(tokens.end(), own.begin(), own.end());
-      });
+    std::unordered_map<std::string, Tokens> known;
+    const auto add_word = [&](std::string_view word, TextPlace /*place*/) {
+      const auto [entry, is_new] = known.try_emplace(std::string(word));
+      if (is_new) entry->second = tokens_of(word, passage);
+      tokens.insert(tokens.end(), entry->second.begin(), entry->second.end());
     };
-    std::size_t plain = 0;
-    for (std::size_t at = 0; at < text.size(); at = std::max(at + 1, plain)) {
-      const std::int32_t added = longest_added(text.substr(at));
-      if (added < 0) continue;
-      add_words(text.substr(plain, at - plain));
-      tokens.push_back(added);
-      plain = at + bytes_[added].size();
-    }
-    add_words(text.substr(plain));
+    const auto add_part = [&](std::string_view part) {
+      const TextPlace place = part.data() != passage.text.data() ? TextPlace::after_cut
+                              : passage.continues                ? TextPlace::continued
+                                                                 : TextPlace::start;
+      const std::string normal = normalize(part, place);
+      (passage.typed ? normalized_in_chats_ : normalized_)
+          .split(normal, {}, tokens, [&](std::string_view rest) {
+            cut_into_words(table().pre_tokenizers, rest,
+                           rest.data() == normal.data() ? place : TextPlace::after_cut, add_word);
+          });
+    };
+    (passage.typed ? raw_in_chats_ : raw_)
+        .split(passage.text, passage.typed.value_or(std::span<const ByteRange>()), tokens, add_part);
     return tokens;
   }
 
@@ -132,28 +96,92 @@ class BytePairs final : public Tokenizer {
     return static_cast<std::uint64_t>(left) << 32 | static_cast<std::uint32_t>(right);
   }
 
-  /// At the start of `text`, or -1.
-  [[nodiscard]] std::int32_t longest_added(std::string_view text) const {
-    std::int32_t best = -1;
-    for (const std::int32_t token : table().added) {
-      if (text.starts_with(bytes_[token]) && (best < 0 || bytes_[token].size() > bytes_[best].size()))
-        best = token;
+  [[nodiscard]] std::int32_t find(std::string_view token) const {
+    const auto found = numbers_.find(token);
+    return found == numbers_.end() ? kNoToken : found->second;
+  }
+
+  void spell_bytes() {
+    std::unordered_map<char32_t, char> bytes;
+    for (const char32_t character : byte_characters()) {
+      bytes.emplace(character, static_cast<char>(bytes.size()));
     }
-    return best;
+    for (const std::string& token : table().tokens) {
+      std::string& raw = bytes_.emplace_back();
+      for (auto next = token.begin(); next != token.end();) {
+        const auto found = bytes.find(utf8::unchecked::next(next));
+        raw.push_back(found != bytes.end() ? found->second : '?');
+      }
+    }
+  }
+
+  [[nodiscard]] std::string with_spaces(std::string token) const {
+    const std::string& space = table().space;
+    for (std::size_t at = 0; !space.empty() && (at = token.find(space, at)) != std::string::npos; ++at)
+      token.replace(at, space.size(), " ");
+    return token;
+  }
+
+  void spell_characters() {
+    for (const std::string& token : table().tokens) bytes_.push_back(with_spaces(token));
+    for (std::size_t byte = 0; byte < kBytes; ++byte) {
+      of_byte_[byte] = table().falls_back_to_bytes ? find(fmt::format("<0x{:02X}>", byte)) : kNoToken;
+      if (of_byte_[byte] != kNoToken) bytes_[of_byte_[byte]] = {static_cast<char>(byte)};
+    }
+  }
+
+  [[nodiscard]] std::string normalize(std::string_view text, TextPlace place) const {
+    std::string normal(text);
+    for (const Normalizer& step : table().normalizers) normal = step(normal, place);
+    return normal;
+  }
+
+  static void cut_into_words(std::span<const PreTokenizer> steps, std::string_view text, TextPlace place,
+                             TakeWord take) {
+    if (steps.empty()) return take(text, place);
+    steps.front()(text, place, [&](std::string_view part, TextPlace own) {
+      cut_into_words(steps.subspan(1), part, own, take);
+    });
+  }
+
+  [[nodiscard]] Tokens tokens_of(std::string_view word, const Passage& passage) const {
+    static const std::array<char32_t, kBytes> kCharacters = byte_characters();
+    std::string spelling(table().byte_level ? "" : word);
+    for (std::size_t at = 0; table().byte_level && at < word.size(); ++at)
+      spelling += as_utf8(kCharacters[static_cast<unsigned char>(word[at])]);
+    if (table().ignores_merges && find(spelling) != kNoToken) return {find(spelling)};
+
+    Tokens symbols;
+    const auto token_of_byte = [&](char byte) { return of_byte_[static_cast<unsigned char>(byte)]; };
+    for (auto next = spelling.cbegin(); next != spelling.cend();) {
+      const auto start = next;
+      const char32_t character = utf8::unchecked::next(next);
+      const std::string_view text(start, next);
+      if (find(text) != kNoToken) {
+        symbols.push_back(find(text));
+      } else if (!table().byte_level && std::ranges::count(text, kNoToken, token_of_byte) == 0) {
+        std::ranges::transform(text, std::back_inserter(symbols), token_of_byte);
+      } else if (unknown_ != kNoToken) {
+        if (!table().fuses_unknown || symbols.empty() || symbols.back() != unknown_)
+          symbols.push_back(unknown_);
+      } else if (!table().byte_level) {
+        refuse_character(passage, passage.text.find(text), character, numbers_.size());
+      }
+      // A tokenizer of bytes may lack some control characters, which its model has then never been shown.
+    }
+    return merged(symbols);
   }
 
   /// With a heap over a linked list, so that a very long word takes no quadratic time.
-  [[nodiscard]] Tokens merged(std::string_view word) const {
-    constexpr std::int32_t kGone = -1;
+  [[nodiscard]] Tokens merged(const Tokens& symbols) const {
     struct Link {
       std::int32_t token;
       std::size_t before, after;
     };
     std::vector<Link> links;
-    for (const char byte : word)
-      links.push_back({of_byte_[static_cast<unsigned char>(byte)], links.size() - 1, links.size() + 1});
+    for (const std::int32_t symbol : symbols) links.push_back({symbol, links.size() - 1, links.size() + 1});
     const auto merge_at = [&](std::size_t left) -> const Merge* {
-      if (left >= links.size() || links[left].token == kGone || links[left].after == links.size())
+      if (left >= links.size() || links[left].token == kNoToken || links[left].after == links.size())
         return nullptr;
       const auto found = merges_.find(key_of(links[left].token, links[links[left].after].token));
       return found == merges_.end() ? nullptr : &found->second;
@@ -172,7 +200,7 @@ class BytePairs final : public Tokenizer {
       if (merge == nullptr || merge->rank != rank) continue;
       Link& right = links[links[left].after];
       links[left] = {merge->result, links[left].before, right.after};
-      right.token = kGone;
+      right.token = kNoToken;
       if (right.after < links.size()) links[right.after].before = left;
       consider(links[left].before);
       consider(left);
@@ -182,7 +210,13 @@ class BytePairs final : public Tokenizer {
     return tokens;
   }
 
-  WordFinder words_;
+  /// Its keys lie in the table.
+  std::unordered_map<std::string_view, std::int32_t> numbers_;
+  /// Those that are looked for before and after the normalizer. In a chat, what was typed is known only
+  /// before.
+  AddedTokens raw_, normalized_, raw_in_chats_, normalized_in_chats_;
+  std::int32_t unknown_ = kNoToken;
+  /// The tokens to fall back on.
   std::array<std::int32_t, kBytes> of_byte_{};
   std::unordered_map<std::uint64_t, Merge> merges_;
   /// By token.

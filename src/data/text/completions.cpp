@@ -1,10 +1,13 @@
-// JSON Lines of prompts and their completions.
+// Examples in JSON: chats, prompts with their completions, and texts.
 
 #include <algorithm>
+#include <bit>
 #include <memory>
 
+#include "base/numeric.h"
 #include "data/table.h"
 #include "data/text/text_file.h"
+#include "data/text/vocabulary.h"
 #include "data/validation_share.h"
 #include "io/file.h"
 #include "io/json.h"
@@ -15,63 +18,140 @@ namespace {
 using detail::fail;
 using Tokens = std::vector<std::int32_t>;
 
-constexpr std::string_view kRemedy = R"(Write each line as {"prompt": "...", "completion": "..."}.)";
+constexpr std::string_view kRemedy =
+    R"(Give each example "messages", "prompt" and "completion", "instruction" and "output", or "text".)";
 
 struct Written {
   /// The file and the line.
   std::string place;
-  std::string prompt, completion;
+  /// Set for a chat, whose first `given` messages are not learnt.
+  std::vector<Message> messages{};
+  std::size_t given = 0;
+  std::string prompt{}, completion{};
+  /// A text is a completion without a prompt, which may be cut.
+  bool is_text = false;
 };
 
-struct Example {
-  Tokens tokens;
-  std::int64_t first_target = 0;
-};
-
-void for_each_example(detail::TextFiles& files, detail::FunctionRef<void(const Written&)> visit) {
-  files.for_each_line([&](const detail::TextFiles::Piece& line) {
-    if (line.text.find_first_not_of(" \t") == std::string_view::npos) return;
-    const std::string place = fmt::format("{}:{}", line.file, line.line);
-    const nlohmann::json object = detail::parse_object(line.text, place, kRemedy);
-    const auto field = [&](const char* key) {
-      if (!object.contains(key) || !object[key].is_string())
-        fail("{}: \"{}\" is missing, or is not a string. {}", place, key, kRemedy);
-      return object[key].get<std::string>();
-    };
-    visit({place, field("prompt"), field("completion")});
-  });
-}
-
-Example encode(const Written& line, const Vocabulary& vocabulary, std::int64_t context) {
-  Example example{vocabulary.encode(line.prompt, line.place + ": prompt")};
-  const std::optional<std::int32_t> end = vocabulary.end_of_text();
-  if (example.tokens.empty() && end) example.tokens.push_back(*end);
-  example.first_target = std::max<std::int64_t>(std::ssize(example.tokens), 1);
-  std::ranges::copy(vocabulary.encode(line.completion, line.place + ": completion"),
-                    std::back_inserter(example.tokens));
-  if (end) example.tokens.push_back(*end);
-  if (example.first_target >= std::ssize(example.tokens))
-    fail("{}: the completion leaves nothing to predict. Remove the line.", line.place);
-  if (std::ssize(example.tokens) - 1 > context) {
-    fail("{}: the example takes a context of {} tokens, and there are {}. Shorten it, or raise --context.",
-         line.place, example.tokens.size() - 1, context);
+Written parse_example(std::string_view json, const std::string& place) {
+  nlohmann::json object = detail::parse_object(json, place, kRemedy);
+  const auto has = [&](const char* key) { return !object[key].is_null(); };
+  const auto field = [&](const char* key) {
+    if (!object[key].is_string()) fail("{}: \"{}\" is missing, or is not a string. {}", place, key, kRemedy);
+    return object[key].get<std::string>();
+  };
+  for (const char* key : {"tools", "functions", "history"}) {
+    if (!object[key].empty())
+      fail("{}: Shoal has no use for \"{}\". Leave it out, or write it as messages.", place, key);
+  }
+  Written example{place};
+  if (has("messages")) {
+    example.messages = detail::parse_messages(object["messages"], place);
+  } else if (object["prompt"].is_array()) {
+    example.messages = detail::parse_messages(object["prompt"], place + ": prompt");
+    example.given = example.messages.size();
+    std::ranges::move(detail::parse_messages(object["completion"], place + ": completion"),
+                      std::back_inserter(example.messages));
+  } else if (has("prompt") || has("completion")) {
+    example.prompt = field("prompt");
+    example.completion = field("completion");
+  } else if (has("instruction") || has("output")) {
+    const std::string input = has("input") ? field("input") : "";
+    example.messages = {{"user", field("instruction") + (input.empty() ? "" : "\n\n" + input)},
+                        {"assistant", field("output")}};
+  } else {
+    if (!has("text")) fail("{}: this is no example. {}", place, kRemedy);
+    example.completion = field("text");
+    example.is_text = true;
+  }
+  if (!object["system"].is_string() || field("system").empty() || example.is_text) return example;
+  if (example.messages.empty() ||
+      (example.messages.front().role == "system" && example.messages.front().content != field("system")))
+    fail("{}: the example has no place for its \"system\". Leave that out, or write all as messages.", place);
+  if (example.messages.front().role != "system") {
+    example.messages.insert(example.messages.begin(), {"system", field("system")});
+    ++example.given;
   }
   return example;
 }
 
+void for_each_example(detail::TextFiles& files, detail::FunctionRef<void(const Written&)> visit) {
+  files.for_each_json_record([&](const detail::TextFiles::Piece& record) {
+    visit(parse_example(record.text, fmt::format("{}:{}", record.file, record.line)));
+  });
+}
+
+Vocabulary characters_in(detail::TextFiles& files) {
+  detail::CharacterSet characters;
+  for_each_example(files, [&](const Written& example) {
+    characters.add(example.prompt + example.completion);
+    for (const Message& message : example.messages) characters.add(message.content);
+    if (!example.messages.empty()) characters.add("<|im_start|>system user assistant\n");
+  });
+  return characters.vocabulary().with_end_of_text();
+}
+
+ChatTokens encode_completion(const Written& example, const Vocabulary& vocabulary) {
+  const detail::Tokenizer& tokenizer = *vocabulary.content().tokenizer;
+  const std::optional<std::int32_t> end = vocabulary.end_of_text();
+  ChatTokens encoded;
+  const auto add = [&](const Tokens& tokens, bool is_answer) {
+    encoded.tokens.insert(encoded.tokens.end(), tokens.begin(), tokens.end());
+    encoded.is_answer.resize(encoded.tokens.size(), is_answer);
+  };
+  add(tokenizer.table().before_text, false);
+  add(tokenizer.encode({example.prompt, example.place + ": prompt"}), false);
+  if (encoded.tokens.empty() && end) add({*end}, false);
+  add(tokenizer.encode({.text = example.completion,
+                        .name = example.place + (example.is_text ? ": text" : ": completion"),
+                        .continues = !example.prompt.empty()}),
+      true);
+  if (end) add({*end}, true);
+  return encoded;
+}
+
+ChatTokens encode_chat(const Written& example, const Vocabulary& vocabulary) {
+  ChatTokens encoded = vocabulary.encode_chat(example.messages, /*asks_for_answer=*/false, example.place);
+  auto first = encoded.is_answer.begin();
+  for (const Message& message : std::span(example.messages).first(example.given)) {
+    if (message.role == "assistant")
+      first = std::find(std::find(first, encoded.is_answer.end(), true), encoded.is_answer.end(), false);
+  }
+  std::fill(encoded.is_answer.begin(), first, false);
+  // Nothing is learnt from what follows the last answer.
+  while (!encoded.is_answer.empty() && !encoded.is_answer.back()) encoded.is_answer.pop_back();
+  encoded.tokens.resize(encoded.is_answer.size());
+  return encoded;
+}
+
+/// Each length is compiled once, so lengths are rounded up: to four between one power of two and the next.
+std::int64_t padded_length(std::int64_t length) {
+  constexpr std::int64_t kLeastStep = 8;
+  const auto power = static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(length)));
+  return detail::round_up(length, std::max(kLeastStep, power / 4));
+}
+
 /// All examples, on the disk if they are many.
 struct ExampleStore {
+  /// `length` counts the inputs, which are all tokens but the last.
   struct Extent {
-    std::int64_t start = 0, length = 0, first_target = 0;
+    std::int64_t start = 0, length = 0, record = 0;
   };
 
-  explicit ExampleStore(const Vocabulary& vocabulary) : tokens(vocabulary.size()) {}
+  ExampleStore(std::int64_t tokens, bool pads_all) : marked(2 * tokens), pads_to_longest(pads_all) {}
 
-  void append(const Example& example) {
-    const Extent extent{tokens.size(), std::ssize(example.tokens) - 1, example.first_target};
-    extents.append(std::as_bytes(std::span(&extent, 1)));
-    tokens.append(example.tokens);
-    longest = std::max(longest, extent.length);
+  /// As examples of at most `window` inputs.
+  void append(const ChatTokens& example, std::int64_t window) {
+    const std::int64_t inputs = std::ssize(example.tokens) - 1;
+    for (std::int64_t first = 0; first < inputs; first += window) {
+      const Extent extent{marked.size() + first, std::min(window, inputs - first), records};
+      extents.append(std::as_bytes(std::span(&extent, 1)));
+      longest = std::max(longest, extent.length);
+    }
+    Tokens numbers;
+    for (std::size_t i = 0; i < example.tokens.size(); ++i)
+      numbers.push_back(2 * example.tokens[i] + (example.is_answer[i] ? 1 : 0));
+    marked.append(numbers);
+    ++records;
   }
 
   [[nodiscard]] Extent extent_of(std::int64_t example) const {
@@ -81,38 +161,43 @@ struct ExampleStore {
   }
 
   [[nodiscard]] Examples read(Indices examples) const {
-    const auto from = [&](std::int64_t first) {
-      return detail::build_rows<std::int32_t>(
-          examples, longest, [&](std::int64_t example, std::span<std::int32_t> row) {
+    std::int64_t length = pads_to_longest ? longest : 1;
+    for (const std::int64_t example : examples) length = std::max(length, extent_of(example).length);
+    const auto rows_of = [&]<class T>(std::int64_t first, T (*pick)(std::int32_t)) {
+      return detail::build_rows<T>(
+          examples, std::min(padded_length(length), longest), [&](std::int64_t example, std::span<T> row) {
             const Extent extent = extent_of(example);
-            tokens.read(extent.start + first, row.first(static_cast<std::size_t>(extent.length)));
-            std::fill(row.begin() + extent.length, row.end(), 0);
+            Tokens numbers(extent.length);
+            marked.read(extent.start + first, numbers);
+            std::fill(std::ranges::transform(numbers, row.begin(), pick).out, row.end(), T{});
           });
     };
-    const auto mark = [&](std::int64_t example, std::span<bool> row) {
-      const Extent extent = extent_of(example);
-      std::ranges::fill(row, false);
-      std::fill(row.begin() + extent.first_target - 1, row.begin() + extent.length, true);
-    };
-    return {from(0), from(1), detail::build_rows<bool>(examples, longest, mark)};
+    const auto token = +[](std::int32_t number) { return number / 2; };
+    return {rows_of(0, token), rows_of(1, token),
+            rows_of(1, +[](std::int32_t number) { return number % 2 == 1; })};
   }
 
-  detail::TokenStore tokens;
+  /// Twice each token, and one more if it is a target.
+  detail::TokenStore marked;
+  bool pads_to_longest;
   detail::RowStore extents{sizeof(Extent)};
-  std::int64_t longest = 0;
+  std::int64_t longest = 0, records = 0;
 };
 
-/// Its example i is number `example_at(i)` of the store.
-Source<Examples> source_of(const std::shared_ptr<const ExampleStore>& store, std::int64_t size,
-                           const std::function<std::int64_t(std::int64_t)>& example_at,
-                           std::string fingerprint) {
-  const auto read = [=](Indices indices) {
-    detail::check_indices(indices, size);
-    std::vector<std::int64_t> examples;
-    for (const std::int64_t index : indices) examples.push_back(example_at(index));
+/// The examples of the records that `has_record` chooses.
+Source<Examples> source_of(const std::shared_ptr<const ExampleStore>& store,
+                           detail::FunctionRef<bool(std::int64_t)> has_record, std::string fingerprint) {
+  const auto chosen = std::make_shared<detail::RowStore>(sizeof(std::int64_t));
+  for (std::int64_t example = 0; example < store->extents.rows(); ++example) {
+    if (has_record(store->extent_of(example).record)) chosen->append(std::as_bytes(std::span(&example, 1)));
+  }
+  const auto read = [store, chosen](Indices indices) {
+    detail::check_indices(indices, chosen->rows());
+    std::vector<std::int64_t> examples(indices.size());
+    chosen->read(indices, std::as_writable_bytes(std::span(examples)));
     return store->read(examples);
   };
-  return {size, read, std::move(fingerprint)};
+  return {chosen->rows(), read, std::move(fingerprint)};
 }
 
 }  // namespace
@@ -120,13 +205,24 @@ Source<Examples> source_of(const std::shared_ptr<const ExampleStore>& store, std
 Completions read_completions(const Paths& files, std::int64_t context, std::optional<Vocabulary> vocabulary,
                              const TextOptions& options) {
   detail::TextFiles lines(files, options);
-  if (!vocabulary) {
-    detail::CharacterSet characters;
-    for_each_example(lines, [&](const Written& line) { characters.add(line.prompt + line.completion); });
-    vocabulary = characters.vocabulary().with_end_of_text();
-  }
-  const auto store = std::make_shared<ExampleStore>(*vocabulary);
-  for_each_example(lines, [&](const Written& line) { store->append(encode(line, *vocabulary, context)); });
+  if (!vocabulary) vocabulary = characters_in(lines);
+  if (context < 1) fail("the context is {}. Give an example at least 1 token.", context);
+  std::int64_t chats = 0;
+  // A token that a chat's template may add to the vocabulary has to fit too.
+  const auto store = std::make_shared<ExampleStore>(vocabulary->size() + 1, options.pads_to_longest);
+  for_each_example(lines, [&](const Written& example) {
+    if (!example.messages.empty() && chats++ == 0) vocabulary = vocabulary->with_chat_template();
+    const ChatTokens encoded =
+        (example.messages.empty() ? encode_completion : encode_chat)(example, *vocabulary);
+    if (encoded.tokens.size() < 2 || !encoded.is_answer.back())
+      fail("{}: the example leaves nothing to predict. Give it an answer, or remove it.", example.place);
+    if (!example.is_text && std::ssize(encoded.tokens) - 1 > context) {
+      fail("{}: the example takes a context of {} tokens, and there are {}. Shorten it, or raise --context.",
+           example.place, encoded.tokens.size() - 1, context);
+    }
+    store->append(encoded,
+                  example.is_text && options.window > 0 ? std::min(options.window, context) : context);
+  });
   const std::int64_t count = store->extents.rows();
   if (count == 0) fail("{}: there is no example in it. {}", files.name(), kRemedy);
   detail::Checksum checksum;
@@ -134,14 +230,18 @@ Completions read_completions(const Paths& files, std::int64_t context, std::opti
       [&](const detail::TextFiles::Piece& piece) { checksum.add(detail::bytes_of(piece.text)); });
   checksum.add_text("");
 
-  // The last of each run of this many validates.
-  const std::int64_t run = std::min(kValidationShare, count);
+  // The last of each run of this many validates. The pieces of a text stay together, however it is cut.
+  const std::int64_t run = std::min(kValidationShare, store->records);
   return {source_of(
-              store, count - count / run, [=](std::int64_t i) { return i + i / (run - 1); }, checksum.hex()),
+              store, [=](std::int64_t record) { return record % run != run - 1; }, checksum.hex()),
           source_of(
-              store, count / run, [=](std::int64_t i) { return i * run + run - 1; },
+              store, [=](std::int64_t record) { return record % run == run - 1; },
               checksum.hex() + "+validation"),
-          source_of(store, count, std::identity(), checksum.hex() + "+whole"), std::move(*vocabulary)};
+          source_of(
+              store, [](std::int64_t /*record*/) { return true; }, checksum.hex() + "+whole"),
+          std::move(*vocabulary),
+          store->marked.size() / count,
+          chats};
 }
 
 }  // namespace shoal::data

@@ -5,6 +5,7 @@
 #include "base/numeric.h"
 #include "data/table.h"
 #include "data/text/text_file.h"
+#include "data/text/vocabulary.h"
 #include "data/validation_share.h"
 #include "io/file.h"
 #include "shoal/data.h"
@@ -66,12 +67,15 @@ Text::Text(const Paths& files, std::optional<Vocabulary> vocabulary, const TextO
   const auto content = std::make_shared<Content>(files.name(), std::move(*vocabulary));
   detail::Checksum checksum;
   checksum.add_text(content->vocabulary.characters());
+  const detail::Tokenizer& tokenizer = *content->vocabulary.content().tokenizer;
   for_each_piece([&](const Piece& piece) {
     if (piece.starts_file && end && content->tokens.size() > 0) {
       content->tokens.append(std::span(&*end, 1));
       checksum.add_text("");
     }
-    content->tokens.append(content->vocabulary.encode(piece.text, piece.file, piece.line));
+    if (piece.starts_file) content->tokens.append(tokenizer.table().before_text);
+    content->tokens.append(tokenizer.encode(
+        {.text = piece.text, .name = piece.file, .first_line = piece.line, .continues = !piece.starts_file}));
     checksum.add(detail::bytes_of(piece.text));
   });
   checksum.add_text("");

@@ -5,6 +5,7 @@
 #include <utf8.h>
 
 #include "base/fail.h"
+#include "data/text/json_records.h"
 #include "io/csv.h"
 #include "io/decoding.h"
 #include "io/limits.h"
@@ -12,14 +13,8 @@
 namespace shoal::detail {
 namespace {
 
-/// Unicode's property White_Space.
-bool is_white_space(char32_t character) {
-  constexpr std::u32string_view kOthers = U" \u0085\u00A0\u1680\u2028\u2029\u202F\u205F\u3000";
-  return (character >= '\t' && character <= '\r') || (character >= 0x2000 && character <= 0x200A) ||
-         kOthers.find(character) != std::u32string_view::npos;
-}
-
-/// The last place where `blank` follows a visible character, or 0. No word of a tokenizer's spans it.
+/// The last place where `blank` follows a visible character, or 0. No tokenizer's word spans such a space,
+/// and few span such a line end.
 std::size_t last_word_end(std::string_view text, char blank) {
   for (std::size_t at = text.rfind(blank); at != std::string_view::npos && at > 0;
        at = text.rfind(blank, at - 1)) {
@@ -33,7 +28,7 @@ std::string_view peek_piece(InputStream& input) {
   for (std::size_t wanted = 4 * InputStream::kChunk;; wanted *= 2) {
     const std::string_view text = input.peek(wanted);
     if (text.size() < wanted) return text;
-    for (const char blank : {'\n', ' '}) {
+    for (const char blank : {' ', '\n'}) {
       if (const std::size_t end = last_word_end(text, blank); end > 0) return text.substr(0, end);
     }
     // The decoder gives whole characters, so only a word of this length is ever cut.
@@ -42,6 +37,30 @@ std::string_view peek_piece(InputStream& input) {
 }
 
 }  // namespace
+
+bool is_white_space(char32_t character) {
+  constexpr std::u32string_view kOthers = U" \u0085\u00A0\u1680\u2028\u2029\u202F\u205F\u3000";
+  return (character >= '\t' && character <= '\r') || (character >= 0x2000 && character <= 0x200A) ||
+         kOthers.find(character) != std::u32string_view::npos;
+}
+
+std::string_view trim_front(std::string_view text) {
+  for (auto next = text.begin(); next != text.end() && is_white_space(utf8::unchecked::next(next));)
+    text = {next, text.end()};
+  return text;
+}
+
+std::string_view trim_back(std::string_view text) {
+  for (auto end = text.end(); end != text.begin() && is_white_space(utf8::unchecked::prior(end));)
+    text = {text.begin(), end};
+  return text;
+}
+
+std::string as_utf8(char32_t code_point) {
+  std::string text;
+  utf8::unchecked::append(code_point, std::back_inserter(text));
+  return text;
+}
 
 std::int64_t line_at(std::string_view text, std::size_t offset) {
   return 1 + std::ranges::count(text.substr(0, offset), '\n');
@@ -87,11 +106,12 @@ void TextFiles::for_each_piece(FunctionRef<void(const Piece&)> visit) {
   read([](InputStream& input, std::int64_t /*line*/) { return peek_piece(input); }, visit);
 }
 
-void TextFiles::for_each_line(FunctionRef<void(const Piece&)> visit) {
-  read([](InputStream& input,
-          std::int64_t line) { return peek_record(input, {.quotes = false}, data::kMaxRecordBytes, line); },
+void TextFiles::for_each_json_record(FunctionRef<void(const Piece&)> visit) {
+  JsonRecords records;
+  read([&](InputStream& input, std::int64_t line) { return records.peek(input, line); },
        [&](const Piece& piece) {
-         visit({without_line_end(piece.text), piece.file, piece.line, piece.starts_file});
+         if (records.is_at_record())
+           visit({without_line_end(piece.text), piece.file, piece.line, piece.starts_file});
        });
 }
 

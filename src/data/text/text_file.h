@@ -15,6 +15,13 @@
 
 namespace shoal::detail {
 
+/// Unicode's property White_Space.
+bool is_white_space(char32_t character);
+/// Valid UTF-8 without the white space at one end.
+std::string_view trim_front(std::string_view text);
+std::string_view trim_back(std::string_view text);
+std::string as_utf8(char32_t code_point);
+
 /// Counted from 1.
 std::int64_t line_at(std::string_view text, std::size_t offset);
 /// `name` is for the error.
@@ -38,8 +45,8 @@ class TextFiles {
 
   /// A piece ends where every tokenizer would cut the whole text too.
   void for_each_piece(FunctionRef<void(const Piece&)> visit);
-  /// A piece is a line, without its end.
-  void for_each_line(FunctionRef<void(const Piece&)> visit);
+  /// A piece is a line of JSON Lines, or an element of a file that is one JSON array.
+  void for_each_json_record(FunctionRef<void(const Piece&)> visit);
 
  private:
   /// `peek` gives the next piece of a file, or nothing at its end.

@@ -22,88 +22,174 @@ std::pair<std::string, std::string> merge_from(std::string_view line, std::strin
   return {std::string(line.substr(0, space)), std::string(line.substr(space + 1))};
 }
 
-/// From objects of numbers by token, which may overlap.
+/// `added` may repeat tokens of `vocabulary`, which is an object of numbers by token.
 TokenTable table_of(const Json& vocabulary, const Json& added, std::string_view name) {
   std::map<std::int64_t, std::string> by_number;
-  for (const Json* numbers : {&vocabulary, &added}) {
-    for (const auto& [token, number] : numbers->items()) {
-      if (token.empty() || !number.is_number_integer() ||
-          by_number.try_emplace(number, token).first->second != token)
-        fail("{}: the token \"{}\" is empty, or has no number of its own. {}", name, token.substr(0, 100),
-             kRemedy);
-    }
-  }
+  const auto add = [&](const std::string& token, const Json& number) {
+    if (token.empty() || !number.is_number_integer() ||
+        by_number.try_emplace(number, token).first->second != token)
+      fail("{}: the token \"{}\" is empty, or has no number of its own. {}", name, token.substr(0, 100),
+           kRemedy);
+  };
   TokenTable table;
+  for (const auto& [token, number] : vocabulary.items()) add(token, number);
+  for (const Json& token : added) {
+    add(token.at("content"), token.at("id"));
+    const bool is_special = token.value("special", false);
+    // Some models leave the flag off markup that people must not be able to type either.
+    table.added.push_back({token.at("id"),
+                           is_special || token.at("content").get<std::string>().starts_with("<|"),
+                           token.value("normalized", !is_special), token.value("lstrip", false),
+                           token.value("rstrip", false), token.value("single_word", false)});
+  }
   for (auto& [number, token] : by_number) {
     if (number != std::ssize(table.tokens))
       fail("{}: no token has the number {}. {}", name, table.tokens.size(), kRemedy);
     table.tokens.push_back(std::move(token));
   }
-  for (const Json& number : added) table.added.push_back(number);
-  std::ranges::sort(table.added);
+  std::ranges::sort(table.added, {}, &AddedToken::number);
   return table;
 }
 
-bool is_plain(const Json& file) {
-  const Json& words = file.at("pre_tokenizer");
-  const Json& model = file.at("model");
-  const bool like_gpt2 =
-      words.is_null() || (words.at("type") == "ByteLevel" && !words.value("add_prefix_space", false) &&
-                          words.value("use_regex", true));
-  const auto strips = [](const Json& token) {
-    return token.value("lstrip", false) || token.value("rstrip", false) || token.value("single_word", false);
-  };
-  return like_gpt2 && file.value("normalizer", Json()).is_null() && model.value("type", "BPE") == "BPE" &&
-         !model.value("ignore_merges", false) &&
-         std::ranges::none_of(file.value("added_tokens", Json::array()), strips);
+/// The steps of a stage in order. A Sequence has its own under `key`.
+std::vector<Json> steps_of(const Json& stage, const char* key) {
+  if (stage.is_null()) return {};
+  if (stage.at("type") != "Sequence") return {stage};
+  std::vector<Json> steps;
+  for (const Json& part : stage.at(key)) std::ranges::move(steps_of(part, key), std::back_inserter(steps));
+  return steps;
 }
 
-}  // namespace
+void read_model(const Json& model, std::string_view name, TokenTable& table) {
+  for (const char* key : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (const Json value = model.value(key, Json()); !value.is_null() && value != 0 && value != Json(""))
+      refuse_setting(name, key, value);
+  }
+  for (const Json& merge : model.at("merges"))
+    table.merges.push_back(merge.is_string() ? merge_from(merge.get<std::string>(), name)
+                                             : merge.get<std::pair<std::string, std::string>>());
+  table.ignores_merges = model.value("ignore_merges", false);
+  table.falls_back_to_bytes = model.value("byte_fallback", false);
+  table.fuses_unknown = model.value("fuse_unk", false);
+  if (const Json unknown = model.value("unk_token", Json()); !unknown.is_null()) table.unknown = unknown;
+}
 
-TokenTable parse_tokenizer(std::string_view json, std::string_view name) {
-  const Json file = parse_object(json, name, kRemedy);
-  try {
-    if (!is_plain(file))
-      fail(
-          "{}: this tokenizer cuts text otherwise than GPT-2's, which is the only kind that Shoal has. Use a "
-          "model with that.",
-          name);
-    Json added = Json::object();
-    for (const Json& token : file.value("added_tokens", Json::array()))
-      added[token.at("content").get<std::string>()] = token.at("id");
-    TokenTable table = table_of(file.at("model").at("vocab"), added, name);
-    table.byte_level = !file.at("pre_tokenizer").is_null();
-    for (const Json& merge : file.at("model").at("merges"))
-      table.merges.push_back(merge.is_string() ? merge_from(merge.get<std::string>(), name)
-                                               : merge.get<std::pair<std::string, std::string>>());
-    return table;
-  } catch (const Json::exception& error) {
-    fail("{}: this is no tokenizer: {}. {}", name, error.what(), kRemedy);
+void read_post_processor(const Json& step, std::string_view name, TokenTable& table) {
+  // ByteLevel only moves offsets.
+  if (step.at("type") == "ByteLevel") return;
+  if (step.at("type") != "TemplateProcessing") refuse_setting(name, "the post-processor", step.at("type"));
+  std::vector<std::int32_t> tokens;
+  for (const Json& piece : step.at("single")) {
+    if (piece.contains("Sequence")) {
+      table.before_text.insert(table.before_text.begin(), tokens.begin(), tokens.end());
+      tokens.clear();
+      continue;
+    }
+    for (const Json& number :
+         step.at("special_tokens").at(piece.at("SpecialToken").at("id").get<std::string>()).at("ids")) {
+      if (!number.is_number_unsigned() || number >= table.tokens.size())
+        fail("{}: the post-processor adds a token that does not exist. {}", name, kRemedy);
+      tokens.push_back(number);
+    }
+  }
+  table.after_text.insert(table.after_text.end(), tokens.begin(), tokens.end());
+}
+
+void read_decoder(const Json& step, std::string_view name, TokenTable& table) {
+  const std::string type = step.at("type");
+  if (type == "Metaspace") {
+    table.space = step.at("replacement");
+    table.strips_first_space = prepends_space(step);
+  } else if (type == "Replace" && step.at("content") == " " && step.at("pattern").contains("String")) {
+    table.space = step.at("pattern").at("String");
+  } else if (type == "Strip" && step.at("content") == " " && step.at("start") <= 1 && step.at("stop") == 0) {
+    table.strips_first_space = step.at("start") == 1;
+  } else if (type != "Fuse" && type != "ByteFallback" && (type != "ByteLevel" || !table.byte_level)) {
+    refuse_setting(name, "the decoder", step);
   }
 }
 
-TokenTable read_tokenizer(const fs::path& folder) {
+/// The tokenizer.json of GPT-2's older files.
+std::string from_vocabulary_and_merges(const fs::path& folder) {
   std::error_code ignored;
-  if (const fs::path file = folder / "tokenizer.json"; fs::exists(file, ignored))
-    return parse_tokenizer(read_text(file), file.string());
   if (!fs::exists(folder / "vocab.json", ignored))
     fail("{} has no tokenizer. Download tokenizer.json into it, or vocab.json and merges.txt.",
          folder.string());
-  const auto object_in = [](const fs::path& file) {
-    return parse_object(read_text(file), file.string(), kRemedy);
+  const auto object_in = [&](const char* file) {
+    return fs::exists(folder / file, ignored)
+               ? parse_object(read_text(folder / file), (folder / file).string(), kRemedy)
+               : Json::object();
   };
-  const Json vocabulary = object_in(folder / "vocab.json");
-  Json added = fs::exists(folder / "added_tokens.json", ignored) ? object_in(folder / "added_tokens.json")
-                                                                 : Json::object();
-  if (const std::string end(kEndOfText); vocabulary.contains(end)) added[end] = vocabulary[end];
-  TokenTable table = table_of(vocabulary, added, (folder / "vocab.json").string());
+  Json config = object_in(kTokenizerConfigFile);
+  if (const Json kind = config["tokenizer_class"];
+      config["add_prefix_space"] == true || config["add_bos_token"] == true ||
+      (!kind.is_null() && kind != "GPT2Tokenizer" && kind != "GPT2TokenizerFast"))
+    fail("{}: vocab.json does not say how this tokenizer cuts text. Download its tokenizer.json.",
+         folder.string());
+  const Json vocabulary = object_in("vocab.json");
+  Json numbers = object_in("added_tokens.json");
+  if (const std::string end(kEndOfText); vocabulary.contains(end)) numbers[end] = vocabulary[end];
+  Json added = Json::array();
+  for (const auto& [token, number] : numbers.items()) added.push_back({{"content", token}, {"id", number}});
+  TokenTable table;
+  try {
+    table = table_of(vocabulary, added, (folder / "vocab.json").string());
+  } catch (const Json::exception& error) {
+    fail("{}: added_tokens.json is malformed: {}. {}", folder.string(), error.what(), kRemedy);
+  }
   table.byte_level = true;
   const fs::path merges = folder / "merges.txt";
   for_each_line(read_text(merges), [&](std::string_view line, std::int64_t number) {
     if (!line.empty() && (number > 1 || !line.starts_with("#version")))
       table.merges.push_back(merge_from(line, merges.string()));
   });
-  return table;
+  return tokenizer_json(table);
+}
+
+}  // namespace
+
+TokenTable parse_tokenizer(std::string_view json, std::string_view name) {
+  Json file = parse_object(json, name, kRemedy);
+  try {
+    const Json& model = file.at("model");
+    if (model.value("type", "BPE") != "BPE") refuse_setting(name, "the model's type", model.at("type"));
+    TokenTable table = table_of(model.at("vocab"), file["added_tokens"], name);
+    read_model(model, name, table);
+    for (const Json& step : steps_of(file["normalizer"], "normalizers"))
+      table.normalizers.push_back(parse_normalizer(step, name));
+    for (const Json& step : steps_of(file["pre_tokenizer"], "pretokenizers")) {
+      if (table.byte_level) refuse_setting(name, "the pre-tokenizer after ByteLevel", step.at("type"));
+      table.pre_tokenizers.push_back(parse_pre_tokenizer(step, name));
+      table.byte_level = step.at("type") == "ByteLevel";
+    }
+    // Each step is a call within the one before, and may multiply the text's length.
+    constexpr std::size_t kMostSteps = 16;
+    if (table.normalizers.size() + table.pre_tokenizers.size() > kMostSteps)
+      fail("{}: the tokenizer has more than {} steps. {}", name, kMostSteps, kRemedy);
+    for (const Json& step : steps_of(file["post_processor"], "processors"))
+      read_post_processor(step, name, table);
+    for (const Json& step : steps_of(file["decoder"], "decoders")) read_decoder(step, name, table);
+    return table;
+  } catch (const Json::exception& error) {
+    fail("{}: this is no tokenizer: {}. {}", name, error.what(), kRemedy);
+  }
+}
+
+data::TokenizerFiles read_tokenizer_files(const fs::path& folder) {
+  data::TokenizerFiles files;
+  std::error_code ignored;
+  for (const char* name : kTokenizerFiles) {
+    if (fs::exists(folder / name, ignored)) files[name] = read_text(folder / name);
+  }
+  if (!files.contains(kTokenizerFile)) files[kTokenizerFile] = from_vocabulary_and_merges(folder);
+  // `transformers` then takes the settings of generation from the model's.
+  if (const fs::path model = folder / "config.json";
+      !files.contains(kGenerationConfigFile) && fs::exists(model, ignored)) {
+    Json config = parse_object(read_text(model), model.string(), "Download it again.");
+    if (!config["eos_token_id"].is_null())
+      files[kGenerationConfigFile] = Json{{"eos_token_id", config["eos_token_id"]}}.dump(2) + '\n';
+  }
+  return files;
 }
 
 std::string tokenizer_json(const TokenTable& table) {
@@ -112,10 +198,10 @@ std::string tokenizer_json(const TokenTable& table) {
     model["vocab"][table.tokens[number]] = number;
   for (const auto& [left, right] : table.merges) model["merges"].push_back(fmt::format("{} {}", left, right));
   Json added = Json::array();
-  for (const std::int32_t number : table.added) {
-    added.push_back({{"id", number},
-                     {"content", table.tokens[number]},
-                     {"special", true},
+  for (const AddedToken& token : table.added) {
+    added.push_back({{"id", token.number},
+                     {"content", table.tokens[token.number]},
+                     {"special", token.is_special},
                      {"normalized", false},
                      {"single_word", false},
                      {"lstrip", false},

@@ -30,17 +30,14 @@ struct Gpt {
   SHOAL_FIELDS(tokens, positions, blocks, norm, dropout)
 
   /// Tokens [batch, time] to logits [batch, time, vocabulary]. `time` is at most the context.
-  Array operator()(const Array& ids, nn::Pass& pass) const { return tokens.attend(features(ids, pass)); }
-
-  /// What the output layer sees: [batch, time, width].
-  Array features(const Array& ids, nn::Pass& pass) const {
+  Array operator()(const Array& ids, nn::Pass& pass) const {
     const std::int64_t context = positions.table.shape(0);
     if (ids.shape(1) > context) {
       throw InvalidArgument(
           fmt::format("gpt: the sequences have {} tokens, but the context is {}. Cut them to that length.",
                       ids.shape(1), context));
     }
-    Array x = dropout(tokens(ids) + slice_in_dim(positions.table, 0, ids.shape(1)), pass);
+    Array x = dropout(embed(ids) + slice_in_dim(positions.table, 0, ids.shape(1)), pass);
     for (std::size_t i = 0; i < blocks.size(); ++i) {
       const Block& block = blocks[i];
       x = run_block("blocks", i, pass, [&] {
@@ -48,31 +45,27 @@ struct Gpt {
         return y + dropout(block.feed_forward(y), pass);
       });
     }
-    return norm(x);
+    return tokens.attend(norm(x));
   }
 
-  [[nodiscard]] Array logits_after(const Array& ids, const Array& last) const {
-    nn::Pass pass = nn::Pass::evaluation();
-    return tokens.attend(take(features(ids, pass)[0], last, 0));
-  }
+  /// The table may be stored in 16 bits.
+  [[nodiscard]] Array embed(const Array& ids) const { return astype(tokens(ids), norm.scale.dtype()); }
 
-  /// The keys and values of each block.
-  using Cache = std::vector<nn::MultiHeadAttention::Cache>;
+  using Cache = std::vector<nn::KeyValueCache>;
 
-  [[nodiscard]] Cache empty_cache() const {
+  [[nodiscard]] Cache empty_cache(std::int64_t batch, std::int64_t capacity) const {
     Cache cache;
-    for (const Block& block : blocks)
-      cache.push_back(block.attention.empty_cache(1, positions.table.shape(0)));
+    for (const Block& block : blocks) cache.push_back(block.attention.empty_cache(batch, capacity));
     return cache;
   }
 
-  Array extend(const Array& ids, const Array& start, Cache& cache) const {
-    Array x = tokens(ids) + positions(start + arange(ids.shape(1)));
+  Array extend(const Array& ids, const Array& places, Cache& cache) const {
+    Array x = embed(ids) + positions(places);
     for (std::size_t i = 0; i < blocks.size(); ++i) {
-      x = x + blocks[i].attention.extend(blocks[i].attention_norm(x), start, cache.at(i));
+      x = x + blocks[i].attention.extend(blocks[i].attention_norm(x), places, cache.at(i));
       x = x + blocks[i].feed_forward(x);
     }
-    return tokens.attend(norm(x)[0][-1]);
+    return tokens.attend(norm(last_in_time(x)));
   }
 };
 
@@ -126,28 +119,41 @@ std::vector<std::pair<std::string, Preset>> gpt_presets() {
           {"gpt-300m", {sized(24, 16, 1024, 1024), text_recipe(8, 5000, 6e-4, 0.95), 3e-5}}};
 }
 
-HuggingFaceFormat gpt2_format() {
+/// The keys of config.json that would change the result, each with the values that a Gpt computes. The first
+/// is the default of `transformers`.
+std::map<std::string, std::vector<Setting>> fixed_settings(const Spec& spec) {
+  return {{"activation_function", {"gelu_new", "gelu_pytorch_tanh"}},
+          {"layer_norm_epsilon", {1e-5}},
+          {"n_inner", {4 * spec.width}},
+          {"scale_attn_weights", {true}},
+          {"scale_attn_by_inverse_layer_idx", {false}},
+          {"add_cross_attention", {false}},
+          {"tie_word_embeddings", {true}}};
+}
+
+Spec read_gpt2(const ModelConfig& config) {
+  Spec spec{.outputs = config.size("vocab_size"),
+            .layers = config.size("n_layer"),
+            .heads = config.size("n_head"),
+            .width = config.size("n_embd"),
+            .context = config.size("n_positions")};
+  for (const auto& [key, values] : fixed_settings(spec)) config.require(key, values);
+  return spec;
+}
+
+Settings write_gpt2(const Spec& spec) {
+  Settings config{
+      {"model_type", "gpt2"},        {"architectures", std::vector<std::string>{"GPT2LMHeadModel"}},
+      {"vocab_size", spec.outputs},  {"n_layer", spec.layers},
+      {"n_head", spec.heads},        {"n_embd", spec.width},
+      {"n_positions", spec.context}, {"embd_pdrop", spec.dropout},
+      {"resid_pdrop", spec.dropout}, {"attn_pdrop", 0.0}};
+  for (const auto& [key, values] : fixed_settings(spec)) config[key] = values.front();
+  return config;
+}
+
+TensorNames gpt2_tensors(const Spec& /*spec*/) {
   return {
-      .model_type = "gpt2",
-      .architecture = "GPT2LMHeadModel",
-      .sizes = {{"vocab_size", &Spec::outputs},
-                {"n_layer", &Spec::layers},
-                {"n_head", &Spec::heads},
-                {"n_embd", &Spec::width},
-                {"n_positions", &Spec::context}},
-      .required = [](const Spec& spec) -> std::map<std::string, std::vector<Setting>> {
-        return {{"activation_function", {std::string("gelu_new"), std::string("gelu_pytorch_tanh")}},
-                {"layer_norm_epsilon", {1e-5}},
-                {"n_inner", {4 * spec.width}},
-                {"scale_attn_weights", {true}},
-                {"scale_attn_by_inverse_layer_idx", {false}},
-                {"add_cross_attention", {false}},
-                {"tie_word_embeddings", {true}}};
-      },
-      .written =
-          [](const Spec& spec) {
-            return Settings{{"embd_pdrop", spec.dropout}, {"resid_pdrop", spec.dropout}, {"attn_pdrop", 0.0}};
-          },
       .prefix = "transformer.",
       // Both sides store a dense layer as [inputs, outputs], so only the names differ.
       .renamings = {{"model.", ""},
@@ -174,11 +180,13 @@ const bool kGpt = register_family({
     .inputs = Inputs::tokens,
     .sizes = {"layers", "heads", "width"},
     .has_positions = true,
+    .lora_layers = {"attention"},
     .presets = gpt_presets(),
     .check = check_gpt,
     .init = init_gpt,
     .splits = split_gpt,
-    .hugging_face = gpt2_format(),
+    .hugging_face =
+        {{.model_types = {"gpt2"}, .read = read_gpt2, .write = write_gpt2, .tensors = gpt2_tensors}},
 });
 
 void check_is_gpt(const Spec& spec) {

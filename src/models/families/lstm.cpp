@@ -65,11 +65,13 @@ struct LstmStack {
     return head(concatenate(sequence, 1));
   }
 
-  [[nodiscard]] State empty_cache() const { return zero_state(1); }
+  [[nodiscard]] State empty_cache(std::int64_t batch, std::int64_t /*capacity*/) const {
+    return zero_state(batch);
+  }
 
-  Array extend(const Array& ids, const Array& /*start*/, State& state) const {
+  Array extend(const Array& ids, const Array& /*positions*/, State& state) const {
     nn::Pass pass = nn::Pass::evaluation();
-    return advance(ids, state, pass)[0][-1];
+    return last_in_time(advance(ids, state, pass));
   }
 };
 
