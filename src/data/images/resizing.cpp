@@ -17,6 +17,9 @@ struct Picture {
 
   [[nodiscard]] Picture resized(std::int64_t rows, std::int64_t columns, ImageFilter filter) const {
     if (rows == height && columns == width) return *this;
+    // Pillow rounds between the two directions, and trained weights notice that in smooth pictures.
+    if (filter != ImageFilter::usual && rows != height && columns != width)
+      return resized(height, columns, filter).resized(rows, columns, filter);
     Picture result{std::vector<std::uint8_t>(rows * columns * channels), rows, columns, channels};
     const stbir_filter kernel = filter == ImageFilter::bicubic    ? STBIR_FILTER_CATMULLROM
                                 : filter == ImageFilter::bilinear ? STBIR_FILTER_TRIANGLE
