@@ -259,7 +259,7 @@ def resnets(options: argparse.Namespace, scratch: Path) -> Iterator[Check]:
         )
         yield (
             f"{name}: from files, the likeliest class's probability differs by at most {worst:.3f}",
-            worst <= 0.03,
+            worst <= 0.01,
         )
 
 
