@@ -49,7 +49,7 @@ def write_part(kind, path, numbers):
         ("npz", "linear", "48 examples"),
         ("images", "linear", "48 images"),
         ("txt", "lstm --width 4 --context 4", "120 characters"),
-        ("jsonl", "lstm --width 4", "60 prompts"),
+        ("jsonl", "lstm --width 4", "60 examples"),
     ],
 )
 def test_a_repeated_flag_a_folder_and_a_pattern_give_all_files(kind, model, all_examples, run, tmp_path):
