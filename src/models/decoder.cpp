@@ -43,7 +43,7 @@ Array row_of(const Array& leaf, std::int64_t row, Shape shape) {
   return kept.shape() == shape ? kept : pad(kept, widths);
 }
 
-const models::Network& checked(const models::Network& network) {
+models::Network checked(const models::Network& network) {
   if (!network.architecture().spec().reads_text())
     fail("generate: this model predicts classes, not text. Use a llama, a gpt or an lstm.");
   return network;
@@ -109,7 +109,8 @@ std::vector<Decoder::Drawn> Decoder::step() {
     // Sequences begin in the order of their coming, once there is room for their caches.
     bytes += capacity_for(sequence) * cache_bytes_.value_or(0);
     const bool has_begun = sequence.cached > 0 || sequence.drawn > 0;
-    if (++count > 1 && !has_begun && (count > kMostRows || bytes * kCopiesOfCache > weights_.spare_bytes))
+    ++count;
+    if (count > 1 && !has_begun && (count > kMostRows || bytes * kCopiesOfCache > weights_.spare_bytes))
       break;
     // Past the context every token moves to another position, so nothing in the cache holds any more.
     if ((has_positions_ || !cache_bytes_) &&

@@ -278,7 +278,7 @@ def test_tokens_that_are_masked_at_random_keep_their_shards_under_autocast():
             return F.cross_entropy(module(x).flatten(0, 1), y.flatten(), ignore_index=0)
 
     module = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8))
-    trainer = Trainer(module, of_tokens, shoal.optim.sgd(0.1), Sentences(), collate_fn=masked, batch_size=4)
+    trainer = Trainer(module, of_tokens, shoal.optim.sgd(0.1), Sentences(), collate_fn=masked, batch_size=64)
     assert trainer.shards == 2
 
 

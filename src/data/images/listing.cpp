@@ -117,10 +117,11 @@ class Lister {
  private:
   /// Archives often unpack into a folder of their own name, also within each part.
   [[nodiscard]] const ImageTree& unwrapped(const ImageTree& tree) const {
-    if (tree.subfolders.size() != 1 || tree.subfolders.front().subfolders.empty() ||
-        std::ranges::count(classes_, tree.subfolders.front().name()) > 0)
-      return tree;
-    return unwrapped(tree.subfolders.front());
+    const ImageTree* inner = &tree;
+    while (inner->subfolders.size() == 1 && !inner->subfolders.front().subfolders.empty() &&
+           std::ranges::count(classes_, inner->subfolders.front().name()) == 0)
+      inner = &inner->subfolders.front();
+    return *inner;
   }
 
   /// False if the subfolders are classes. A folder train/ of images alone may be that of railway trains.
