@@ -26,6 +26,7 @@ from job import print_table, running
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BATCH, CONTEXT, RANK = 4, 256, 8
 NEW_TOKENS = 128
+ROUNDS = 7
 TOPICS = ["herring", "lighthouses", "tides", "coral", "whales", "harbours", "storms", "seaweed"]
 DTYPES = ["float32", "bfloat16"]
 
@@ -136,10 +137,15 @@ def chat(client: OpenAI, topics: list[str], at_once: int) -> tuple[list[str | No
 
 def time_generation(shoal: str, folder: str) -> bool:
     with serving(shoal, folder) as client:
-        chat(client, TOPICS, len(TOPICS))
+        # Each number of rows is compiled when it first occurs, and that depends on when the requests arrive.
+        rounds = [chat(client, TOPICS, len(TOPICS)) for _ in range(ROUNDS)]
         texts, alone = chat(client, TOPICS, 1)
-        shared_texts, together = chat(client, TOPICS, len(TOPICS))
-    rates = {"Shoal": alone, f"Shoal, {len(TOPICS)} chats at once": together}
+    are_same = all(shared == texts for shared, _ in rounds)
+    rates = {
+        "Shoal": alone,
+        f"Shoal, {len(TOPICS)} chats at once": statistics.median(rate for _, rate in rounds),
+        "The same in the slowest round": min(rate for _, rate in rounds),
+    }
     rates |= {
         f"transformers, {dtype}": run_peer("generation", folder, dtype)["tokens_per_second"]
         for dtype in DTYPES
@@ -153,8 +159,8 @@ def time_generation(shoal: str, folder: str) -> bool:
     print(
         f"One chat reads the weights at {read / 1e9:.1f} GB/s. A plain sum reads {bandwidth / 1e9:.1f} GB/s."
     )
-    print(f"The chats at once gave {'the same' if texts == shared_texts else 'OTHER'} texts.")
-    return texts == shared_texts
+    print(f"The chats at once gave {'the same' if are_same else 'OTHER'} texts.")
+    return are_same
 
 
 def main() -> int:
