@@ -104,8 +104,12 @@ TEST(Links, TheLastOperandGoesOutBeforeTheFirstIsWritten) {
     const Subtree own{{group.index(), group.index() + 1}, operands};
     const auto ready = [&](std::size_t first, bool wait) {
       if (first == 0 && wait) {
-        // Each sends two halves, and the other may not have counted its second yet.
-        EXPECT_GE(traffic_counters().bytes_sent - before, 3 * std::ssize(zeros) / 2);
+        // Each sends two halves. The counter is the process's, and the other thread may count its own later.
+        const auto sent = [&] { return traffic_counters().bytes_sent - before; };
+        const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(20);
+        while (sent() < 2 * std::ssize(zeros) && std::chrono::steady_clock::now() < deadline)
+          std::this_thread::yield();
+        EXPECT_GE(sent(), 2 * std::ssize(zeros));
       }
       return first == 1 || wait;
     };
