@@ -30,7 +30,7 @@ CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' -o -name '*.cuh' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
 .PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers bench-mesh \
-  bench-language bench-serving bench-sharding count-gpu check-pretrained check-gpu check-jax check-torch check-neighbours check-tables check-install python stubs install deb wheel \
+  bench-cores bench-language bench-serving bench-sharding count-gpu check-pretrained check-arm check-gpu check-jax check-torch check-neighbours check-tables check-install python stubs install deb wheel \
   bundle clean help configure configure-python cudnn-frontend lint-tools peers tensorflow
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
@@ -76,6 +76,12 @@ bundle: all ## Pack the command, the GPU plug-in and the engine's tests with the
 check-install: all ## Install by each route into a temporary folder, and train a model there. ROUTES picks some
 	@scripts/setup.sh package && scripts/setup.sh python
 	scripts/check_install.sh $(ROUTES)
+
+check-arm: ## Cross-compile for Arm, and run the tests of ops, kernels and the same bits on NEON under qemu-user
+	@scripts/setup.sh build && scripts/setup.sh arm
+	@cmake --preset arm --log-level=WARNING $(CMAKE_ARGS) >/dev/null
+	cmake --build build/arm --parallel $(JOBS) --target ops_test kernels_test processors_test
+	$(CTEST) --test-dir build/arm --parallel $(JOBS) --tests-regex '^(ops|kernels|processors)$$'
 
 check-gpu: all ## On a GPU: run its tests, compute-sanitizer, and the benchmark beside PyTorch and JAX
 	$(COMPILE) --target gpu_test
@@ -123,6 +129,10 @@ bench: python peers ## Time Shoal against JAX and PyTorch, and against the machi
 bench-language: all peers ## Download SmolLM2, and time LoRA, generation and chats against transformers; part of `make bench`
 	$(COMPILE) --target fma_peak
 	$(BENCH_PYTHON) bench/language.py --bin $(BUILD)/bin
+
+bench-cores: python peers ## Measure the parallelism of steps, the cost of a collective among many devices, and one shard on two cores
+	$(COMPILE) --target collectives
+	$(WITH_MODULE) $(BENCH_PYTHON) bench/cores.py --bin $(BUILD)/bin $(BENCH_ARGS)
 
 bench-sharding: python peers ## Time `jit` and `shard_map` on a mesh against JAX; part of `make bench`
 	$(WITH_MODULE) $(BENCH_PYTHON) bench/sharding.py

@@ -13,6 +13,9 @@ target_compile_options(user_models PRIVATE -O0)
 add_executable(input_pipelines EXCLUDE_FROM_ALL input_pipelines.cpp)
 target_link_libraries(input_pipelines PRIVATE shoal fmt::fmt)
 
+add_executable(collectives EXCLUDE_FROM_ALL collectives.cpp)
+target_link_libraries(collectives PRIVATE shoal fmt::fmt)
+
 add_executable(sessions EXCLUDE_FROM_ALL sessions.cpp)
 target_link_libraries(sessions PRIVATE shoal shoal_tasks_headers)
 

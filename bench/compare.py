@@ -85,7 +85,7 @@ def contestants(workload: str, options: argparse.Namespace) -> list[str]:
     peers: list[str] = options.peers
     if isinstance(sizes := WORKLOADS[workload], Imported):
         own = [peer for peer in peers if peer in OWN_PEERS[sizes.framework]]
-        return ["shoal", *[AS_BACKEND] * (sizes.framework == "torch"), *own]
+        return ["shoal", *[AS_BACKEND] * (sizes.framework == "torch" and not sizes.bf16), *own]
     if options.gpu:
         in_f32 = not uses_bf16(WORKLOADS[workload])
         return ["shoal", *[WITH_TF32] * in_f32, *(peer for peer in peers if peer in GPU_PEERS)]

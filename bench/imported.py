@@ -1,6 +1,7 @@
 """Times a model that is written for PyTorch or JAX, in its own framework or imported into Shoal.
 
-A step is the forward pass, the backward pass and AdamW. Shoal's first step includes the import.
+A step is the forward pass, the backward pass and AdamW. Shoal's first step includes the import. The peak
+memory is counted above what importing the framework takes.
 """
 
 import functools
@@ -8,7 +9,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-from peer import measure, parse_options, report
+from peer import measure, parse_options, peak_rss_mib, report
 from workloads import WORKLOADS, Imported
 
 
@@ -27,8 +28,14 @@ def main() -> None:
     if not isinstance(workload, Imported) or not options.mode.startswith(("shoal", workload.framework)):
         raise SystemExit(f"{options.workload} is no imported model that {options.mode} can run.")
     models = importlib.import_module(f"imported_{workload.framework}")
+    imported_mib = peak_rss_mib()
     step = steps_of(models.trainer(options)) if options.mode == "shoal" else models.own_step(options)
-    report(measure(step, options.seconds))
+    figures = measure(step, options.seconds)
+    if options.profile:
+        with importlib.import_module("shoal").Profiler() as profiler:
+            measure(step, options.seconds)
+        print(profiler.summary())
+    report(figures | {"peak_rss_mib": figures["peak_rss_mib"] - imported_mib})
 
 
 if __name__ == "__main__":

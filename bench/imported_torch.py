@@ -9,10 +9,17 @@ import transformers
 from torch import Tensor, nn
 
 import shoal.torch
-from workloads import CLASSES, FINE_TUNING_RATE
+from workloads import CLASSES, FINE_TUNING_RATE, IN_BF16, WORKLOADS, uses_bf16
 
 Batch = tuple[Tensor, Tensor]
 WORDS = 8192
+# transformers loads a model's code when its class is first named, which is part of importing the framework.
+CLASSES_IN_USE = (
+    transformers.LlamaForCausalLM,
+    transformers.BertForSequenceClassification,
+    transformers.ResNetForImageClassification,
+    transformers.ViTForImageClassification,
+)
 
 
 def llama() -> tuple[nn.Module, Batch]:
@@ -61,20 +68,25 @@ def vit() -> tuple[nn.Module, Batch]:
 MODELS = {make.__name__: make for make in (llama, bert, resnet18, vit)}
 
 
-def loss(module: Any, x: Tensor, y: Tensor) -> Tensor:
-    return module(x, labels=y).loss
+def loss_of(options: argparse.Namespace) -> Callable[[Any, Tensor, Tensor], Tensor]:
+    def loss(module: Any, x: Tensor, y: Tensor) -> Tensor:
+        with torch.autocast("cpu", enabled=uses_bf16(WORKLOADS[options.workload])):
+            return module(x, labels=y).loss
+
+    return loss
 
 
 def build(options: argparse.Namespace) -> tuple[nn.Module, Batch]:
     torch.manual_seed(0)
     torch.set_num_threads(options.devices)
     torch.set_flush_denormal(True)
-    return MODELS[options.workload]()
+    return MODELS[options.workload.removesuffix(IN_BF16)]()
 
 
 def trainer(options: argparse.Namespace) -> Callable[[], shoal.torch.Trainer]:
     module, batch = build(options)
     optimizer = torch.optim.AdamW(module.parameters(), FINE_TUNING_RATE)
+    loss = loss_of(options)
     return lambda: shoal.torch.Trainer(module, loss, optimizer, batch, batch_size=len(batch[0]), steps=10**6)
 
 
@@ -86,6 +98,8 @@ def own_step(options: argparse.Namespace) -> Callable[[], None]:
     optimizer = torch.optim.AdamW(module.parameters(), FINE_TUNING_RATE, fused=True)
     if backend := {"torch-compile": "inductor", "shoal-backend": "shoal"}.get(options.mode):
         module = torch.compile(module, backend=backend)
+
+    loss = loss_of(options)
 
     def step() -> None:
         optimizer.zero_grad()

@@ -31,6 +31,7 @@ def parse_options(modes: list[str]) -> argparse.Namespace:
     parser.add_argument("--devices", type=int, default=2, help="replicas, or threads of a single replica")
     parser.add_argument("--seconds", type=float, default=2, help="how long to measure")
     parser.add_argument("--gpu", action="store_true", help="run on the first GPU")
+    parser.add_argument("--profile", action="store_true", help="print where Shoal's time goes")
     return parser.parse_args()
 
 
@@ -54,6 +55,10 @@ def make_batch(workload: Workload) -> tuple[np.ndarray, np.ndarray]:
             raise SystemExit("This workload is run by imported.py.")
 
 
+def peak_rss_mib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
 def measure(step: Callable[[], None], seconds: float, agree: Callable[[int], int] = int) -> dict[str, float]:
     """Times the first step, and then about `seconds` of steady ones. `agree` gives all ranks one count."""
 
@@ -69,7 +74,7 @@ def measure(step: Callable[[], None], seconds: float, agree: Callable[[int], int
     return {
         "step_ms": 1e3 * statistics.median(steady),
         "first_step_s": first,
-        "peak_rss_mib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+        "peak_rss_mib": peak_rss_mib(),
     }
 
 

@@ -1,6 +1,6 @@
 """The work that every contestant does in one step, with the batch already in memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 CLASSES = 10
@@ -10,6 +10,7 @@ SGD_RATE = 0.005
 ADAMW_RATE = 1e-3
 FINE_TUNING_RATE = 1e-4
 WEIGHT_DECAY = 0.01
+IN_BF16 = "-bf16"
 
 
 def training_flops(multiply_adds: list[int]) -> int:
@@ -103,6 +104,8 @@ class Imported:
     framework: str
     # Those of the blocks and the output layer of a transformer, for a whole batch.
     multiply_adds: int = 0
+    # Products in bf16, as under PyTorch's autocast.
+    bf16: bool = False
 
     def flops(self) -> int:
         return 6 * self.multiply_adds
@@ -138,9 +141,14 @@ WORKLOADS: dict[str, Workload] = {
     "flax-mobilenet": Imported("jax"),
     "equinox-mlp": Imported("jax"),
 }
+WORKLOADS |= {
+    name + IN_BF16: replace(workload, bf16=True)
+    for name, workload in WORKLOADS.items()
+    if isinstance(workload, Imported) and workload.framework == "torch"
+}
 ON_CPU = [name for name in WORKLOADS if name != "gpt2"]
 ON_GPU = ["gpt2", "mlp", "cnn", "gpt-tiny"]
 
 
 def uses_bf16(workload: Workload) -> bool:
-    return isinstance(workload, Gpt) and workload.bf16
+    return isinstance(workload, Gpt | Imported) and workload.bf16

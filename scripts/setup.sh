@@ -2,13 +2,16 @@
 # setup.sh GROUP: installs the missing Debian packages of a group. On other systems it only names them.
 set -euo pipefail
 
+libraries=(libhwy-dev libsleef-dev libhwloc-dev libfmt-dev nlohmann-json3-dev libtomlplusplus-dev libcli11-dev
+  libutfcpp-dev zlib1g-dev libgtest-dev libgmock-dev libisal-dev libprotozero-dev libzip-dev libutf8proc-dev
+  libpng-dev libjpeg62-turbo-dev libwebp-dev libtiff-dev libgif-dev libexif-dev libstb-dev
+  libpcre2-dev libboost-dev libgloo-dev libgrpc++-dev libprotobuf-dev)
+
 case "${1:-}" in
-  build)
-    packages=(g++ make cmake ninja-build ccache libhwy-dev libfmt-dev nlohmann-json3-dev
-      libtomlplusplus-dev libcli11-dev libutfcpp-dev zlib1g-dev libgtest-dev libgmock-dev
-      pkgconf libisal-dev libprotozero-dev libzip-dev libutf8proc-dev
-      libpng-dev libjpeg62-turbo-dev libwebp-dev libtiff-dev libgif-dev libexif-dev libstb-dev
-      libpcre2-dev libboost-dev libgloo-dev libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc)
+  build) packages=(g++ make cmake ninja-build ccache pkgconf protobuf-compiler protobuf-compiler-grpc "${libraries[@]}") ;;
+  arm)
+    packages=(g++-aarch64-linux-gnu qemu-user)
+    "$(dirname "$0")/arm_sysroot.sh" .cache/arm64 "${libraries[@]}"
     ;;
   test) packages=(openmpi-bin iproute2 openssl) ;;
   python) packages=(python3-venv python3-dev) ;;
@@ -16,9 +19,9 @@ case "${1:-}" in
   demo) packages=(dataset-fashion-mnist) ;;
   lint) packages=(clang-format-19 clang-tidy-22 clang-tools-22 shellcheck python3-venv) ;;
   fuzz) packages=(clang-22 libclang-rt-22-dev) ;;
-  bench) packages=(python3-venv python3-dev iproute2 wrk) ;;
+  bench) packages=(python3-venv python3-dev iproute2 valgrind wrk) ;;
   *)
-    echo "usage: setup.sh build|test|python|package|demo|lint|fuzz|bench" >&2
+    echo "usage: setup.sh build|arm|test|python|package|demo|lint|fuzz|bench" >&2
     exit 2
     ;;
 esac

@@ -16,7 +16,7 @@ function(shoal_test name)
   target_link_libraries(${name}_test PRIVATE shoal GTest::gmock_main ${TEST_USES})
   # The work happens in the library, and unoptimised tests compile in half the time.
   target_compile_options(${name}_test PRIVATE -O0)
-  add_test(NAME ${name} COMMAND ${TEST_LAUNCHER} $<TARGET_FILE:${name}_test> --gtest_brief=1)
+  add_test(NAME ${name} COMMAND ${TEST_LAUNCHER} ${CMAKE_CROSSCOMPILING_EMULATOR} $<TARGET_FILE:${name}_test> --gtest_brief=1)
   set_tests_properties(${name} PROPERTIES
     LABELS "${TEST_LABELS}" TIMEOUT 900 WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests
     ENVIRONMENT "SHOAL_CPU_DEVICES=8;CUDA_VISIBLE_DEVICES=;SHOAL_LOOPBACK_TOKEN=${loopback_token}")

@@ -67,7 +67,8 @@ struct GpuOptions {
 /// Sets up the GPUs, if there are any. Call it before anything else uses a device; later it throws.
 void configure_gpu(const GpuOptions& options);
 
-/// The cores this process may use, given its affinity mask and its cgroup's quota.
+/// The cores this process may use, given its affinity mask and its cgroup's quota. The hardware threads of
+/// one core count once.
 int usable_cores();
 
 /// The GPUs if there are any, and otherwise the CPU devices. The first is the default.

@@ -19,9 +19,9 @@ struct BatchInvariant {
 }  // namespace detail
 
 /// `function`, with the operands of its f32 matrix products rounded to bf16, in the backward pass too. Sums,
-/// results and all other ops stay f32. It is faster where the device has bf16 dot products. A GPU also
-/// rounds attention and convolutions, and the results of all three, except the gradient of a product's
-/// weight.
+/// results and all other ops stay f32. It is faster where the device has bf16 dot products, and there it
+/// also rounds wide convolutions. A GPU rounds attention and all convolutions, and the results of all three,
+/// except the gradient of a product's weight.
 template <class Function>
 auto mixed_precision(Function function) {
   return detail::Transformed(std::move(function), detail::MixedPrecision{});

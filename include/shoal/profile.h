@@ -17,7 +17,11 @@ class Profiler {
   Profiler& operator=(const Profiler&) = delete;
   ~Profiler();
 
-  /// A table for people: the time by op and shape, most first, with the rates achieved.
+  /// Ends the recording early, which lets another Profiler start. What it has recorded stays.
+  void stop();
+
+  /// A table for people: the time by op and shape, most first, with the rates achieved. Its last line is the
+  /// parallelism: all work over the longest chain of tasks, and so the most cores that these steps could use.
   [[nodiscard]] std::string summary() const;
 
   /// JSON in Chrome's trace format, which Perfetto opens. It has one track per device and one for
@@ -26,6 +30,7 @@ class Profiler {
 
  private:
   std::shared_ptr<detail::Recording> recording_;
+  bool stopped_ = false;
 };
 
 }  // namespace shoal

@@ -14,6 +14,7 @@
 #include "shoal/detail/shared_constant.h"
 #include "shoal/interop.h"
 #include "shoal/maps.h"
+#include "shoal/profile.h"
 
 namespace shoal::python {
 namespace {
@@ -107,6 +108,11 @@ void bind_devices(nb::module_& module) {
            })
       .def("__hash__", [](const Device& device) { return std::hash<std::string>()(device.name()) / 2; })
       .def("__repr__", &Device::name);
+  nb::class_<Profiler>(module, "Profiler")
+      .def(nb::init<>())
+      .def("stop", &Profiler::stop)
+      .def("summary", &Profiler::summary)
+      .def("chrome_trace", &Profiler::chrome_trace);
   module.def("configure_cpu", [](int count, int threads) { configure_cpu({count, threads}); });
   module.def("configure_gpu",
              [](int split, double fraction, bool tf32) { configure_gpu({split, fraction, tf32}); });

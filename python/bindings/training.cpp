@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include <malloc.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/function.h>
 #include <nanobind/stl/map.h>
@@ -226,6 +227,11 @@ void bind_trainer(nb::module_& module) {
     const CancellationToken token = options.wait.cancellation;
     detail::Objective objective = objective_of(loss, source, options.wait);
     if (stream) objective.stream = (*stream)->use([](const auto& own) { return own; });
+#ifdef __GLIBC__
+    // Importing a model and checking its loss leave freed memory behind, on top of which the steps would
+    // peak.
+    malloc_trim(0);
+#endif
     return OpenTrainer(
         interruptible(token, [&] { return FlatTrainer(model, std::move(objective), optimizer, options); }),
         token);

@@ -42,6 +42,7 @@ from shoal._devices import (
     shard,
 )
 from shoal._options import LocalOptions, Mesh, ParameterServerOptions
+from shoal._profile import Profiler
 from shoal._scopes import OpInfo, device_scope, named_scope
 from shoal._shard_map import shard_map
 from shoal._trainer import Trainer, evaluate, predict
@@ -84,8 +85,9 @@ __version__: str = _core.version
 __all__ = [
     "Array", "Cancelled", "Compiled", "DataLoss", "DeadlineExceeded", "Device", "Diverged", "Error",
     "Evaluation", "InvalidArgument", "IoError", "LocalOptions", "Mesh", "NamedSharding", "OpInfo",
-    "OutOfMemory", "OutOfRange", "P", "ParameterServerOptions", "Placement", "ShapeDtypeStruct", "StepReport",
-    "TaskLost", "TensorSplits", "Trainer", "TrainingSummary", "WorkerLost", "block_until_ready", "checkpoint",
+    "OutOfMemory", "OutOfRange", "P", "ParameterServerOptions", "Placement", "Profiler", "ShapeDtypeStruct",
+    "StepReport", "TaskLost", "TensorSplits", "Trainer", "TrainingSummary", "WorkerLost",
+    "block_until_ready", "checkpoint",
     "config", "custom_vjp", "data", "debug", "default_backend", "device_count", "device_get", "device_put",
     "device_put_replicated", "device_put_sharded", "device_scope", "devices", "distributed", "eval_shape",
     "evaluate", "flow", "grad", "graph_text", "hessian", "jacfwd", "jacobian", "jacrev", "jit", "jvp", "lax",

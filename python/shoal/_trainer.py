@@ -130,7 +130,7 @@ class Trainer:
         **options: Any,
     ) -> None:
         engine_options(options)
-        self._model = tree.map(operand, model)
+        self._model: Tree = tree.map(operand, model)
         self._structure = tree.structure(model)
         self._loss = loss
         self._optimizer = optimizer
@@ -172,6 +172,8 @@ class Trainer:
             options.get("timeout"),
         )
         self._source = source
+        # The first weights would otherwise stay in memory beside the trained ones.
+        self._model = None
         # The engine's reference is hidden from the garbage collector, so it must not close a cycle.
         report = weakref.WeakMethod(self._report)
         self._engine.on_step(lambda step: method(step) if (method := report()) else None)

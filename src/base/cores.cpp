@@ -2,9 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <thread>
 
-#include <sched.h>
 #include <unistd.h>
 
 #include "base/environment.h"
@@ -14,20 +12,17 @@ namespace shoal {
 namespace detail {
 namespace {
 
-std::vector<int> cores_in_affinity_mask() {
-  cpu_set_t mask;
-  const bool known = sched_getaffinity(0, sizeof mask, &mask) == 0;
-  const int end = known ? CPU_SETSIZE : std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-  std::vector<int> cores;
-  for (int core = 0; core < end; ++core) {
-    if (!known || CPU_ISSET(core, &mask)) cores.push_back(core);
-  }
-  return cores;
+const std::vector<Topology::Core>& allowed_cores() { return Topology::of_this_process().cores(); }
+
+CpuSet cpus_of(std::span<const Topology::Core> cores) {
+  CpuSet cpus;
+  for (const Topology::Core& core : cores) cpus.insert(cpus.end(), core.cpus.begin(), core.cpus.end());
+  return cpus;
 }
 
 std::atomic<int>& core_count() {
   static std::atomic<int> count = [] {
-    const auto allowed = static_cast<int>(cores_in_affinity_mask().size());
+    const auto allowed = static_cast<int>(allowed_cores().size());
     return std::min({allowed, cgroup_core_limit(kOwnCgroups, kCgroupMount).value_or(allowed),
                      environment_count("SHOAL_CPU_CORES", 1).value_or(allowed)});
   }();
@@ -36,17 +31,16 @@ std::atomic<int>& core_count() {
 
 }  // namespace
 
+bool owns_its_cores() { return usable_cores() == std::ssize(allowed_cores()); }
+
 CoreShare share_of_cores(int process, int processes) {
-  const std::vector<int> all = cores_in_affinity_mask();
   const int each = usable_cores() / processes;
-  // Under a quota, the cores in the mask belong to others too.
-  if (each == 0 || usable_cores() < std::ssize(all)) return {std::max(each, 1), {}};
-  const auto first = all.begin() + process * each;
-  return {each, {first, first + each}};
+  if (each == 0 || !owns_its_cores()) return {std::max(each, 1), {}};
+  return {each, cpus_of(std::span(allowed_cores()).subspan(static_cast<std::size_t>(process) * each, each))};
 }
 
 void share_cores(int processes) {
-  if (processes > 1 && std::ssize(cores_in_affinity_mask()) >= ::sysconf(_SC_NPROCESSORS_ONLN))
+  if (processes > 1 && std::ssize(cpus_of(allowed_cores())) >= ::sysconf(_SC_NPROCESSORS_ONLN))
     core_count() = share_of_cores(0, processes).count;
 }
 

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <vector>
-
 #include "base/cgroup.h"
+#include "base/topology.h"
 
 namespace shoal::detail {
 
@@ -10,12 +9,15 @@ namespace shoal::detail {
 struct CoreShare {
   int count = 1;
   /// Empty unless each process can have whole cores of its own.
-  std::vector<int> cores;
+  CpuSet cpus;
 };
 CoreShare share_of_cores(int process, int processes);
 
 /// Cuts `usable_cores()` to this process's share, unless its launcher has bound it to some. 0 processes are
 /// unknown.
 void share_cores(int processes);
+
+/// False under a quota or a share, where the cores in the affinity mask belong to others too.
+bool owns_its_cores();
 
 }  // namespace shoal::detail

@@ -11,20 +11,40 @@
 #include <nlohmann/json.hpp>
 
 #include "base/fail.h"
+#include "base/task_clock.h"
 #include "shoal/profile.h"
 
 namespace shoal {
 namespace detail {
 
+namespace {
+
+thread_local std::int64_t branches = 1;
+
+}  // namespace
+
 class Recording {
  public:
-  void add(const Work& work, std::string_view track, ProfileClock::time_point start,
-           ProfileClock::time_point end) {
+  /// Whether this call of `work` is to be cut into the finest tasks. The first is not, as its memory is cold.
+  bool samples_span(const Work& work) {
     const std::lock_guard lock(mutex_);
-    Total& total = totals_.try_emplace({work.uncounted, work.name, work.operands, work.scope}, Total{work})
-                       .first->second;
+    const std::int64_t call = total_of(work).begun++;
+    return !work.uncounted && call % kCallsOfSample == 1 && call < kCallsOfSample * kMostSamples;
+  }
+
+  void add(const Work& work, std::string_view track, ProfileClock::time_point start,
+           ProfileClock::time_point end, TaskClock::Times times, bool is_sample) {
+    const std::lock_guard lock(mutex_);
+    Total& total = total_of(work);
     ++total.calls;
-    total.seconds += seconds(end - start);
+    total.calls_in_chain += 1.0 / static_cast<double>(branches);
+    if (is_sample) {
+      total.spans.push_back(times.span.count());
+    } else {
+      ++total.timed_calls;
+      total.seconds += seconds(end - start);
+      total.times = {total.times.work + times.work, total.times.span + times.span};
+    }
     auto known = std::ranges::find(tracks_, track);
     if (known == tracks_.end()) known = tracks_.emplace(known, track);
     if (events_.size() < kMostEvents)
@@ -33,21 +53,23 @@ class Recording {
   }
 
   [[nodiscard]] std::string summary() const {
-    const std::vector<Total> rows = totals_by_shape();
+    const std::vector<Row> rows = totals_by_shape();
     double all = 0;
-    for (const Total& row : rows) all += row.seconds;
-    std::string text = fmt::format("{:>6} {:>10} {:>8} {:>10} {:>8} {:>6}  op\n", "share", "total ms",
-                                   "calls", "us a call", "GFLOP/s", "GB/s");
-    for (const Total& row : rows) {
+    for (const Row& row : rows) all += row.seconds;
+    std::string text = fmt::format("{:>6} {:>10} {:>8} {:>10} {:>8} {:>6} {:>8}  op\n", "share", "total ms",
+                                   "calls", "us a call", "GFLOP/s", "GB/s", "chain ms");
+    for (const Row& row : rows) {
       const double each = row.seconds / static_cast<double>(row.calls);
       const auto rate = [&](double amount) {
         return amount > 0 ? fmt::format("{:.1f}", amount / each / 1e9) : "";
       };
-      text += fmt::format("{:>5.1f}% {:>10.2f} {:>8} {:>10.1f} {:>8} {:>6}  {}({})\n",
-                          100 * row.seconds / all, 1e3 * row.seconds, row.calls, 1e6 * each,
-                          rate(row.work.flops), rate(row.work.bytes), row.work.name, row.work.operands);
+      text +=
+          fmt::format("{:>5.1f}% {:>10.2f} {:>8} {:>10.1f} {:>8} {:>6} {:>8.2f}  {}({})\n",
+                      100 * row.seconds / all, 1e3 * row.seconds, row.calls, 1e6 * each, rate(row.work.flops),
+                      rate(row.work.bytes), 1e3 * row.chain_seconds, row.work.name, row.work.operands);
     }
-    return text + fmt::format("{:>6} {:>10.2f}  on all devices together\n", "", 1e3 * all);
+    return text + fmt::format("{:>6} {:>10.2f}  on all devices together\n", "", 1e3 * all) +
+           parallelism_text(rows);
   }
 
   [[nodiscard]] std::string chrome_trace() const {
@@ -75,11 +97,52 @@ class Recording {
  private:
   static constexpr std::size_t kMostEvents = 200'000;
 
+  static constexpr std::int64_t kCallsOfSample = 4;
+  static constexpr std::int64_t kMostSamples = 7;
+
   struct Total {
     Work work;
-    std::int64_t calls = 0;
+    std::int64_t begun = 0, calls = 0;
+    double calls_in_chain = 0;
+    /// The calls that were cut as usual, and the sums of their times.
+    std::int64_t timed_calls = 0;
     double seconds = 0;
+    TaskClock::Times times{};
+    /// Those of the other calls.
+    std::vector<double> spans{};
+
+    /// The median, since a task that the system interrupts would pass for a long one.
+    [[nodiscard]] double span() const {
+      if (spans.empty()) return times.span.count() / static_cast<double>(timed_calls);
+      std::vector<double> sorted = spans;
+      std::ranges::sort(sorted);
+      return sorted[(sorted.size() - 1) / 2];
+    }
   };
+
+  /// The calls of one op on one shape.
+  struct Row {
+    Work work;
+    std::int64_t calls = 0;
+    double seconds = 0, work_seconds = 0, chain_seconds = 0;
+  };
+
+  Total& total_of(const Work& work) {
+    return totals_.try_emplace({work.uncounted, work.name, work.operands, work.scope}, Total{work})
+        .first->second;
+  }
+
+  static std::string parallelism_text(const std::vector<Row>& rows) {
+    double work = 0;
+    double chain = 0;
+    for (const Row& row : rows) {
+      work += row.work_seconds;
+      chain += row.chain_seconds;
+    }
+    if (chain <= 0) return {};
+    return fmt::format("Parallelism: {:.0f}, from {:.2f} ms of work and a longest chain of {:.2f} ms.\n",
+                       work / chain, 1e3 * work, 1e3 * chain);
+  }
 
   struct Event {
     const Work* work;
@@ -92,18 +155,21 @@ class Recording {
   }
 
   /// Scopes are added together, which the order of the map makes adjacent.
-  [[nodiscard]] std::vector<Total> totals_by_shape() const {
+  [[nodiscard]] std::vector<Row> totals_by_shape() const {
     const std::lock_guard lock(mutex_);
-    std::vector<Total> rows;
+    std::vector<Row> rows;
     for (const auto& [key, total] : totals_) {
-      if (total.work.uncounted) continue;
+      if (total.work.uncounted || total.timed_calls == 0) continue;
       if (rows.empty() || rows.back().work.name != total.work.name ||
           rows.back().work.operands != total.work.operands)
         rows.push_back({total.work});
+      const double scale = static_cast<double>(total.calls) / static_cast<double>(total.timed_calls);
       rows.back().calls += total.calls;
-      rows.back().seconds += total.seconds;
+      rows.back().seconds += scale * total.seconds;
+      rows.back().work_seconds += scale * total.times.work.count();
+      rows.back().chain_seconds += total.calls_in_chain * total.span();
     }
-    std::ranges::sort(rows, std::greater(), &Total::seconds);
+    std::ranges::sort(rows, std::greater(), &Row::seconds);
     return rows;
   }
 
@@ -120,15 +186,33 @@ std::atomic<bool> profiling = false;
 std::mutex current_mutex;
 std::weak_ptr<Recording> current;
 
+std::shared_ptr<Recording> current_recording() {
+  const std::lock_guard lock(current_mutex);
+  return current.lock();
+}
+
 }  // namespace
 
 bool is_profiling() { return profiling.load(std::memory_order_relaxed); }
 
 void record_work(const Work& work, std::string_view track, ProfileClock::time_point start) {
   const ProfileClock::time_point end = ProfileClock::now();
-  const std::lock_guard lock(current_mutex);
-  if (const auto recording = current.lock()) recording->add(work, track, start, end);
+  if (const auto recording = current_recording())
+    recording->add(work, track, start, end, {end - start, end - start}, false);
 }
+
+void profile_kernel(const Work& work, std::string_view track, FunctionRef<void()> run) {
+  const std::shared_ptr<Recording> recording = current_recording();
+  if (!recording) return run();
+  const TaskClock clock(recording->samples_span(work));
+  run();
+  const ProfileClock::time_point end = ProfileClock::now();
+  recording->add(work, track, clock.start(), end, clock.until(end), clock.is_finest());
+}
+
+ProfileBranch::ProfileBranch(std::int64_t count) : outer_(std::exchange(branches, branches * count)) {}
+
+ProfileBranch::~ProfileBranch() { branches = outer_; }
 
 }  // namespace detail
 
@@ -139,7 +223,11 @@ Profiler::Profiler() : recording_(std::make_shared<detail::Recording>()) {
   detail::current = recording_;
 }
 
-Profiler::~Profiler() { detail::profiling = false; }
+Profiler::~Profiler() { stop(); }
+
+void Profiler::stop() {
+  if (!std::exchange(stopped_, true)) detail::profiling = false;
+}
 
 std::string Profiler::summary() const { return recording_->summary(); }
 std::string Profiler::chrome_trace() const { return recording_->chrome_trace(); }

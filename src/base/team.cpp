@@ -5,10 +5,12 @@
 #include <cstddef>
 #include <cstdio>
 #include <exception>
+#include <numeric>
 #include <utility>
 
 #include "base/denormals.h"
 #include "base/fail.h"
+#include "base/task_clock.h"
 #include "base/work_stealing.h"
 #include "base/worker.h"
 
@@ -38,20 +40,65 @@ class FirstError {
   std::exception_ptr error_;
 };
 
-/// Runs `job` here and on up to `wanted` idle workers. The call stack remembers who was claimed.
-void share(std::span<Worker* const> workers, std::int64_t wanted, Worker::Job job, FirstError& error) {
-  for (; wanted > 0 && !workers.empty(); workers = workers.subspan(1)) {
-    Worker& worker = *workers.front();
-    bool claimed = false;
-    error.guard([&] { claimed = worker.try_claim(); });
-    if (!claimed) continue;
-    worker.post(job, 0);
-    share(workers.subspan(1), wanted - 1, job, error);
-    worker.revoke();
-    worker.release();
-    return;
+/// The tasks of one `parallel_for`.
+class SharedLoop {
+ public:
+  SharedLoop(std::int64_t count, FunctionRef<void(std::int64_t)> task) : count_(count), task_(task) {}
+
+  /// Takes tasks until none is left.
+  void drain() {
+    const FlushDenormals flush;
+    error_.guard([&] {
+      for (std::int64_t index = next_++; index < count_ && !error_.failed(); index = next_++) task_(index);
+    });
   }
-  job(0);
+
+  /// Drains here and on up to `wanted` idle workers. Each worker that wakes takes half of the others with it,
+  /// so all are at work after a logarithmic time. The call stacks remember who was claimed.
+  void share(std::span<Worker* const> workers, std::int64_t wanted) {
+    for (; wanted > 0 && !workers.empty() && next_ < count_; workers = workers.subspan(1)) {
+      Worker& worker = *workers.front();
+      bool claimed = false;
+      error_.guard([&] { claimed = worker.try_claim(); });
+      if (!claimed) continue;
+      const std::span<Worker* const> others = workers.subspan(1);
+      const std::int64_t passed = std::min(wanted - 1, std::ssize(others)) / 2;
+      const auto branch = [&](int /*number*/) { share(others.first(passed), passed); };
+      worker.post(branch, 0);
+      share(others.subspan(passed), wanted - 1 - passed);
+      worker.revoke();
+      worker.release();
+      return;
+    }
+    drain();
+  }
+
+  void rethrow() const { error_.rethrow(); }
+
+ private:
+  std::int64_t count_;
+  FunctionRef<void(std::int64_t)> task_;
+  std::atomic<std::int64_t> next_ = 0;
+  FirstError error_;
+};
+
+void run_timed(const Team& team, std::int64_t count, FunctionRef<void(std::int64_t)> task) {
+  using Clock = TaskClock::Clock;
+  std::vector<Seconds> durations(count);
+  TaskClock* const clock = std::exchange(TaskClock::current, nullptr);
+  const Clock::time_point start = Clock::now();
+  FirstError error;
+  error.guard([&] {
+    team.parallel_for(count, [&](std::int64_t index) {
+      const Clock::time_point begun = Clock::now();
+      task(index);
+      durations[index] = Clock::now() - begun;
+    });
+  });
+  TaskClock::current = clock;
+  error.rethrow();
+  clock->add_loop(Clock::now() - start,
+                  {std::reduce(durations.begin(), durations.end()), std::ranges::max(durations)});
 }
 
 /// Whether this thread is running a task of `run_together`.
@@ -82,23 +129,22 @@ std::exception_ptr await_all(std::span<Worker* const> workers, const WaitLimit& 
 
 }  // namespace
 
+int Team::width() const {
+  constexpr int kAnyNumber = 4096;
+  return TaskClock::current != nullptr && TaskClock::current->is_finest() ? kAnyNumber : size();
+}
+
 void Team::parallel_for(std::int64_t count, FunctionRef<void(std::int64_t)> task) const {
+  if (count > 1 && TaskClock::current != nullptr) return run_timed(*this, count, task);
   if (count <= 1 || (helpers_.empty() && !WorkStealingGroup::is_member())) {
     for (std::int64_t index = 0; index < count; ++index) task(index);
     return;
   }
-  std::atomic<std::int64_t> next = 0;
-  FirstError error;
-  const auto drain = [&](int /*number*/) {
-    const FlushDenormals flush;
-    error.guard([&] {
-      for (std::int64_t index = next++; index < count && !error.failed(); index = next++) task(index);
-    });
-  };
-  const auto with_helpers = [&] { share(helpers_, count - 1, drain, error); };
-  WorkStealingGroup::is_member() ? WorkStealingGroup::invite([&] { drain(0); }, with_helpers)
+  SharedLoop loop(count, task);
+  const auto with_helpers = [&] { loop.share(helpers_, count - 1); };
+  WorkStealingGroup::is_member() ? WorkStealingGroup::invite([&] { loop.drain(); }, with_helpers)
                                  : with_helpers();
-  error.rethrow();
+  loop.rethrow();
 }
 
 void run_together(std::span<Worker* const> workers, const WaitLimit& limit, FunctionRef<void(int)> task,
@@ -111,7 +157,12 @@ void run_together(std::span<Worker* const> workers, const WaitLimit& limit, Func
   error.guard([&] {
     for (; claimed < ordered.size(); ++claimed) claim(*ordered[claimed], limit);
   });
+  std::optional<Worker::Job> job;
   const auto guarded = [&](int number) {
+    // The tasks start each other as a binary tree.
+    for (const int child : {2 * number + 1, 2 * number + 2}) {
+      if (job && child <= std::ssize(workers)) workers[child - 1]->post(*job, child);
+    }
     // Users' code runs here too, and has to round alike whichever thread it lands on.
     const FlushDenormals flush;
     const bool outer = std::exchange(in_launch, true);
@@ -125,11 +176,12 @@ void run_together(std::span<Worker* const> workers, const WaitLimit& limit, Func
   };
   std::exception_ptr time_out;
   if (!error.failed()) {
-    for (std::size_t i = 0; i < workers.size(); ++i) workers[i]->post(guarded, static_cast<int>(i) + 1);
+    job = guarded;
     guarded(0);
     error.guard([&] { time_out = await_all(workers, limit); });
   }
-  for (std::size_t i = 0; i < claimed; ++i) ordered[i]->release();
+  // A worker that has yet to get its task looks like one that is done, so its parent is waited for first.
+  for (Worker* worker : job ? workers : std::span<Worker* const>(ordered).first(claimed)) worker->release();
   error.rethrow();
   if (time_out) std::rethrow_exception(time_out);
 }

@@ -20,14 +20,17 @@ class Team {
 
   /// With the caller.
   [[nodiscard]] int size() const { return static_cast<int>(helpers_.size()) + 1; }
+  /// The threads that a kernel should cut its loops for. It is the size, except where a profile looks for the
+  /// finest cut.
+  [[nodiscard]] int width() const;
   /// No more than `count` of them.
   [[nodiscard]] Team first(int count) const {
     return Team({helpers_.begin(), helpers_.begin() + (count < size() ? count : size()) - 1});
   }
 
   /// Runs task(0) ... task(count - 1) in any order and rethrows the first exception. Helpers that are busy
-  /// are left out, so it never waits for other work. For the same bits on any team, `count` and what each
-  /// task does must depend on shapes alone.
+  /// are left out, so it never waits for other work. For the same bits on any team, the order of every
+  /// sum must depend on shapes alone. A cut that splits no sum may follow `width`.
   void parallel_for(std::int64_t count, FunctionRef<void(std::int64_t)> task) const;
 
  private:

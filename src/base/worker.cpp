@@ -60,6 +60,7 @@ void Worker::enter(State state) {
 }
 
 void Worker::serve() {
+  if (!cpus_.empty()) pin_this_thread(cpus_);
   while (state_ != State::stopped) {
     changed_.wait([this] {
       const State state = state_;

@@ -9,6 +9,7 @@
 
 #include "base/function_ref.h"
 #include "base/signal.h"
+#include "base/topology.h"
 
 namespace shoal::detail {
 
@@ -19,8 +20,8 @@ class alignas(64) Worker {
   /// A job gets the number that it was posted with, and must not throw.
   using Job = FunctionRef<void(int)>;
 
-  /// `owner` names the device in errors.
-  explicit Worker(std::string owner) : owner_(std::move(owner)) {}
+  /// `owner` names the device in errors. The thread is pinned to `cpus`, if there are any.
+  explicit Worker(std::string owner, CpuSet cpus = {}) : owner_(std::move(owner)), cpus_(std::move(cpus)) {}
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
   ~Worker();
@@ -46,6 +47,7 @@ class alignas(64) Worker {
   std::optional<Job> job_;
   Signal changed_;
   std::string owner_;
+  CpuSet cpus_;
   std::thread thread_;
 };
 

@@ -141,7 +141,7 @@ class JobLauncher {
     const int local_rank = rank - welcome_->first_rank();
     const CoreShare share = share_of_cores(local_rank, options_.workers);
     Child::Options child = options_in_job(fmt::format("[{}] ", rank));
-    child.cores = share.cores;
+    child.cores = share.cpus;
     child.variables["SHOAL_RANK"] = std::to_string(rank);
     child.variables["SHOAL_LOCAL_RANK"] = std::to_string(local_rank);
     child.variables["SHOAL_LOCAL_WORKERS"] = std::to_string(options_.workers);

@@ -23,7 +23,20 @@ using Kind = Collective::Kind;
 
 constexpr std::string_view kMessage = "a message between stages";
 
-/// One rank's place along one mesh axis. Only that rank writes it.
+/// Ranks meet in a tree with this many to a node, so that few of them write to any one cache line.
+constexpr int kFanIn = 8;
+constexpr int kMostLevels = 4;
+
+/// What the ranks of a group wait for. The slot of its first member holds it.
+struct alignas(64) Gate {
+  /// How many barriers all ranks have reached.
+  std::atomic<std::uint64_t> passed = 0;
+  std::atomic<bool> has_lost_a_rank = false;
+  std::atomic<bool> disagrees = false;
+  Signal changed;
+};
+
+/// One rank's place along one mesh axis.
 struct alignas(64) Slot {
   /// How many barriers the rank has reached. Peers read the fields below between two barriers.
   std::atomic<std::uint64_t> arrivals = 0;
@@ -31,6 +44,9 @@ struct alignas(64) Slot {
   const Collective* collective = nullptr;
   std::span<const std::byte* const> inputs;
   std::span<std::byte* const> outputs;
+  /// By level, the arrivals at the nodes of the tree whose first member this is.
+  alignas(64) std::array<std::atomic<std::uint64_t>, kMostLevels> counts{};
+  Gate gate;
 };
 
 /// The slots of the ranks in one collective.
@@ -47,13 +63,16 @@ struct Group {
 
 /// Each member reduces one slice and hands it to all, so the work does not grow with their number.
 void all_reduce(const Group& group, const Collective& collective) {
-  constexpr std::int64_t kSliceGranule = 64;  // Keeps members out of each other's cache lines.
+  // A slice meets every member, which has to be repaid by its length.
+  constexpr std::int64_t kSliceGranule = 512;
   for (std::size_t operand = 0; operand < collective.operands.size(); ++operand) {
     const Type& type = collective.operands[operand];
     const std::int64_t slice = round_up(ceil_div(type.size(), group.size), kSliceGranule);
-    const std::int64_t count = std::min(slice, type.size() - slice * group.self);
+    // Small operands fall to the members in turn.
+    const std::int64_t first = slice * ((group.self + static_cast<std::int64_t>(operand)) % group.size);
+    const std::int64_t count = std::min(slice, type.size() - first);
     if (count <= 0) continue;
-    const std::size_t offset = slice * group.self * size_of(type.dtype);
+    const std::size_t offset = first * size_of(type.dtype);
     std::byte* own = group[group.self].outputs[operand] + offset;
     reduce_pairwise(
         collective.kind, type.dtype, group.size,
@@ -99,7 +118,26 @@ void exchange(const Group& group, const Collective& collective) {
   }
 }
 
+/// Climbs the tree for as long as this rank is the last to reach a node, and says whether it has passed the
+/// root. At each node it compares the collectives of the children.
+bool arrives_last(const Group& group, std::uint64_t barrier) {
+  for (int level = 0, step = 1; step < group.size; ++level, step *= kFanIn) {
+    const int reach = level + 1 < kMostLevels ? step * kFanIn : group.size;
+    const int first = group.self / reach * reach;
+    const int end = std::min(first + reach, group.size);
+    if (++group[first].counts[level] < barrier * ceil_div(end - first, step)) return false;
+    for (int child = first + step; child < end; child += step) {
+      const Collective* const own = group[first].collective;
+      const Collective* const other = group[child].collective;
+      if (other != own && other->fingerprint != own->fingerprint) group[0].gate.disagrees = true;
+    }
+    if (reach >= group.size) break;
+  }
+  return true;
+}
+
 void check_fingerprints(const Group& group) {
+  if (!group[0].gate.disagrees) return;
   const std::string& first = group[0].collective->fingerprint;
   for (int member = 1; member < group.size; ++member) {
     const std::string& other = group[member].collective->fingerprint;
@@ -122,6 +160,7 @@ struct LaunchState {
   int ranks;
   /// By axis, then rank.
   std::vector<Slot> slots;
+  /// For messages. Collectives have their gates.
   Signal changed;
 
   struct Message {
@@ -224,8 +263,13 @@ class ThreadCommunicator final : public Communicator {
   }
 
   void leave() override {
-    for (std::size_t axis = 0; axis < state_->mesh.size(); ++axis)
-      state_->slots[axis * state_->ranks + rank_].left = true;
+    for (int axis = 0; axis < std::ssize(state_->mesh); ++axis) {
+      const Group group = group_along(axis);
+      group[group.self].left = true;
+      group[0].gate.has_lost_a_rank = true;
+      group[0].gate.changed.notify();
+    }
+
     state_->changed.notify();
   }
 
@@ -280,30 +324,29 @@ class ThreadCommunicator final : public Communicator {
 
   void barrier(const Group& group, const WaitLimit& limit) const {
     const std::uint64_t goal = ++group[group.self].arrivals;
-    const auto first_missing = [&](int member) {
-      while (member < group.size && group[member].arrivals >= goal) ++member;
+    Gate& gate = group[0].gate;
+    if (arrives_last(group, goal)) {
+      gate.passed = goal;
+      return gate.changed.notify();
+    }
+    const auto first_missing = [&](bool has_left) {
+      int member = 0;
+      while (member < group.size && ((has_left && !group[member].left) || group[member].arrivals >= goal))
+        ++member;
       return member;
     };
-    // Only the last to arrive wakes the sleepers; waking them at every arrival would be quadratic.
-    int missing = first_missing(0);
-    if (missing == group.size) return state_->changed.notify();
-
     const std::string& fingerprint = group[group.self].collective->fingerprint;
-    const auto complete_or_hopeless = [&] {
-      missing = first_missing(missing);
-      for (int member = missing; member < group.size; ++member) {
-        if (!group[member].left || group[member].arrivals >= goal) continue;
-        missing = member;
-        return true;
-      }
-      return missing == group.size;
-    };
-    state_->changed.wait(complete_or_hopeless, limit,
-                         [&] { return fmt::format("rank {} to join {}", group.rank(missing), fingerprint); });
-    if (missing < group.size) {
+    gate.changed.wait(
+        [&] { return gate.passed >= goal || (gate.has_lost_a_rank && first_missing(true) < group.size); },
+        limit,
+        [&] {
+          return fmt::format("rank {} to join {}", group.rank(first_missing(false) % group.size),
+                             fingerprint);
+        });
+    if (gate.passed < goal) {
       fail<Error>(
           "rank {} finished while rank {} waited for it in {}. Every rank has to make the same collectives.",
-          group.rank(missing), rank_, fingerprint);
+          group.rank(first_missing(true)), rank_, fingerprint);
     }
   }
 

@@ -28,7 +28,7 @@ Program compile(const Graph& graph, const Backend& backend, const std::vector<bo
 
   Program program{graph.input_types(), graph.output_types(), {}, scheduled.constants, {}};
   for (const Task& task : scheduled.tasks) program.steps.push_back(step_of(task, backend));
-  plan_memory(scheduled, donated, program);
+  plan_memory(scheduled, donated, backend, program);
   for (const Block& block : scheduled.blocks) {
     if (block.address.space == Address::Space::constant) program.constant_bytes.push_back(block.bytes);
   }

@@ -69,15 +69,17 @@ std::optional<Role> role_of_reader(const Loop& loop, Loop::Per result, const Lay
 }
 
 std::optional<Role> role_of_reduction(const Node& node, const Type& input, const Backend& backend) {
-  const std::int64_t widest = backend.loop_limits().row_width;
-  if (widest == 0 || input.dtype != DType::f32 || (node.op != "reduce_sum" && node.op != "reduce_max"))
-    return std::nullopt;
+  const LoopLimits limits = backend.loop_limits();
+  if (input.dtype != DType::f32 || (node.op != "reduce_sum" && node.op != "reduce_max")) return std::nullopt;
   // The simplifier has left only reductions over adjacent axes.
   const Shape& axes = node.attributes.integers("axes");
+  if (axes.empty()) return std::nullopt;
   const auto [outer, extent, inner] = AxisView::around(input.shape, axes.front(), std::ssize(axes));
   if (input.size() == 0 || extent == 1) return std::nullopt;
-  if (outer == 1 && node.op == "reduce_sum") return Role{input.size(), inner, Loop::Per::column};
-  if (outer > 1 && inner == 1 && extent <= widest) return Role{input.size(), extent, Loop::Per::row};
+  if (outer == 1 && node.op == "reduce_sum" && inner >= limits.fewest_columns && inner <= limits.most_columns)
+    return Role{input.size(), inner, Loop::Per::column};
+  if (outer > 1 && inner == 1 && extent <= limits.row_width)
+    return Role{input.size(), extent, Loop::Per::row};
   return std::nullopt;
 }
 

@@ -12,7 +12,7 @@ namespace shoal::detail {
 namespace {
 
 constexpr std::int64_t kFewestSteps = 8;
-// Fewer rows are multiplied without packing, and in another order.
+// Fewer rows are multiplied without packing.
 constexpr std::int64_t kFewestRows = 3;
 // More rows repay their packing.
 constexpr std::int64_t kMostRows = 128;

@@ -12,6 +12,13 @@ namespace {
 /// Hands out offsets by best fit, and grows only when no gap will do.
 class Arena {
  public:
+  /// Whether `take` would stay within `capacity`.
+  [[nodiscard]] bool has_room(std::size_t bytes, std::size_t capacity) const {
+    bytes = round_up(bytes, kAlignment);
+    return end_ - gap_at_end() + bytes <= capacity ||
+           std::ranges::any_of(gaps_, [&](const auto& gap) { return gap.second >= bytes; });
+  }
+
   std::size_t take(std::size_t bytes) {
     bytes = round_up(bytes, kAlignment);
     if (bytes == 0) return 0;
@@ -58,17 +65,35 @@ class Arena {
   std::size_t end_ = 0;
 };
 
+/// An output whose memory holds temporaries until it is written. The gradients of a model's first layers come
+/// last, so they can hold the activations of its later ones.
+struct Lender {
+  std::size_t output;
+  std::size_t written_at;
+  std::size_t bytes;
+  Arena arena{};
+};
+
+/// Smaller blocks are not worth the search.
+constexpr std::size_t kSmallestLoan = std::size_t{64} << 10;
+
 class Planner {
  public:
-  Planner(const Schedule& schedule, const std::vector<bool>& donated, Program& program)
+  Planner(const Schedule& schedule, const std::vector<bool>& donated, bool lends_outputs, Program& program)
       : tasks_(schedule.tasks),
         blocks_(schedule.blocks),
         program_(program),
         last_read_(blocks_.size()),
-        holds_memory_(donated) {
+        holds_memory_(donated),
+        lender_of_(blocks_.size()) {
     holds_memory_.resize(blocks_.size());
     for (std::size_t step = 0; step < tasks_.size(); ++step) {
       for (const BlockId block : tasks_[step].reads) last_read_[block] = step;
+      for (const BlockId block : tasks_[step].writes) {
+        const auto [bytes, address] = blocks_[block];
+        if (lends_outputs && address.space == Address::Space::output && bytes >= kSmallestLoan)
+          lenders_.push_back({address.index, step, bytes});
+      }
     }
   }
 
@@ -85,12 +110,12 @@ class Planner {
     Step& step = program_.steps[index];
     for (std::size_t input = 0; input < task.reads.size(); ++input) {
       const Layout& layout = step.spec.inputs[input];
-      step.inputs[input] = blocks_[task.reads[input]].address;
+      step.inputs[input] = address_of(task.reads[input]);
       if (layout.size() > 0) step.inputs[input].offset += layout.offset * size_of(layout.dtype);
     }
     for (std::size_t output = 0; output < task.writes.size(); ++output) {
       place(index, output);
-      step.outputs[output] = blocks_[task.writes[output]].address;
+      step.outputs[output] = address_of(task.writes[output]);
     }
     step.scratch_offset = arena_.take(step.kernel->scratch_bytes());
     arena_.give_back(step.scratch_offset, step.kernel->scratch_bytes());
@@ -99,7 +124,7 @@ class Planner {
         if (!holds_memory_[block] || blocks_[block].address.space != Address::Space::arena ||
             last_read_[block] > index)
           continue;
-        arena_.give_back(blocks_[block].address.offset, blocks_[block].bytes);
+        arena_of(block).give_back(blocks_[block].address.offset, blocks_[block].bytes);
         holds_memory_[block] = false;
       }
     }
@@ -113,11 +138,36 @@ class Planner {
         overwritable(step, output, in_arena ? Address::Space::arena : Address::Space::input);
     if (source) holds_memory_[*source] = false;
     if (in_arena) {
-      address.offset = source ? blocks_[*source].address.offset : arena_.take(blocks_[id].bytes);
+      lender_of_[id] = source ? lender_of_[*source] : find_lender(id, step);
+      address.offset = source ? blocks_[*source].address.offset : arena_of(id).take(blocks_[id].bytes);
       holds_memory_[id] = true;
     } else {
       program_.donors[address.index] = source;
     }
+  }
+
+  [[nodiscard]] std::size_t last_use(BlockId block, std::size_t written_at) const {
+    return last_read_[block].value_or(written_at);
+  }
+
+  /// Of the outputs that are written only after the block's last use, the first that has room. Null if none
+  /// has.
+  Lender* find_lender(BlockId block, std::size_t step) {
+    const std::size_t bytes = blocks_[block].bytes;
+    if (bytes < kSmallestLoan) return nullptr;
+    const auto later = std::ranges::upper_bound(lenders_, last_use(block, step), {}, &Lender::written_at);
+    const auto found = std::find_if(later, lenders_.end(), [&](const Lender& lender) {
+      return lender.arena.has_room(bytes, lender.bytes);
+    });
+    return found != lenders_.end() ? &*found : nullptr;
+  }
+
+  Arena& arena_of(BlockId block) { return lender_of_[block] != nullptr ? lender_of_[block]->arena : arena_; }
+
+  [[nodiscard]] Address address_of(BlockId block) const {
+    const Lender* const lender = lender_of_[block];
+    return lender != nullptr ? Address{Address::Space::output, lender->output, blocks_[block].address.offset}
+                             : blocks_[block].address;
   }
 
   /// A block of `space` that this step reads for the last time, and may write the output over.
@@ -128,7 +178,9 @@ class Planner {
     const std::size_t bytes = blocks_[task.writes[output]].bytes;
     for (const BlockId block : task.reads) {
       bool possible = holds_memory_[block] && blocks_[block].address.space == space &&
-                      blocks_[block].bytes == bytes && last_read_[block] == index;
+                      blocks_[block].bytes == bytes && last_read_[block] == index &&
+                      (lender_of_[block] == nullptr ||
+                       lender_of_[block]->written_at > last_use(task.writes[output], index));
       for (std::size_t input = 0; possible && input < task.reads.size(); ++input) {
         if (task.reads[input] != block) continue;
         const Layout& layout = step.spec.inputs[input];
@@ -164,12 +216,20 @@ class Planner {
   std::vector<std::optional<std::size_t>> last_read_;
   /// By block: whether it has memory to pass on, in the arena or by donation.
   std::vector<bool> holds_memory_;
+  /// In the order in which they are written.
+  std::vector<Lender> lenders_;
+  /// By block. Null for one that lies in the arena, or is no temporary.
+  std::vector<Lender*> lender_of_;
 };
 
 }  // namespace
 
-void plan_memory(const Schedule& schedule, const std::vector<bool>& donated, Program& program) {
-  Planner(schedule, donated, program).run();
+void plan_memory(const Schedule& schedule, const std::vector<bool>& donated, const Backend& backend,
+                 Program& program) {
+  // An output may turn out to be the memory of a donated input. A loop's outputs may be unaligned, which only
+  // a CPU allows.
+  const bool lends_outputs = std::ranges::count(donated, true) == 0 && backend.uses_host_memory();
+  Planner(schedule, donated, lends_outputs, program).run();
 }
 
 }  // namespace shoal::detail

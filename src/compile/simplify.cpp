@@ -103,8 +103,8 @@ Graph simplify(const Graph& graph, const Backend& backend) {
     prepared = for_matrix_units(*prepared, backend);
   }
   Graph runnable = without_waste(*made_runnable(prepared ? *prepared : graph, backend, Replace::all));
-  for (const auto improve :
-       {with_weight_products, with_early_pooling, with_transposed_products, with_packed_loop_weights}) {
+  for (const auto improve : {with_fused_losses, with_weight_products, with_early_pooling,
+                             with_merged_transposes, with_transposed_products, with_packed_loop_weights}) {
     if (const GraphPtr improved = improve(runnable, backend)) runnable = without_waste(*improved);
   }
   return runnable;

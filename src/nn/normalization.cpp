@@ -28,8 +28,11 @@ Statistics batch_statistics(const Array& x, const Mask& weights, const std::stri
   const Arrays totals = over_instances({sum(weights.weigh(x), axes), weights.count()});
   const Array divisor = where(totals[1] > 0, totals[1], 1.0);
   const Array center = totals[0] / divisor;
-  const Arrays squares = over_instances({sum(weights.weigh(square(x - center)), axes)});
-  return {.mean = center, .variance = squares[0] / divisor, .count = totals[1]};
+  // The squares are taken around a fixed point, and `drift`, which is zero, makes up for that in every
+  // derivative. The gradient then needs no pass of its own to find that the deviations sum to zero.
+  const Array drift = center - stop_gradient(center);
+  const Arrays squares = over_instances({sum(weights.weigh(square(x - stop_gradient(center))), axes)});
+  return {.mean = center, .variance = squares[0] / divisor - square(drift), .count = totals[1]};
 }
 
 Array normalize(const BatchNorm& layer, const Array& x, const Array& center, const Array& variance) {

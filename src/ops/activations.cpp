@@ -18,6 +18,17 @@ const Op& kRelu =
     define_elementwise("relu", {[](const Backward& b) { return call(kReluGrad, {}, {b.y(), b.g()}); }},
                        [](const Attributes& /*attributes*/, const Arrays& x) { return maximum(x[0], 0); });
 
+const Op& kSiluGrad = define_elementwise("silu_grad", /*operands=*/2,
+                                         [](const Attributes& /*attributes*/, const Arrays& inputs) {
+                                           const Array gate = sigmoid(inputs[0]);
+                                           return inputs[1] * (gate + inputs[0] * gate * (1 - gate));
+                                         });
+
+// Its gradient reads only the input, where that of the product would keep the sigmoid too.
+const Op& kSilu = define_elementwise(
+    "silu", {[](const Backward& b) { return call(kSiluGrad, {}, {b.x(), b.g()}); }},
+    [](const Attributes& /*attributes*/, const Arrays& x) { return x[0] * sigmoid(x[0]); });
+
 Array gelu_gate(const Array& x) { return sigmoid(x * (kGeluLinear + kGeluCubic * square(x))); }
 
 const Op& kGeluGrad = define_elementwise(
@@ -57,7 +68,7 @@ Array sigmoid(const Array& x) { return call(kSigmoid, {}, promote_to_float({x}))
 Array relu(const Array& x) { return call(kRelu, {}, promote_to_number({x})); }
 Array gelu(const Array& x) { return call(kGelu, {}, promote_to_float({x})); }
 Array exact_gelu(const Array& x) { return call(kExactGelu, {}, promote_to_float({x})); }
-Array silu(const Array& x) { return x * sigmoid(x); }
+Array silu(const Array& x) { return call(kSilu, {}, promote_to_float({x})); }
 Array softplus(const Array& x) { return call(kSoftplus, {}, promote_to_float({x})); }
 
 }  // namespace shoal

@@ -31,8 +31,10 @@ inline std::int64_t fused_width(const KernelSpec& spec) {
 }
 
 struct LoopLimits {
-  /// The widest rows that a loop reduces. With 0, loops hold no reductions.
+  /// The widest rows that a loop reduces. With 0, loops reduce no rows.
   std::int64_t row_width = 0;
+  /// The numbers of columns of which a loop can take the sums.
+  std::int64_t fewest_columns = 0, most_columns = 0;
   /// The most inputs and outputs of loops that run as one kernel. With 0, each loop is a kernel.
   std::size_t batched_operands = 0;
 };

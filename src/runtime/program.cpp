@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <ranges>
 
 #include "base/denormals.h"
 #include "base/fail.h"
@@ -44,16 +45,20 @@ Work work_of(const Step& step) {
   const auto operand = [](const Layout& layout) {
     return to_string(Type{layout.dtype, layout.shape}) + (layout.is_dense() ? "" : "'");
   };
-  work.operands = fused ? std::to_string(spec.outputs.front().size()) : join(spec.inputs, operand);
+  const auto largest = [](const auto& operands) {
+    return std::ranges::max(operands | std::views::transform(&Layout::size));
+  };
+  work.operands = fused ? std::to_string(largest(spec.inputs)) : join(spec.inputs, operand);
   return work;
 }
 
 void run_profiled(const Step& step, const KernelCall& call) {
   Work work = work_of(step);
   const ProfileClock::time_point start = ProfileClock::now();
-  step.kernel->run(call);
-  call.context.device->finish(call.context.wait);
-  record_work(work, call.context.track, start);
+  profile_kernel(work, call.context.track, [&] {
+    step.kernel->run(call);
+    call.context.device->finish(call.context.wait);
+  });
   // Every rank's wait is on its own track. The first rank's is shown once more, and not counted again.
   if (step.communicates && call.context.communicator->rank() == 0) {
     work.uncounted = true;

@@ -45,6 +45,7 @@ void MeshLauncher::launch(const WaitLimit& wait, Task task, ProcessGroup* group)
       group != nullptr ? group->connect(block_, blocks_in(mesh_.axis_sizes, block_))
                        : device(0).backend().connect(block_);
   const auto run_rank = [&](int rank) {
+    const ProfileBranch branch(ranks());
     Communicator& communicator = communicators->member(rank);
     task(rank, {teams_[rank], wait, &communicator, device(rank).name(), &device(rank)});
     communicator.flush(wait);

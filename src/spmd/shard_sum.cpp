@@ -236,6 +236,7 @@ class ShardSumEngine::State::Call {
     DeviceImpl& device = *context.device;
     std::vector<Partial>& own = subtrees_[rank];
     const RowRange run = even_part(rank, std::ssize(subtrees_), own_.end - own_.begin);
+    const ProfileBranch branch(own_.end - own_.begin);
     Uploads uploads;
     for (std::int64_t shard = own_.begin + run.begin; shard < own_.begin + run.end; ++shard) {
       // In a job, the result of the last shard travels while it is still being computed.

@@ -1,5 +1,6 @@
 #include "shoal/autodiff.h"
 
+#include "compile/idioms.h"
 #include "ops/named_axes.h"
 #include "ops/promotion.h"
 #include "ops/rules.h"
@@ -12,7 +13,8 @@ namespace {
 
 Linearization linearize_closure(const Closure& closure, const Arrays& primals, const Mask& seeded) {
   const Types types = types_of(primals);
-  Linearization linear = linearize(*closure.graph, joined(primals, closure.captures),
+  const GraphPtr with_ops = with_idioms_as_ops(*closure.graph);
+  Linearization linear = linearize(with_ops ? *with_ops : *closure.graph, joined(primals, closure.captures),
                                    {joined(floating(types), Mask(closure.captures.size())), seeded});
   if (const std::vector<MapAxis> axes = checked_axes(); !axes.empty()) {
     linear.pullback = [axes, primals, outputs = linear.outputs,

@@ -5,6 +5,7 @@
 #include <ranges>
 #include <utility>
 
+#include "compile/idioms.h"
 #include "ops/device_scope.h"
 #include "ops/promotion.h"
 #include "ops/rules.h"
@@ -127,9 +128,10 @@ Arrays filled(Arrays arrays, const Types& types) {
 }
 
 SplitVjp::SplitVjp(const Graph& graph, const Activity& activity) {
+  const GraphPtr with_ops = with_idioms_as_ops(graph);
   forward =
       trace(graph.input_types(), [&](const Arrays& inputs) {
-        const Linearization linear = linearize(graph, inputs, activity);
+        const Linearization linear = linearize(with_ops ? *with_ops : graph, inputs, activity);
         // Whatever the pullback captures from the forward pass is a residual.
         const Closure pullback =
             trace(selected(graph.output_types(), activity.seeded), [&](const Arrays& seeds) {

@@ -19,6 +19,7 @@
 #include "backend/cpu/simd.h"
 #include "base/denormals.h"
 #include "base/numeric.h"
+#include "base/task_clock.h"
 #include "base/worker.h"
 
 // The choice of instruction sets has to come before Highway.
@@ -155,8 +156,7 @@ std::vector<Bytes> execute(const Kernel& kernel, const std::vector<Encoded>& inp
 
 std::optional<std::string> find_fault(const Kernel& kernel, const KernelSpec& spec,
                                       const std::vector<Encoded>& inputs, const std::vector<Tensor>& expected,
-                                      double tolerance) {
-  const std::vector<Bytes> alone = execute(kernel, inputs, spec.outputs, Team());
+                                      double tolerance, const std::vector<Bytes>& alone) {
   for (std::size_t i = 0; i < expected.size(); ++i) {
     if (const auto mismatch = find_mismatch(alone[i], expected[i], tolerance))
       return fmt::format("in output {}, {}", i, *mismatch);
@@ -165,6 +165,8 @@ std::optional<std::string> find_fault(const Kernel& kernel, const KernelSpec& sp
   static Worker second("second helper");
   if (execute(kernel, inputs, spec.outputs, Team({&first, &second})) != alone)
     return "a team gives other bits";
+  if (const detail::TaskClock finest(true); execute(kernel, inputs, spec.outputs, Team()) != alone)
+    return "the finest tasks give other bits";
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const bool fits = spec.inputs[i].is_dense() && inputs[i].bytes.size() == spec.outputs[0].bytes();
     if (fits && kernel.can_overwrite(i, 0) && execute(kernel, inputs, spec.outputs, Team(), i) != alone) {
@@ -239,11 +241,19 @@ Tensor random_integers(const Shape& shape, unsigned seed, DType dtype, Index low
     return ::testing::AssertionFailure() << call << " is declined";
 
   std::set<std::string_view> dispatched;
+  std::vector<Bytes> with_widest;
   for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
     const LimitedTo limit(target);
     if (!dispatched.insert(cpu::instruction_set()).second)
       return ::testing::AssertionFailure() << "the library does not switch to " << hwy::TargetName(target);
-    if (const auto fault = find_fault(*entry->bind(spec), spec, encoded, expected, tolerance)) {
+    const detail::KernelPtr kernel = entry->bind(spec);
+    const std::vector<Bytes> alone = execute(*kernel, encoded, spec.outputs, Team());
+    if (with_widest.empty()) with_widest = alone;
+    // The baseline has no FMA, and products in bf16 use whatever instructions there are.
+    if (cpu::instruction_set() != "baseline" && attributes.find("operands") == nullptr &&
+        alone != with_widest)
+      return ::testing::AssertionFailure() << call << " gives other bits on " << hwy::TargetName(target);
+    if (const auto fault = find_fault(*kernel, spec, encoded, expected, tolerance, alone)) {
       return ::testing::AssertionFailure() << call << " on " << hwy::TargetName(target) << ": " << *fault;
     }
   }

@@ -41,8 +41,9 @@ Tensor random_floats(const Shape& shape, unsigned seed, DType dtype = DType::f32
 Tensor random_integers(const Shape& shape, unsigned seed, DType dtype, Index low, Index high);
 
 /// Whether the kernel gives `expected` within `tolerance` * max(1, |expected|) on every instruction set of
-/// this processor, and the same bits alone, on a team, and over each input that it may overwrite. Every
-/// buffer ends at a page that cannot be touched, and outputs and scratch memory start out as NaN.
+/// this processor, and the same bits on all with FMA, alone, on a team, in the finest tasks, and over each
+/// input that it may overwrite. Every buffer ends at a page that cannot be touched, and outputs and scratch
+/// memory start out as NaN.
 ::testing::AssertionResult computes(const std::string& op, const detail::Attributes& attributes,
                                     const std::vector<Tensor>& inputs, const std::vector<Tensor>& expected,
                                     double tolerance = 2e-5);

@@ -4,6 +4,8 @@
 #include <random>
 #include <vector>
 
+#include "backend/cpu/bf16_kernels.h"
+#include "backend/cpu/registry.h"
 #include "backend/cpu/winograd.h"
 #include "base/numeric.h"
 #include "kernels/harness.h"
@@ -60,7 +62,11 @@ TEST(Matmul, SeveralBlocksAlongEachAxis) {
   EXPECT_TRUE(multiplies(random_floats({420, 330}, 1), random_floats({330, 70}, 2)));
 }
 
-TEST(Matmul, PackedBlocksOfATransposedLeftOperand) { expect_every_transposition(215, 330, 130); }
+TEST(Matmul, PackedBlocksOfATransposedLeftOperand) { expect_every_transposition(215, 400, 130); }
+
+TEST(Matmul, PackedRowsThatWouldCrowdTheCache) {
+  EXPECT_TRUE(multiplies(random_floats({19, 40}, 1).strided({2048, 1}), random_floats({40, 130}, 2)));
+}
 
 TEST(Matmul, SeveralTilesOfSeveralBlocks) { expect_every_transposition(1030, 257, 520); }
 
@@ -153,10 +159,13 @@ struct Convolution {
   }
 };
 
-void expect_all_three(const Convolution& c) {
-  const Tensor x = random_floats(c.x, 1);
-  const Tensor w = random_floats(c.weights, 2);
-  const Tensor dy = random_floats(c.y(), 3);
+void expect_all_three(const Convolution& c, bool in_bf16 = false) {
+  const auto draw = [&](const Shape& shape, unsigned seed) {
+    return in_bf16 ? rounded_to_bf16(random_floats(shape, seed)) : random_floats(shape, seed);
+  };
+  const Tensor x = draw(c.x, 1);
+  const Tensor w = draw(c.weights, 2);
+  const Tensor dy = draw(c.y(), 3);
   Tensor y(c.y());
   Tensor dx(c.x);
   Tensor dw(c.weights);
@@ -165,7 +174,8 @@ void expect_all_three(const Convolution& c) {
     dx[i] += dy[k] * w[j];
     dw[j] += x[i] * dy[k];
   });
-  const detail::Attributes attributes = c.attributes();
+  const detail::Attributes attributes =
+      in_bf16 ? c.attributes().with("operands", DType::bf16) : c.attributes();
   SCOPED_TRACE("stride " + to_string(c.stride) + ", dilation " + to_string(c.dilation) + ", padding " +
                to_string(c.padding));
   if (y.size() > 0) {
@@ -225,7 +235,7 @@ TEST(Conv, WinogradTilesOverEveryKindOfEdge) {
 }
 
 TEST(Conv, WinogradWithSeveralBlocksOfWeights) {
-  expect_all_three_by_winograd({.x = {13, 4, 4, 70}, .weights = {3, 3, 70, 131}, .padding = {1, 1, 1, 1}});
+  expect_all_three_by_winograd({.x = {5, 6, 6, 70}, .weights = {3, 3, 70, 131}, .padding = {1, 1, 1, 1}});
 }
 
 TEST(Conv, WinogradKeepsANanWithinItsWindows) {
@@ -237,6 +247,28 @@ TEST(Conv, WinogradKeepsANanWithinItsWindows) {
   Tensor y(c.y());
   c.for_each_term([&](Index i, Index j, Index k) { y[k] += x[i] * w[j]; });
   EXPECT_TRUE(computes("conv", c.attributes(), {x, w}, {y}));
+}
+
+TEST(Conv, RoundsOperandsToBf16WhereThatIsFaster) {
+  for (const Convolution& c :
+       {Convolution{.x = {3, 7, 6, 32}, .weights = {3, 3, 32, 96}, .padding = {1, 1, 1, 1}},
+        {.x = {2, 9, 9, 128}, .weights = {2, 3, 64, 64}, .stride = {2, 2}}}) {
+    // Operands that rounding leaves alone give one result on every instruction set.
+    expect_all_three(c, true);
+  }
+  const Convolution c{.x = {1, 4, 4, 32}, .weights = {1, 1, 32, 32}};
+  const detail::KernelSpec spec{"conv",
+                                c.attributes().with("operands", DType::bf16),
+                                {Tensor(c.x).layout, Tensor(c.weights).layout},
+                                {{DType::f32, c.y()}}};
+  const std::vector<float> operand(32 * 32, 1 + 0x1p-10F);
+  std::vector<float> y(4 * 4 * 32);
+  const auto* const bytes = reinterpret_cast<const std::byte*>(operand.data());
+  detail::cpu::find_kernel("conv")->bind(spec)->run({std::array{bytes, bytes},
+                                                     std::array{reinterpret_cast<std::byte*>(y.data())},
+                                                     nullptr,
+                                                     {detail::Team(), {}}});
+  EXPECT_EQ(y[0] == 32, detail::cpu::has_bf16_products());
 }
 
 TEST(Conv, Depthwise) {

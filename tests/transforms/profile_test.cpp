@@ -43,8 +43,8 @@ TEST(Profiler, HasATrackForEachDeviceAndOneForCommunication) {
   EXPECT_THAT(events["cpu:0"], ElementsAre("\"quoted\"\nmatmul", "\"quoted\"\npsum"));
   EXPECT_EQ(events["cpu:1"], events["cpu:0"]);
   EXPECT_THAT(events["communication"], ElementsAre("\"quoted\"\npsum"));
-  EXPECT_THAT(profiler.summary(), ContainsRegex("% +[0-9.]+ +2 +[0-9.]+ +[0-9.]+ +[0-9.]+  matmul"));
-  EXPECT_THAT(profiler.summary(), ContainsRegex("% +[0-9.]+ +2 +[0-9.]+ +[0-9.]+  psum"));
+  EXPECT_THAT(profiler.summary(), ContainsRegex("% +[0-9.]+ +2 +[0-9.]+ +[0-9.]+ +[0-9.]+ +[0-9.]+  matmul"));
+  EXPECT_THAT(profiler.summary(), ContainsRegex("% +[0-9.]+ +2 +[0-9.]+ +[0-9.]+ +[0-9.]+  psum"));
 }
 
 TEST(Profiler, CountsTheStepsOfALoopAndNotTheLoop) {

@@ -52,12 +52,14 @@ class ArgExtreme final : public Kernel {
         find_(spec.op == "argmax" ? find_extreme<true, T> : find_extreme<false, T>) {}
 
   void run(const KernelCall& call) const override {
-    Ranges::of_tasks(view_.outer * view_.inner, view_.extent).run(call.context.team, [&](Range results) {
-      for (std::int64_t i = results.begin; i < results.end; ++i) {
-        const T* const x = call.input<T>(0) + i / view_.inner * view_.extent * view_.inner + i % view_.inner;
-        call.output<std::int32_t>(0)[i] = static_cast<std::int32_t>(find_(x, view_.extent, view_.inner));
-      }
-    });
+    Ranges::of_tasks(call.context.team, view_.outer * view_.inner, view_.extent)
+        .run(call.context.team, [&](Range results) {
+          for (std::int64_t i = results.begin; i < results.end; ++i) {
+            const T* const x =
+                call.input<T>(0) + i / view_.inner * view_.extent * view_.inner + i % view_.inner;
+            call.output<std::int32_t>(0)[i] = static_cast<std::int32_t>(find_(x, view_.extent, view_.inner));
+          }
+        });
   }
 
  private:

@@ -22,11 +22,12 @@ class Argsort final : public Kernel {
         descending_(spec.attributes.flag("descending")) {}
 
   void run(const KernelCall& call) const override {
-    Ranges::of_tasks(view_.outer, view_.extent * kCostOfSorting).run(call.context.team, [&](Range rows) {
-      for (std::int64_t row = rows.begin; row < rows.end; ++row) {
-        sort_row(call.input<T>(0) + row * view_.extent, call.output<std::int32_t>(0) + row * kept_);
-      }
-    });
+    Ranges::of_tasks(call.context.team, view_.outer, view_.extent * kCostOfSorting)
+        .run(call.context.team, [&](Range rows) {
+          for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+            sort_row(call.input<T>(0) + row * view_.extent, call.output<std::int32_t>(0) + row * kept_);
+          }
+        });
   }
 
  private:

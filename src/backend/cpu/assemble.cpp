@@ -18,7 +18,7 @@ namespace {
 void place(const Team& team, const std::byte* source, const Layout& target, std::byte* destination) {
   const std::int64_t stride = target.strides.back();
   visit_size(target.dtype, [&]<class T>(T /*tag*/) {
-    Ranges(target.size(), kTaskElements).run(team, [&](Range range) {
+    Ranges::of_tasks(team, target.size(), 1).run(team, [&](Range range) {
       for_each_run(target, range.begin, range.size(),
                    [&](std::int64_t done, std::int64_t offset, std::int64_t length) {
                      const T* from = reinterpret_cast<const T*>(source) + range.begin + done;
@@ -45,11 +45,14 @@ class Assemble final : public Kernel {
 
  private:
   void fill(const KernelCall& call, std::uint64_t filler) const {
-    visit_size(output_.dtype, [&, size = output_.size()]<class T>(T value) {
+    visit_size(output_.dtype, [&]<class T>(T value) {
       std::memcpy(&value, &filler, sizeof(T));
-      T* output = call.output<T>(0);
+      Ranges::of_tasks(call.context.team, output_.size(), 1).run(call.context.team, [&](Range range) {
+        T* const output = call.output<T>(0);
+        const T element = value;
 #pragma omp simd
-      for (std::int64_t i = 0; i < size; ++i) output[i] = value;
+        for (std::int64_t i = range.begin; i < range.end; ++i) output[i] = element;
+      });
     });
   }
 

@@ -302,12 +302,14 @@ class AttentionBase : public Kernel {
 
 class Attention final : public AttentionBase {
  public:
-  explicit Attention(const KernelSpec& spec)
-      : AttentionBase(spec), parts_(queries(), kQueriesOfTask, kQueryBlock) {}
+  explicit Attention(const KernelSpec& spec) : AttentionBase(spec) {}
 
   void run(const KernelCall& call) const override {
-    call.context.team.parallel_for(heads() * parts_.count(), [&](std::int64_t task) {
-      attend(call, task / parts_.count(), parts_[task % parts_.count()]);
+    // Each part copies its keys and values, so there are no more parts than the team needs.
+    const std::int64_t wanted = ceil_div(call.context.team.width(), heads());
+    const Ranges parts(queries(), std::min(kQueriesOfTask, ceil_div(queries(), wanted)), kQueryBlock);
+    call.context.team.parallel_for(heads() * parts.count(), [&](std::int64_t task) {
+      attend(call, task / parts.count(), parts[task % parts.count()]);
     });
   }
 
@@ -379,19 +381,31 @@ class Attention final : public AttentionBase {
       }
     });
   }
-
-  Ranges parts_;
 };
 
-/// One task takes a whole key head, since every block of the queries that it serves adds to the gradients of
-/// its keys and values.
+/// One task takes a whole head, since every block of its queries adds to the gradients of its keys and
+/// values. Where heads share those, each has partial sums of its own in scratch memory.
 class AttentionGradient final : public AttentionBase {
  public:
-  explicit AttentionGradient(const KernelSpec& spec) : AttentionBase(spec) {}
+  explicit AttentionGradient(const KernelSpec& spec)
+      : AttentionBase(spec), key_width_(spec.inputs[1].shape[3]), value_width_(spec.inputs[2].shape[3]) {}
+
+  [[nodiscard]] std::size_t scratch_bytes() const override {
+    return group_size() > 1 ? heads() * keys() * (key_width_ + value_width_) * sizeof(float) : 0;
+  }
 
   void run(const KernelCall& call) const override {
-    call.context.team.parallel_for(key_heads(),
-                                   [&](std::int64_t key_head) { differentiate(call, key_head); });
+    const Team& team = call.context.team;
+    if (group_size() == 0) {
+      std::fill_n(call.output<float>(1), key_heads() * keys() * key_width_, 0.0F);
+      std::fill_n(call.output<float>(2), key_heads() * keys() * value_width_, 0.0F);
+    }
+    team.parallel_for(heads(), [&](std::int64_t head) { differentiate(call, head); });
+    if (group_size() <= 1) return;
+    Ranges::of_tasks(team, key_heads() * keys(), group_size() * (key_width_ + value_width_))
+        .run(team, [&](Range rows) {
+          for (std::int64_t row = rows.begin; row < rows.end; ++row) add_up(call, row / keys(), row % keys());
+        });
   }
 
  private:
@@ -403,9 +417,28 @@ class AttentionGradient final : public AttentionBase {
     Marks marks;
   };
 
-  void differentiate(const KernelCall& call, std::int64_t key_head) const {
-    const Rows<const float> k = input(call, 1, key_head);
-    const Rows<const float> v = input(call, 2, key_head);
+  /// Where a head's part of the gradient of its keys goes, for output 1, or that of its values, for 2.
+  [[nodiscard]] Rows<float> share_of(const KernelCall& call, std::size_t output_index,
+                                     std::int64_t head) const {
+    if (group_size() == 1) return output(call, output_index, head);
+    const std::int64_t stride = key_width_ + value_width_;
+    float* const rows = reinterpret_cast<float*>(call.scratch) + head * keys() * stride;
+    return output_index == 1 ? Rows<float>{rows, stride, key_width_}
+                             : Rows<float>{rows + key_width_, stride, value_width_};
+  }
+
+  void add_up(const KernelCall& call, std::int64_t key_head, std::int64_t key) const {
+    for (const std::size_t index : {1, 2}) {
+      const Rows<float> first = share_of(call, index, key_head * group_size());
+      float* const total = output(call, index, key_head)[key];
+      std::fill_n(total, first.width, 0.0F);
+      fold_rows<Sum>(first[key], group_size(), keys() * first.stride, first.width, total);
+    }
+  }
+
+  void differentiate(const KernelCall& call, std::int64_t head) const {
+    const Rows<const float> k = input(call, 1, head / group_size());
+    const Rows<const float> v = input(call, 2, head / group_size());
     Workspace workspace(
         11, (2 * keys() + 2 * kQueryBlock) * (k.width + v.width) + 2 * kKeyBlock * kQueryBlock + 2 * keys());
     const Matrices m{.k = workspace.copy_of(k, keys()),
@@ -420,14 +453,11 @@ class AttentionGradient final : public AttentionBase {
                      .marks = {workspace.words(keys()), workspace.words(keys())}};
     std::fill(m.dk.data, m.dk[keys()], 0.0F);
     std::fill(m.dv.data, m.dv[keys()], 0.0F);
-    const Range served{key_head * group_size(), (key_head + 1) * group_size()};
-    if (spec().gives_bias_gradient) clear_planes(call, 3, served);
-    for (std::int64_t first = 0; first < queries(); first += kQueryBlock) {
-      for (std::int64_t head = served.begin; head < served.end; ++head)
-        add_queries(call, head, {first, std::min(first + kQueryBlock, queries())}, m);
-    }
-    copy_rows(m.dk, keys(), output(call, 1, key_head));
-    copy_rows(m.dv, keys(), output(call, 2, key_head));
+    if (spec().gives_bias_gradient) clear_planes(call, 3, {head, head + 1});
+    for (std::int64_t first = 0; first < queries(); first += kQueryBlock)
+      add_queries(call, head, {first, std::min(first + kQueryBlock, queries())}, m);
+    copy_rows(m.dk, keys(), share_of(call, 1, head));
+    copy_rows(m.dv, keys(), share_of(call, 2, head));
   }
 
   /// Writes the gradient of a block of queries, and adds to the others.
@@ -496,6 +526,8 @@ class AttentionGradient final : public AttentionBase {
           [=](std::int64_t key) HWY_ATTR { write(key, splat(0), splat(0)); });
     });
   }
+
+  std::int64_t key_width_, value_width_;
 };
 
 KernelPtr bind_attention(const KernelSpec& spec) { return bind_kernel<Attention>(spec); }

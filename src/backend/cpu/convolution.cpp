@@ -12,6 +12,7 @@
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/registry.h"
 #include "backend/cpu/shared_sum.h"
+#include "backend/cpu/tiling.h"
 #include "backend/cpu/window.h"
 #include "backend/cpu/winograd.h"
 
@@ -19,6 +20,14 @@ namespace shoal::detail::cpu {
 namespace {
 
 using Offsets = std::vector<std::int64_t>;
+
+/// Rounding is asked for to gain speed, so a convolution stays in f32 where it would lose some. Few channels
+/// make short runs, which take longer to round than to multiply.
+bool runs_in_bf16(const Attributes& attributes, const Shape& weights) {
+  constexpr std::int64_t kChannelsOfRun = 32;
+  return attributes.find("operands") != nullptr && weights[2] % kChannelsOfRun == 0 &&
+         weights[3] / attributes.integer("groups") % kChannelsOfRun == 0 && has_bf16_products();
+}
 
 struct Geometry {
   Window window;
@@ -30,6 +39,8 @@ struct Geometry {
   std::int64_t groups;
   /// The channels of a group that one element of the forward result sums over.
   std::int64_t input_depth;
+  /// Null in f32.
+  const Bf16Kernel* in_bf16;
 
   /// From the shapes of the forward op.
   Geometry(const Attributes& attributes, const Shape& x, const Shape& weights, const Shape& y)
@@ -39,7 +50,8 @@ struct Geometry {
         outputs(y[3]),
         depthwise(weights[2] == 1 && inputs == outputs && inputs > 1),
         groups(depthwise ? 1 : attributes.integer("groups")),
-        input_depth(weights[2]) {}
+        input_depth(weights[2]),
+        in_bf16(runs_in_bf16(attributes, weights) ? &best_bf16_kernel() : nullptr) {}
 
   [[nodiscard]] std::int64_t group_inputs() const { return inputs / groups; }
   [[nodiscard]] std::int64_t group_outputs() const { return outputs / groups; }
@@ -188,26 +200,38 @@ class Convolution final : public Kernel {
   }
 
   void run(const KernelCall& call) const override {
-    call.context.team.parallel_for(patches_.count(),
-                                   [&](std::int64_t index) { convolve(call, patches_[index]); });
+    const std::int64_t results = direction_.result_channels / geometry_.groups;
+    const std::int64_t terms = geometry_.window.y.taps * geometry_.window.x.taps * direction_.depth;
+    const Tiling tiling = Tiling{Ranges::whole(patches_.most_steps()), Ranges::whole(results)}.for_team(
+        call.context.team, patches_.count(), terms * geometry_.groups);
+    call.context.team.parallel_for(patches_.count() * tiling.count(), [&](std::int64_t task) {
+      const std::int64_t tile = task % tiling.count();
+      const Patches::Patch patch = Patches::part_of(patches_[task / tiling.count()],
+                                                    tile / tiling.columns.count(), tiling.rows.count());
+      if (patch.band.size() > 0) convolve(call, patch, tiling.columns_of(tile));
+    });
   }
 
  private:
-  void convolve(const KernelCall& call, const Patches::Patch& patch) const {
-    const float* const staged = patches_.stage(call.input<float>(0), patch);
-    float* const result = call.output<float>(0) + start_of(patch, direction_);
+  /// `channels` are those of each group's result.
+  void convolve(const KernelCall& call, const Patches::Patch& patch, Range channels) const {
+    const float* const staged =
+        patches_.stage(call.input<float>(0), patch) + (geometry_.depthwise ? channels.begin : 0);
+    const float* const weights = call.input<float>(1) + channels.begin * direction_.weight_stride_by_result;
+    float* const result = call.output<float>(0) + start_of(patch, direction_) + channels.begin;
     const std::int64_t sources = direction_.source_channels / geometry_.groups;
     const std::int64_t results = direction_.result_channels / geometry_.groups;
     for (const Phase& phase : phases_) {
       for (std::int64_t group = 0; group < geometry_.groups; ++group) {
         gemm({.rows = phase.steps_in(patch),
-              .columns = results,
+              .columns = channels.size(),
               .depth = std::ssize(phase.terms),
               .a = {staged + group * sources, Axis(phase.windows.data()), Axis(phase.terms.data())},
-              .b = {call.input<float>(1) + group * geometry_.group_outputs(), Axis(phase.weights.data()),
+              .b = {weights + group * geometry_.group_outputs(), Axis(phase.weights.data()),
                     direction_.weight_stride_by_result},
               .c = {result + group * results, Axis(phase.results.data())},
-              .per_column = geometry_.depthwise});
+              .per_column = geometry_.depthwise,
+              .in_bf16 = geometry_.in_bf16});
       }
     }
   }
@@ -226,37 +250,46 @@ class WeightGradient final : public Kernel {
         direction_(forward(geometry_)),
         patches_(geometry_.images, direction_.y.walk, direction_.x.walk, geometry_.inputs),
         phase_(geometry_, direction_, patches_, 0, 0),
-        terms_(std::ssize(phase_.terms), kTermsOfTask),
+
         sum_(patches_.count(), spec.outputs[0].size()) {}
 
   [[nodiscard]] std::size_t scratch_bytes() const override { return sum_.scratch_bytes(); }
 
   void run(const KernelCall& call) const override {
-    sum_.run(call, terms_.count(), [&](Range share, std::int64_t part, float* sums) {
-      sum_share(call, share, terms_[part], sums);
+    const Tiling tiling = Tiling{{std::ssize(phase_.terms), kTermsOfTask, kTermsOfSquare},
+                                 Ranges::whole(geometry_.group_outputs()),
+                                 kTermsOfSquare}
+                              .for_team(call.context.team, sum_.shares().count(),
+                                        sum_.shares().longest() * patches_.most_steps() * geometry_.groups);
+    sum_.run(call, tiling.count(), [&](Range share, std::int64_t tile, float* sums) {
+      sum_share(call, share, tiling.rows_of(tile), tiling.columns_of(tile), sums);
     });
   }
 
  private:
   static constexpr std::int64_t kTermsOfTask = 384;
+  /// The GEMM transposes this many at a time.
+  static constexpr std::int64_t kTermsOfSquare = 16;
 
-  void sum_share(const KernelCall& call, Range share, Range terms, float* sums) const {
+  void sum_share(const KernelCall& call, Range share, Range terms, Range channels, float* sums) const {
     const std::int64_t outputs = geometry_.outputs;
     for (std::int64_t index = share.begin; index < share.end; ++index) {
       const Patches::Patch patch = patches_[index];
-      const float* const staged = patches_.stage(call.input<float>(0), patch);
+      const float* const staged =
+          patches_.stage(call.input<float>(0), patch) + (geometry_.depthwise ? channels.begin : 0);
       const float* const gradient = call.input<float>(1) + start_of(patch, direction_);
       for (std::int64_t group = 0; group < geometry_.groups; ++group) {
-        const std::int64_t column = group * geometry_.group_outputs();
+        const std::int64_t column = group * geometry_.group_outputs() + channels.begin;
         gemm({.rows = terms.size(),
-              .columns = geometry_.group_outputs(),
+              .columns = channels.size(),
               .depth = phase_.steps_in(patch),
               .a = {staged + group * geometry_.group_inputs(), Axis(phase_.terms.data() + terms.begin),
                     Axis(phase_.windows.data())},
               .b = {gradient + column, outputs},
               .c = {sums + terms.begin * outputs + column, outputs},
               .accumulate = index > share.begin,
-              .per_column = geometry_.depthwise});
+              .per_column = geometry_.depthwise,
+              .in_bf16 = geometry_.in_bf16});
       }
     }
   }
@@ -265,7 +298,6 @@ class WeightGradient final : public Kernel {
   Direction direction_;
   Patches patches_;
   Phase phase_;
-  Ranges terms_;
   SharedSum sum_;
 };
 
@@ -281,7 +313,8 @@ KernelPtr bind_input_gradient(const KernelSpec& spec) {
 
 template <KernelPtr (*kBindDirect)(const KernelSpec&)>
 KernelPtr bind_fastest(const KernelSpec& spec) {
-  KernelPtr kernel = bind_winograd(spec);
+  const Shape& weights = spec.op == "conv_weight_grad" ? spec.outputs[0].shape : spec.inputs[1].shape;
+  KernelPtr kernel = runs_in_bf16(spec.attributes, weights) ? nullptr : bind_winograd(spec);
   return kernel ? std::move(kernel) : kBindDirect(spec);
 }
 

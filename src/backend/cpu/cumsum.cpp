@@ -27,7 +27,8 @@ class Cumsum final : public Kernel {
   }
 
   void run(const KernelCall& call) const override {
-    const Ranges tasks = Ranges::of_tasks(view_.outer * columns_.count(), view_.extent * columns_.longest());
+    const Ranges tasks = Ranges::of_tasks(call.context.team, view_.outer * columns_.count(),
+                                          view_.extent * columns_.longest());
     tasks.run(call.context.team, [&](Range strips) {
       for (std::int64_t strip = strips.begin; strip < strips.end; ++strip) {
         const Range columns = columns_[strip % columns_.count()];

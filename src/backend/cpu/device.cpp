@@ -6,6 +6,7 @@
 #include "backend/cpu/instruction.h"
 #include "backend/cpu/pages.h"
 #include "backend/cpu/registry.h"
+#include "base/cores.h"
 #include "base/environment.h"
 #include "base/fail.h"
 #include "base/worker.h"
@@ -41,6 +42,10 @@ class CpuBackend final : public Backend {
 
   [[nodiscard]] bool uses_host_memory() const override { return true; }
   [[nodiscard]] std::int64_t panel_columns() const override { return gemm_panel_columns(); }
+  [[nodiscard]] LoopLimits loop_limits() const override {
+    // A narrower sum would not fill a vector. A wider one would leave too few tasks, which take whole rows.
+    return {.fewest_columns = 16, .most_columns = 16384, .batched_operands = 400};
+  }
 };
 
 const Backend& shared_backend() {
@@ -59,11 +64,22 @@ std::string processor_name() {
   return "CPU";
 }
 
+using Cores = std::vector<Topology::Core>;
+
+std::optional<int> home_node(const Cores& cores) {
+  if (cores.empty() || !Topology::of_this_process().has_several_nodes()) return std::nullopt;
+  return cores.front().node;
+}
+
 class CpuDevice final : public DeviceImpl {
  public:
-  CpuDevice(int index, int threads)
-      : name_(fmt::format("cpu:{}", index)), allocator_(name_, pages_, CachingAllocator::Reuse::latest) {
-    for (int thread = 0; thread < threads; ++thread) handles_.push_back(&workers_.emplace_back(name_));
+  /// There is a core for each thread to be pinned to, or none at all.
+  CpuDevice(int index, int threads, const Cores& cores)
+      : name_(fmt::format("cpu:{}", index)),
+        pages_(home_node(cores)),
+        allocator_(name_, pages_, CachingAllocator::Reuse::latest) {
+    for (int thread = 0; thread < threads; ++thread)
+      handles_.push_back(&workers_.emplace_back(name_, cores.empty() ? CpuSet() : cores[thread].cpus));
   }
 
   [[nodiscard]] const std::string& name() const override { return name_; }
@@ -115,9 +131,14 @@ std::vector<std::unique_ptr<DeviceImpl>> make_devices(const CpuOptions& options)
     fail("{} CPU devices of {} threads were asked for. Keep to {} threads in all.", count, threads,
          kMostThreads);
   }
+  // Processes that each took some of the cores would all choose the same ones.
+  const bool pins = owns_its_cores() && count * threads == usable_cores();
+  const std::vector<Cores> places =
+      pins ? Topology::of_this_process().place(count, threads) : std::vector<Cores>(count);
   std::vector<std::unique_ptr<DeviceImpl>> made;
   made.reserve(count);
-  for (int index = 0; index < count; ++index) made.push_back(std::make_unique<CpuDevice>(index, threads));
+  for (int index = 0; index < count; ++index)
+    made.push_back(std::make_unique<CpuDevice>(index, threads, places[index]));
   return made;
 }
 

@@ -11,20 +11,19 @@
 #include <array>
 #include <cstdint>
 #include <cstdlib>
-#include <cstring>
-#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/simd.h"
+#include "base/topology.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/gemm.cpp"
 #include <hwy/cache_control.h>
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/lanes-inl.h"
+#include "backend/cpu/packing-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::detail::cpu::HWY_NAMESPACE {
@@ -34,20 +33,28 @@ namespace {
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr std::int64_t kPanelColumns = kTileVectors * kLanes;
-// The narrow panels of AVX2 can be deeper, and need more rows to repay their packing.
-constexpr bool kIsAvx2 = HWY_TARGET == HWY_AVX2;
-constexpr std::int64_t kPanelDepth = kIsAvx2 ? 384 : 320;
-// The part of `a` that meets every panel stays in the second-level cache, or streams from the third.
-constexpr std::int64_t kBlockElements = std::int64_t{kIsAvx2 ? 144 : 64} * 1024;
+// A sum starts anew with each panel, so this is part of the result, and the same on every instruction set.
+constexpr std::int64_t kPanelDepth = 384;
 constexpr std::int64_t kMostBlockRows = 1024;
 // A part of `b` that spans no more than this stays in the first-level cache without being packed.
 constexpr std::int64_t kCompactElements = 4096;
+
+/// The part of `a` that meets every panel stays in the second-level cache. The narrow panels of AVX2 need
+/// more rows to repay their packing, and then let it stream from the third.
+std::int64_t block_elements() {
+  constexpr std::int64_t kFewest = std::int64_t{HWY_TARGET == HWY_AVX2 ? 144 : 64} * 1024;
+  static const auto l2_elements =
+      static_cast<std::int64_t>(Topology::of_this_process().l2_bytes_per_core() / sizeof(float));
+  return std::clamp(l2_elements * 2 / 5, kFewest, 4 * kFewest);
+}
 
 /// Some columns of `b`, in rows that can be read to a whole number of vectors.
 struct Panel {
   Range columns;
   const float* data;
   std::int64_t stride;
+  /// If it is given, the first tile copies the panel here as it reads it, and the others read the copy.
+  float* copy = nullptr;
 };
 
 template <class Weight = float>
@@ -61,9 +68,8 @@ std::int64_t bytes_per_element(const GemmArgs::Right& b) { return b.dtype == DTy
 /// lie too far apart for the hardware to foresee them.
 class PanelPrefetcher {
  public:
-  PanelPrefetcher(const GemmArgs& args, const Panel& panel) {
+  PanelPrefetcher(const GemmArgs& args, std::int64_t next) {
     const GemmArgs::Right& b = args.b;
-    const std::int64_t next = panel.columns.end;
     if (next + kPanelColumns > args.columns || b.depth.offsets() != nullptr) return;
     const bool by_steps = b.column_stride == 1;
     const std::int64_t bytes = bytes_per_element(b);
@@ -130,7 +136,7 @@ HWY_INLINE std::array<T*, kRows> locate_rows(T* data, Axis axis, std::int64_t fi
   return starts;
 }
 
-template <Reading kReading, int kRows, int kVectors>
+template <Reading kReading, int kRows, int kVectors, bool kCopies = false>
 HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int64_t first_row,
                              std::int64_t rows) {
   const FirstLanes last_lanes{panel.columns.size() - (kVectors - 1) * kLanes};
@@ -161,6 +167,11 @@ HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int6
 #pragma GCC unroll 4
     for (int v = 0; v < kVectors; ++v) b[v] = hn::LoadU(kFloats, panel_row + v * kLanes);
     panel_row += panel.stride;
+    if constexpr (kCopies) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v)
+        hn::Store(b[v], kFloats, panel.copy + step * kPanelColumns + v * kLanes);
+    }
 #pragma GCC unroll 6
     for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
@@ -200,16 +211,24 @@ HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int6
 }
 
 template <Reading kReading, int kVectors = kTileVectors>
-HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part) {
+HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part, PanelPrefetcher prefetcher) {
   if constexpr (kVectors > 1) {
     if (part.columns.size() <= (kVectors - 1) * kLanes)
-      return macro_kernel<kReading, kVectors - 1>(whole, part);
+      return macro_kernel<kReading, kVectors - 1>(whole, part, prefetcher);
   }
   // Vector stores may alias anything but locals.
   const GemmArgs args = whole;
-  const Panel panel = part;
-  PanelPrefetcher prefetcher(args, panel);
-  for (std::int64_t row = 0; row < args.rows;) {
+  Panel panel = part;
+  std::int64_t row = 0;
+  if constexpr (kReading == Reading::strided && kVectors == kTileVectors) {
+    if (panel.copy != nullptr) {
+      prefetcher.advance();
+      micro_kernel<kReading, kTileRows, kVectors, true>(args, panel, 0, kTileRows);
+      panel = {panel.columns, panel.copy, kPanelColumns};
+      row = kTileRows;
+    }
+  }
+  while (row < args.rows) {
     prefetcher.advance();
     const std::int64_t left = args.rows - row;
     // Two rows have too few sums to keep the FMA units busy, so eight are cut into four and four.
@@ -226,128 +245,63 @@ HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part) {
   }
 }
 
-#if HWY_TARGET != HWY_SCALAR
-/// Four elements from every fourth column, side by side.
-template <class D>
-HWY_INLINE hn::Vec<D> load_quads(D d, const hn::TFromD<D>* from, std::int64_t column_stride) {
-  constexpr std::int64_t kCount = hn::MaxLanes(D());
-  if constexpr (kCount == 4) {
-    return hn::LoadU(d, from);
-  } else {
-    const hn::Half<D> half;
-    return hn::Combine(d, load_quads(half, from + kCount / 2 * column_stride, column_stride),
-                       load_quads(half, from, column_stride));
-  }
-}
-#endif
-
-/// Packs four steps of one vector of columns, whose steps are adjacent in memory.
-template <class Weight>
-HWY_INLINE void transpose_quads(const Weight* from, std::int64_t column_stride, float* to) {
-#if HWY_TARGET == HWY_SCALAR
-  (void)column_stride;
-  for (std::int64_t step = 0; step < 4; ++step)
-    to[step * kPanelColumns] = hn::GetLane(load_widened(from + step, AllLanes{}));
-#else
-  const auto quads_from = [&](std::int64_t column) HWY_ATTR {
-    if constexpr (std::is_same_v<Weight, float>) {
-      return load_quads(kFloats, from + column * column_stride, column_stride);
-    } else {
-      const auto* const words = reinterpret_cast<const std::uint16_t*>(from + column * column_stride);
-      return hn::PromoteTo(
-          kFloats, hn::BitCast(hn::Rebind<Weight, FloatTag>(),
-                               load_quads(hn::Rebind<std::uint16_t, FloatTag>(), words, column_stride)));
-    }
+/// Packs `words` words of some columns of `b`.
+template <Packing kPacking>
+void pack_panel(const GemmArgs& block, Range columns, std::int64_t words, float* panel) {
+  const GemmArgs::Right& b = block.b;
+  const auto pack = [&]<class Weight>(Weight /*tag*/) {
+    const Lines<Weight> lines{elements_of<Weight>(b) + columns.begin * b.column_stride, b.column_stride,
+                              columns.size(), b.depth, block.depth};
+    Packer<kPacking, PackedRows::steps, Weight>::pack(lines, words, panel, kPanelColumns);
   };
-  const Floats c0 = quads_from(0);
-  const Floats c1 = quads_from(1);
-  const Floats c2 = quads_from(2);
-  const Floats c3 = quads_from(3);
-  const Floats early_even = hn::InterleaveLower(kFloats, c0, c2);
-  const Floats early_odd = hn::InterleaveLower(kFloats, c1, c3);
-  const Floats late_even = hn::InterleaveUpper(kFloats, c0, c2);
-  const Floats late_odd = hn::InterleaveUpper(kFloats, c1, c3);
-  hn::Store(hn::InterleaveLower(kFloats, early_even, early_odd), kFloats, to);
-  hn::Store(hn::InterleaveUpper(kFloats, early_even, early_odd), kFloats, to + kPanelColumns);
-  hn::Store(hn::InterleaveLower(kFloats, late_even, late_odd), kFloats, to + 2 * kPanelColumns);
-  hn::Store(hn::InterleaveUpper(kFloats, late_even, late_odd), kFloats, to + 3 * kPanelColumns);
-#endif
+  b.dtype == DType::f32    ? pack(float{})
+  : b.dtype == DType::bf16 ? pack(hwy::bfloat16_t{})
+                           : pack(hwy::float16_t{});
 }
 
-template <class Weight>
-HWY_NOINLINE void pack_panel(const GemmArgs::Right b, std::int64_t steps, Range columns, float* panel) {
-  const Weight* const corner = elements_of<Weight>(b) + columns.begin * b.column_stride;
-  const auto start_of = [&](std::int64_t step) { return corner + b.depth[step]; };
-  if (b.column_stride == 1 && columns.size() == kPanelColumns) {
-    for (std::int64_t step = 0; step < steps; ++step) {
-      const Weight* const from = start_of(step);
+/// Rows of f32 that are contiguous need no squares, which would cost more than the copy where the depth is
+/// short.
+void copy_panel(const GemmArgs& block, Range columns, float* panel) {
+  const Axis depth = block.b.depth;
+  const float* const corner = elements_of(block.b) + columns.begin;
+  for (std::int64_t step = 0, steps = block.depth; step < steps; ++step, panel += kPanelColumns) {
+    const float* const from = corner + depth[step];
+    if (columns.size() == kPanelColumns) {
 #pragma GCC unroll 4
-      for (std::int64_t j = 0; j < kPanelColumns; j += kLanes) {
-        hn::Store(load_widened(from + j, AllLanes{}), kFloats, panel + step * kPanelColumns + j);
-      }
-    }
-    return;
-  }
-  if (b.column_stride == 1) {
-    for (std::int64_t step = 0; step < steps; ++step) {
-      for_each_vector(columns.size(), [&](std::int64_t j, auto lanes) HWY_ATTR {
-        hn::Store(load_widened(start_of(step) + j, lanes), kFloats, panel + step * kPanelColumns + j);
-      });
-    }
-    return;
-  }
-  // One vector of columns at a time: with a stride of 4 KiB, more would not fit in a cache set.
-  for (std::int64_t j = 0; j < columns.size(); j += kLanes) {
-    const std::int64_t lanes = std::min(kLanes, columns.size() - j);
-    for (std::int64_t step = 0; step < steps;) {
-      const Weight* const from = start_of(step);
-      float* const to = panel + step * kPanelColumns + j;
-      if (lanes == kLanes && step + 4 <= steps &&
-          (b.depth.stride() == 1 || (start_of(step + 1) == from + 1 && start_of(step + 2) == from + 2 &&
-                                     start_of(step + 3) == from + 3))) {
-        transpose_quads(from + j * b.column_stride, b.column_stride, to);
-        step += 4;
-      } else {
-        hn::Store(splat(0), kFloats, to);
-        for (std::int64_t lane = 0; lane < lanes; ++lane)
-          to[lane] = widened(from[(j + lane) * b.column_stride]);
-        ++step;
-      }
-    }
-  }
-}
-
-/// With a row or two against contiguous columns, packing would cost more than the product.
-void gemm_by_dots(const GemmArgs& args) {
-  for (std::int64_t column = 0; column < args.columns; ++column) {
-    const float* const b = elements_of(args.b) + column * args.b.column_stride;
-    for (std::int64_t row = 0; row < args.rows; ++row) {
-      const float* const a = args.a.data + args.a.rows[row];
-      const float sum = dot(a, b, args.depth);
-      float& c = args.c.data[args.c.rows[row] + column];
-      c = args.accumulate ? c + sum : sum;
+      for (std::int64_t j = 0; j < kPanelColumns; j += kLanes)
+        hn::Store(hn::LoadU(kFloats, from + j), kFloats, panel + j);
+    } else {
+      for_each_vector(columns.size(), [&](std::int64_t j, auto lanes)
+                                          HWY_ATTR { hn::Store(lanes.load(from + j), kFloats, panel + j); });
     }
   }
 }
 
 /// One row is bound by reading `b`, which is fastest in memory order and not panel by panel.
 void gemv(const GemmArgs args) {
+  constexpr std::int64_t kColumnsAtOnce = 2048;
+  HWY_ALIGN std::array<float, kColumnsAtOnce> memory;
+  float* const sums = memory.data();
   const float* const a = args.a.data + args.a.rows[0];
-  float* const c = args.c.data + args.c.rows[0];
-  if (!args.accumulate) std::fill_n(c, args.columns, 0.0F);
-  const auto add_steps = [&](auto... steps) HWY_ATTR {
-    for_each_vector(args.columns, [=](std::int64_t j, auto lanes) HWY_ATTR {
-      Floats sum = lanes.load(c + j);
-      ((sum = hn::MulAdd(splat(steps.first), lanes.load(steps.second + j), sum)), ...);
-      lanes.store(sum, c + j);
-    });
-  };
-  const auto at = [&](std::int64_t step) {
-    return std::pair(a[args.a.depth[step]], elements_of(args.b) + args.b.depth[step]);
-  };
-  std::int64_t step = 0;
-  for (; step + 4 <= args.depth; step += 4) add_steps(at(step), at(step + 1), at(step + 2), at(step + 3));
-  for (; step < args.depth; ++step) add_steps(at(step));
+  for (std::int64_t first = 0; first < args.columns; first += kColumnsAtOnce) {
+    const std::int64_t columns = std::min(kColumnsAtOnce, args.columns - first);
+    std::fill_n(sums, columns, 0.0F);
+    const auto add_steps = [&](auto... steps) HWY_ATTR {
+      for_each_vector(columns, [=](std::int64_t j, auto lanes) HWY_ATTR {
+        Floats sum = lanes.load(sums + j);
+        ((sum = hn::MulAdd(splat(steps.first), lanes.load(steps.second + j), sum)), ...);
+        lanes.store(sum, sums + j);
+      });
+    };
+    const auto at = [&](std::int64_t step) {
+      return std::pair(a[args.a.depth[step]], elements_of(args.b) + args.b.depth[step] + first);
+    };
+    std::int64_t step = 0;
+    for (; step + 4 <= args.depth; step += 4) add_steps(at(step), at(step + 1), at(step + 2), at(step + 3));
+    for (; step < args.depth; ++step) add_steps(at(step));
+    float* const c = args.c.data + args.c.rows[0] + first;
+    args.accumulate ? add_into(c, sums, columns) : void(std::copy_n(sums, columns, c));
+  }
 }
 
 /// The terms `steps` of the rows `rows`, as a GEMM of its own.
@@ -374,109 +328,132 @@ GemmArgs part_of(const GemmArgs& args, Range rows, Range steps) {
   return part;
 }
 
-auto macro_kernel_for(const GemmArgs& block) {
-#if HWY_TARGET == HWY_AVX3
-  if (block.paired && __builtin_cpu_supports("avx512bf16")) return &macro_kernel<Reading::paired_natively>;
-#endif
-  if (block.paired) return &macro_kernel<Reading::paired>;
-  if (block.per_column) return &macro_kernel<Reading::per_column>;
-  return block.a.depth.offsets() != nullptr ? &macro_kernel<Reading::listed>
-                                            : &macro_kernel<Reading::strided>;
-}
+/// With room for what packing and a tile kernel may touch beyond the last step.
+using PanelMemory = std::array<float, (kPanelDepth + 1) * kPanelColumns + PairedBlock::kSideMultiple>;
 
 /// Multiplies a block of `a` with every panel of `b`.
 void gemm_block(const GemmArgs& block) {
-  HWY_ALIGN_MAX std::array<float, kPanelDepth * kPanelColumns> panel;
-  const auto run = macro_kernel_for(block);
+  HWY_ALIGN_MAX PanelMemory panel;
+  const bool is_listed = block.a.depth.offsets() != nullptr;
+  const auto run = block.per_column ? &macro_kernel<Reading::per_column>
+                   : is_listed      ? &macro_kernel<Reading::listed>
+                                    : &macro_kernel<Reading::strided>;
+  const bool has_rows = block.b.dtype == DType::f32 && block.b.column_stride == 1;
+  const bool is_strided = has_rows && block.b.depth.offsets() == nullptr;
   // Packing pays only if several tiles read the panel, and it would not stay in the cache where it lies.
-  const std::int64_t stride = std::abs(block.b.depth.stride());
-  const auto pack = block.b.dtype == DType::f32    ? &pack_panel<float>
-                    : block.b.dtype == DType::bf16 ? &pack_panel<hwy::bfloat16_t>
-                                                   : &pack_panel<hwy::float16_t>;
-  const bool in_place =
-      block.b.dtype == DType::f32 && block.b.column_stride == 1 && block.b.depth.offsets() == nullptr &&
-      (block.rows <= 2 * kTileRows || stride <= kPanelColumns || block.depth * stride <= kCompactElements);
+  const std::int64_t stride = block.b.depth.stride();
+  const bool in_place = is_strided && (block.rows <= 2 * kTileRows || std::abs(stride) <= kPanelColumns ||
+                                       block.depth * std::abs(stride) <= kCompactElements);
   for (std::int64_t first = 0; first < block.columns; first += kPanelColumns) {
     const Range columns{first, std::min(first + kPanelColumns, block.columns)};
+    Panel source{columns, panel.data(), kPanelColumns};
     if (in_place && columns.size() % kLanes == 0) {
-      run(block, {columns, elements_of(block.b) + first, block.b.depth.stride()});
+      source = {columns, elements_of(block.b) + first, stride};
+    } else if (is_strided && !is_listed && columns.size() == kPanelColumns) {
+      source = {columns, elements_of(block.b) + first, stride, panel.data()};
+    } else if (has_rows) {
+      copy_panel(block, columns, panel.data());
     } else {
-      pack(block.b, block.depth, columns, panel.data());
-      run(block, {columns, panel.data(), kPanelColumns});
+      pack_panel<Packing::floats>(block, columns, block.depth, panel.data());
+    }
+    run(block, source, {block, columns.end});
+  }
+}
+
+/// Memory of the calling thread for a block of `a`, apart from `thread_scratch`.
+float* block_memory(std::int64_t elements) {
+  struct alignas(64) Line {
+    std::array<float, kLineElements> elements;
+  };
+  thread_local std::vector<Line> lines;
+  if (std::ssize(lines) * kLineElements < elements) lines.resize(ceil_div(elements, kLineElements));
+  return lines.front().elements.data();
+}
+
+/// An odd number of cache lines, which spreads rows over all cache sets.
+std::int64_t spread_stride(std::int64_t elements) {
+  return (ceil_div(elements, kLineElements) | 1) * kLineElements;
+}
+
+template <Packing kPacking>
+GemmArgs::Left pack_rows(const GemmArgs& block, std::int64_t words) {
+  const std::int64_t stride = spread_stride(words);
+  float* const copy = block_memory(round_up(block.rows, PairedBlock::kSideMultiple) * stride);
+  Packer<kPacking, PackedRows::lines, float>::pack(
+      {block.a.data, block.a.rows, block.rows, block.a.depth, block.depth}, words, copy, stride);
+  return {copy, stride, 1};
+}
+
+/// Where a block of `a` lies transposed, a tile would use a third of each cache line. Long strides also crowd
+/// the lines into a few cache sets, of the first level for the steps and of the second for the rows.
+bool pays_to_pack(const GemmArgs& block) {
+  constexpr std::int64_t kFewestColumns = 128;
+  constexpr std::int64_t kLongStep = 128;
+  constexpr std::int64_t kCrowdedRows = 2048;
+  if (block.columns < kFewestColumns || block.per_column || block.depth < kLineElements ||
+      block.rows < kLineElements)
+    return false;
+  const auto distance = [](Axis axis) { return std::abs(axis[1] - axis[0]); };
+  return distance(block.a.rows) == 1
+             ? distance(block.a.depth) >= kLongStep && block.a.rows.is_run(0, kLineElements)
+             : block.a.depth.stride() == 1 && distance(block.a.rows) % kCrowdedRows == 0;
+}
+
+template <Packing kPacking>
+void gemm_block_in_bf16(const GemmArgs& block) {
+  HWY_ALIGN_MAX PanelMemory panel;
+  GemmArgs pairs = block;
+  pairs.depth = ceil_div(block.depth, 2);
+  const std::int64_t words = round_up(pairs.depth, PairedBlock::kDepthMultiple);
+  pairs.a = pack_rows<kPacking>(block, words);
+  for (std::int64_t first = 0; first < block.columns; first += kPanelColumns) {
+    const Range columns{first, std::min(first + kPanelColumns, block.columns)};
+    pack_panel<kPacking>(block, columns, words, panel.data());
+    if (block.in_bf16->multiply != nullptr) {
+      block.in_bf16->multiply({block.rows, columns.size(), pairs.depth, pairs.a.data, pairs.a.rows.stride(),
+                               panel.data(), kPanelColumns, block.c.data + first, block.c.rows,
+                               block.accumulate});
+    } else {
+      constexpr Reading kReading = kPacking == Packing::pairs ? Reading::paired : Reading::paired_natively;
+      macro_kernel<kReading>(pairs, {columns, panel.data(), kPanelColumns}, {block, columns.end});
     }
   }
 }
 
-/// A block of a transposed `a`, copied so that each tile reads one run of memory. Where it lies, a tile would
-/// use a third of each cache line, and a long stride crowds those lines into a few cache sets.
-class PackedBlock {
- public:
-  static bool pays_for(const GemmArgs& block) {
-    return block.a.rows.stride() == 1 && block.a.depth.stride() >= kLongStride &&
-           block.columns >= kFewestColumns;
+bool multiplies_pairs() {
+#if HWY_TARGET == HWY_AVX3
+  return __builtin_cpu_supports("avx512bf16") != 0;
+#else
+  return false;
+#endif
+}
+
+void multiply_block(GemmArgs block) {
+  if (block.in_bf16 != nullptr) {
+#if HWY_TARGET == HWY_AVX3
+    if (multiplies_pairs()) return gemm_block_in_bf16<Packing::pairs_natively>(block);
+#endif
+    return gemm_block_in_bf16<Packing::pairs>(block);
   }
-
-  GemmArgs::Left pack(const GemmArgs& block) {
-    constexpr std::int64_t kStepsAtOnce = 8;
-    const std::int64_t depth = block.depth;
-    const std::int64_t stride = block.a.depth.stride();
-    for (std::int64_t row = 0; row < block.rows; ++row)
-      rows_[row] = row / kTileRows * kTileRows * depth + row % kTileRows;
-    for (std::int64_t first = 0; first < depth; first += kStepsAtOnce) {
-      const std::int64_t steps = std::min(kStepsAtOnce, depth - first);
-      const std::int64_t ahead = std::min(2 * kStepsAtOnce, depth - first);
-      for (std::int64_t row = 0; row < block.rows; row += kTileRows) {
-        const float* const from = block.a.data + first * stride + row;
-        float* const to = &elements_[row * depth + first * kTileRows];
-        // The hardware does not follow this many runs at once. Two tiles span less than a cache line.
-        if (row / kTileRows % 2 == 0) {
-          for (std::int64_t step = steps; step < ahead; ++step) __builtin_prefetch(from + step * stride);
-        }
-        const auto copy = [=](auto count) {
-          for (std::int64_t step = 0; step < steps; ++step)
-            std::memcpy(to + step * kTileRows, from + step * stride, count * sizeof(float));
-        };
-        if (row + kTileRows <= block.rows) {
-          copy(std::integral_constant<int, kTileRows>());
-        } else {
-          copy(block.rows - row);
-        }
-      }
-    }
-    return {elements_.data(), Axis(rows_.data()), kTileRows};
-  }
-
- private:
-  static constexpr std::int64_t kLongStride = 128;
-  static constexpr std::int64_t kFewestColumns = 128;
-
-  // Blocks are rounded up to whole tiles.
-  std::vector<float> elements_ = std::vector<float>(kBlockElements + kTileRows * kPanelDepth);
-  std::vector<std::int64_t> rows_ = std::vector<std::int64_t>(kMostBlockRows + kTileRows);
-};
+  if (block.rows == 1 && block.b.dtype == DType::f32 && block.columns > kPanelColumns &&
+      block.b.column_stride == 1 && !block.per_column)
+    return gemv(block);
+  if (pays_to_pack(block)) block.a = pack_rows<Packing::floats>(block, block.depth);
+  gemm_block(block);
+}
 
 void gemm_blocked(const GemmArgs& args) {
-  const bool is_thin = args.rows <= 2 && args.b.dtype == DType::f32;
-  if (is_thin && !args.paired && args.a.depth.stride() == 1 && args.b.depth.stride() == 1) {
-    return gemm_by_dots(args);
-  }
-  if (is_thin && args.rows == 1 && args.columns > kPanelColumns && args.b.column_stride == 1 &&
-      !args.per_column) {
-    return gemv(args);
-  }
-  const Ranges steps(args.depth, kPanelDepth, kLineElements);
-  const Ranges rows(args.rows, std::min(kBlockElements / steps.longest(), kMostBlockRows), kTileRows);
+  const std::int64_t terms = args.in_bf16 != nullptr ? 2 : 1;
+  if (args.depth <= kPanelDepth && args.rows * kPanelDepth <= block_elements()) return multiply_block(args);
+  const Ranges steps(args.depth, kPanelDepth, terms * kLineElements);
+  const Ranges rows(args.rows, std::min(terms * block_elements() / steps.longest(), kMostBlockRows),
+                    8 * kTileRows);
   for (std::int64_t i = 0; i < rows.count(); ++i) {
-    for (std::int64_t k = 0; k < steps.count(); ++k) {
-      GemmArgs block = part_of(args, rows[i], steps[k]);
-      if (PackedBlock::pays_for(block)) {
-        thread_local PackedBlock packed;
-        block.a = packed.pack(block);
-      }
-      gemm_block(block);
-    }
+    for (std::int64_t k = 0; k < steps.count(); ++k) multiply_block(part_of(args, rows[i], steps[k]));
   }
 }
+
+float dot_of(const float* a, const float* b, std::int64_t count) { return dot(a, b, count); }
 
 std::int64_t columns_of_panel() { return kPanelColumns; }
 
@@ -489,11 +466,19 @@ namespace shoal::detail::cpu {
 
 HWY_EXPORT(gemm_blocked);
 HWY_EXPORT(columns_of_panel);
+HWY_EXPORT(dot_of);
+HWY_EXPORT(multiplies_pairs);
+
+float dot_product(const float* a, const float* b, std::int64_t count) {
+  return HWY_DYNAMIC_DISPATCH(dot_of)(a, b, count);
+}
+
+bool has_bf16_vectors() { return HWY_DYNAMIC_DISPATCH(multiplies_pairs)(); }
 
 std::int64_t gemm_panel_columns() { return HWY_DYNAMIC_DISPATCH(columns_of_panel)(); }
 
 void gemm(const GemmArgs& args) {
-  if (args.depth > 0) {
+  if (args.depth > 0 && args.rows > 0) {
     HWY_DYNAMIC_DISPATCH(gemm_blocked)(args);
   } else if (!args.accumulate) {
     for (std::int64_t row = 0; row < args.rows; ++row) {

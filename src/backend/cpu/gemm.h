@@ -2,33 +2,19 @@
 
 #include <cstdint>
 
+#include "backend/cpu/axis.h"
+#include "backend/cpu/bf16_kernels.h"
 #include "shoal/dtype.h"
 
 namespace shoal::detail::cpu {
-
-/// Where the elements along one axis of a matrix lie: evenly spaced, or at listed offsets.
-class Axis {
- public:
-  Axis(std::int64_t stride) : stride_(stride) {}
-  explicit Axis(const std::int64_t* offsets) : offsets_(offsets) {}
-
-  std::int64_t operator[](std::int64_t index) const {
-    return offsets_ != nullptr ? offsets_[index] : index * stride_;
-  }
-
-  [[nodiscard]] std::int64_t stride() const { return stride_; }
-  /// Null if the elements are evenly spaced.
-  [[nodiscard]] const std::int64_t* offsets() const { return offsets_; }
-
- private:
-  std::int64_t stride_ = 0;
-  const std::int64_t* offsets_ = nullptr;
-};
 
 /// A general matrix multiplication: c[rows, columns] = a[rows, depth] x b[depth, columns], with all three
 /// used where they lie.
 ///
 /// With listed offsets, `a` can be the matrix of an image's windows without anyone building it.
+///
+/// Each element is summed in an order that follows from `depth` alone. So its bits depend neither on the
+/// other rows and columns, nor on the layouts, nor on the instruction set.
 struct GemmArgs {
   struct Left {
     const float* data;
@@ -57,12 +43,18 @@ struct GemmArgs {
   bool accumulate = false;
   /// Column j of `c` reads `a` j elements further on, as in a depthwise convolution. Needs listed `a.depth`.
   bool per_column = false;
-  /// Each element of `a` and `b` holds two bf16 terms; see Bf16Pairs. Needs an evenly spaced `a.depth`.
-  bool paired = false;
+  /// If it is given, both operands are rounded to bf16 as they are packed, and this multiplies them.
+  const Bf16Kernel* in_bf16 = nullptr;
 };
 
 /// Runs on the calling thread. It leaves `thread_scratch` to the caller.
 void gemm(const GemmArgs& args);
+
+/// The sum of the products of two dense vectors, in an order of its own.
+float dot_product(const float* a, const float* b, std::int64_t count);
+
+/// Whether the chosen instruction set has a dot product of bf16 pairs.
+bool has_bf16_vectors();
 
 /// A dense `b` of this many columns is read where it lies.
 std::int64_t gemm_panel_columns();

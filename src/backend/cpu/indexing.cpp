@@ -56,15 +56,17 @@ class Take final : public Kernel {
 
   void run(const KernelCall& call) const override {
     const std::int64_t width = x_.shape[2];
-    Ranges::of_tasks(x_.shape[0] * indices_.count(), width).run(call.context.team, [&](Range results) {
-      // One division for each example, since one for each index would cost more than reading a narrow row.
-      for (std::int64_t first = results.begin; first < results.end;) {
-        const std::int64_t start = first % indices_.count();
-        const Range positions{start, std::min(start + results.end - first, indices_.count())};
-        read_rows(call, first / indices_.count(), positions, call.output<T>(0) + first * width);
-        first += positions.size();
-      }
-    });
+    Ranges::of_tasks(call.context.team, x_.shape[0] * indices_.count(), width)
+        .run(call.context.team, [&](Range results) {
+          // One division for each example, since one for each index would cost more than reading a narrow
+          // row.
+          for (std::int64_t first = results.begin; first < results.end;) {
+            const std::int64_t start = first % indices_.count();
+            const Range positions{start, std::min(start + results.end - first, indices_.count())};
+            read_rows(call, first / indices_.count(), positions, call.output<T>(0) + first * width);
+            first += positions.size();
+          }
+        });
   }
 
  private:
@@ -106,7 +108,10 @@ template <class T, Update kUpdate>
 class Scatter final : public Kernel {
  public:
   explicit Scatter(const KernelSpec& spec)
-      : shape_(spec.inputs[0].shape), indices_(spec), columns_(shape_[2], kColumns, kLanes) {}
+      : shape_(spec.inputs[0].shape),
+        is_uniform_(!spec.inputs[0].is_dense()),
+        indices_(spec),
+        columns_(shape_[2], kColumns, kLanes) {}
 
   [[nodiscard]] bool can_overwrite(std::size_t input, std::size_t /*output*/) const override {
     return input == 0;
@@ -116,12 +121,15 @@ class Scatter final : public Kernel {
     const T* const x = call.input<T>(0);
     T* const out = call.output<T>(0);
     if (x != out) {
-      Ranges::of_tasks(element_count(shape_), 1).run(call.context.team, [&](Range part) {
-        std::copy(x + part.begin, x + part.end, out + part.begin);
+      Ranges::of_tasks(call.context.team, element_count(shape_), 1).run(call.context.team, [&](Range part) {
+        if (!is_uniform_) return void(std::copy(x + part.begin, x + part.end, out + part.begin));
+        const T value = *x;
+#pragma omp simd
+        for (std::int64_t i = part.begin; i < part.end; ++i) out[i] = value;
       });
     }
-    const Ranges tasks =
-        Ranges::of_tasks(shape_[0] * columns_.count(), indices_.count() * columns_.longest());
+    const Ranges tasks = Ranges::of_tasks(call.context.team, shape_[0] * columns_.count(),
+                                          indices_.count() * columns_.longest());
     tasks.run(call.context.team, [&](Range strips) {
       for (std::int64_t strip = strips.begin; strip < strips.end; ++strip) {
         apply_updates(call, strip / columns_.count(), columns_[strip % columns_.count()]);
@@ -130,7 +138,7 @@ class Scatter final : public Kernel {
   }
 
  private:
-  static constexpr std::int64_t kColumns = 256;
+  static constexpr std::int64_t kColumns = 64;
 
   void apply_updates(const KernelCall& call, std::int64_t batch, Range columns) const {
     for (std::int64_t position = 0; position < indices_.count(); ++position) {
@@ -151,6 +159,8 @@ class Scatter final : public Kernel {
   }
 
   Shape shape_;
+  /// Whether the array is one value repeated, as the zeros of a gradient are.
+  bool is_uniform_;
   Indices indices_;
   Ranges columns_;
 };
@@ -204,9 +214,14 @@ bool is_indices_or_has_whole_rows(std::size_t input, const Layout& layout) {
   return is_indices(input, layout) || layout.shape[2] == 1 || layout.strides[2] == 1;
 }
 
+bool is_indices_or_uniform(std::size_t input, const Layout& layout) {
+  return is_indices(input, layout) || (input == 0 && layout.collapsed().strides == Shape{0});
+}
+
 const Registration kTake({"take", SHOAL_BIND_BEST(bind_take), nullptr, is_indices_or_has_whole_rows});
-const Registration kScatterAdd({"scatter_add", SHOAL_BIND_BEST(bind_scatter_add), not_half, is_indices});
-const Registration kScatter({"scatter", SHOAL_BIND_BEST(bind_scatter), not_half, is_indices});
+const Registration kScatterAdd({"scatter_add", SHOAL_BIND_BEST(bind_scatter_add), not_half,
+                                is_indices_or_uniform});
+const Registration kScatter({"scatter", SHOAL_BIND_BEST(bind_scatter), not_half, is_indices_or_uniform});
 
 }  // namespace
 }  // namespace shoal::detail::cpu

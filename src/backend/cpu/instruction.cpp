@@ -1,4 +1,5 @@
-// Every elementwise op for every dtype, as loops that the compiler vectorises where it can.
+// Every elementwise op for every dtype, as loops that the compiler vectorises where it can. In f32, those
+// that are hot or that a C library would round in its own way have vector instructions instead.
 
 #include "backend/cpu/instruction.h"
 
@@ -208,13 +209,15 @@ Instruction find_instruction(std::string_view op, const Attributes& attributes, 
   const DType dtype = inputs.back().dtype;
   if (op == "cast") return cast(dtype, attributes.dtype("dtype"));
   if (op == "bitcast") return copy_instruction(dtype);
+  if (const Instruction tuned = find_vector_instruction(op, dtype)) return tuned;
+  if (const Instruction function = dtype == DType::f32 ? find_library_instruction(op) : nullptr)
+    return function;
   if (op == "where") {
     return visit_size(dtype, []<class T>(T /*tag*/) -> Instruction {
       return loop<[](std::uint8_t flag, T a, T b) { return flag != 0 ? a : b; }, T, std::uint8_t, T, T>;
     });
   }
   if (is_half(dtype)) return nullptr;
-  if (const Instruction tuned = find_vector_instruction(op, dtype)) return tuned;
   return visit_dtype(dtype, [&]<class T>(T /*tag*/) {
     const Instruction general = any_number<T>(op);
     return general != nullptr ? general : by_kind<T>(op);

@@ -23,10 +23,15 @@ Instruction find_instruction(std::string_view op, const Attributes& attributes, 
 
 /// The ops of the hot path, in the widest vectors of this processor. Null for the others.
 Instruction find_vector_instruction(std::string_view op, DType dtype);
+/// The same for the functions of f32 that come from SLEEF.
+Instruction find_library_instruction(std::string_view op);
 /// "AVX2" and so on.
 std::string_view instruction_set();
 /// Keeps kernels to AVX2, or to the baseline. Call it before any is bound.
 void limit_highway(bool keep_avx2);
+
+/// Repeats a value of four bytes.
+void fill_words(std::byte* to, std::int64_t count, const std::byte* value);
 
 Instruction copy_instruction(DType dtype);
 

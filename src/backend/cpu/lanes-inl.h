@@ -125,50 +125,85 @@ HWY_INLINE float widened(Element x) {
   }
 }
 
-// Ways to combine values: an identity, the operation on two vectors, and the operation across one vector.
+// Ways to combine values: an identity, and the operation on two vectors of any length.
 struct Sum {
   static constexpr float kIdentity = 0;
-  HWY_INLINE Floats operator()(Floats a, Floats b) const { return hn::Add(a, b); }
-  HWY_INLINE static float across(Floats v) { return hn::GetLane(hn::SumOfLanes(kFloats, v)); }
+  template <class V>
+  HWY_INLINE V operator()(V a, V b) const {
+    return hn::Add(a, b);
+  }
 };
 
 /// The largest or the smallest value, or NaN if there is one. The hardware's own maximum may drop it.
 template <bool kLargest>
 struct Extreme {
   static constexpr float kIdentity = (kLargest ? -1 : 1) * std::numeric_limits<float>::infinity();
-  HWY_INLINE Floats operator()(Floats a, Floats b) const {
+  template <class V>
+  HWY_INLINE V operator()(V a, V b) const {
     return hn::IfThenElse(hn::Or(kLargest ? hn::Gt(a, b) : hn::Lt(a, b), hn::IsNaN(a)), a, b);
-  }
-  HWY_INLINE static float across(Floats v) {
-    if (!hn::AllFalse(kFloats, hn::IsNaN(v))) return std::numeric_limits<float>::quiet_NaN();
-    return hn::GetLane(kLargest ? hn::MaxOfLanes(kFloats, v) : hn::MinOfLanes(kFloats, v));
   }
 };
 using Maximum = Extreme<true>;
 using Minimum = Extreme<false>;
 
-/// Combines term(index, lanes) over `count` elements. Four chains hide the latency of `combine`.
+/// The vectors that stand for one of `kWidth` lanes. A sum across lanes has the same bits on every
+/// instruction set only if it has the same lanes. The scalar baseline, which has no FMA, differs anyway.
+template <std::int64_t kWidth>
+inline constexpr std::size_t kVectorsOf = kLanes == 1 ? 4 : kWidth / kLanes;
+template <std::int64_t kWidth>
+using Wide = std::array<Floats, kVectorsOf<kWidth>>;
+
+template <class Combine, class D>
+HWY_INLINE float across_vector([[maybe_unused]] D d, hn::Vec<D> v) {
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (hn::MaxLanes(D()) > 1) {
+    const hn::Half<D> half;
+    return across_vector<Combine>(half, Combine()(hn::LowerHalf(half, v), hn::UpperHalf(half, v)));
+  }
+#endif
+  return hn::GetLane(v);
+}
+
+/// Combines the lower half of the lanes with the upper half, until one lane is left.
+template <class Combine, std::size_t kVectors>
+HWY_INLINE float across(std::array<Floats, kVectors> lanes) {
+#pragma GCC unroll 4
+  for (std::size_t half = kVectors / 2; half > 0; half /= 2) {
+#pragma GCC unroll 4
+    for (std::size_t i = 0; i < half; ++i) lanes[i] = Combine()(lanes[i], lanes[i + half]);
+  }
+  return across_vector<Combine>(kFloats, lanes[0]);
+}
+
+/// Like `for_each_vector`, with body(index, lanes, part), where vector number `part` of `kVectors` has the
+/// turn.
+template <std::size_t kVectors, class Body>
+HWY_INLINE void for_each_part(std::int64_t count, const Body& body) {
+  constexpr auto kParts = static_cast<std::int64_t>(kVectors);
+  std::int64_t index = 0;
+  for (; index + kParts * kLanes <= count; index += kParts * kLanes) {
+#pragma GCC unroll 8
+    for (std::int64_t part = 0; part < kParts; ++part) body(index + part * kLanes, AllLanes{}, part);
+  }
+#pragma GCC unroll 8
+  for (std::int64_t part = 0; part < kParts; ++part, index += kLanes) {
+    if (index < count) body(index, FirstLanes{count - index}, part);
+  }
+}
+
+/// Combines term(index, lanes) over `count` elements. Element i goes to lane i mod 32, which also gives
+/// enough chains to hide the latency of `Combine`.
 template <class Combine, class Term>
 HWY_INLINE float fold(std::int64_t count, const Term& term) {
-  const Combine combine;
   const Floats identity = splat(Combine::kIdentity);
-  Floats a = identity;
-  Floats b = identity;
-  Floats c = identity;
-  Floats d = identity;
-  std::int64_t index = 0;
-  for (; index + 4 * kLanes <= count; index += 4 * kLanes) {
-    a = combine(a, term(index, AllLanes{}));
-    b = combine(b, term(index + kLanes, AllLanes{}));
-    c = combine(c, term(index + 2 * kLanes, AllLanes{}));
-    d = combine(d, term(index + 3 * kLanes, AllLanes{}));
-  }
-  for (; index + kLanes <= count; index += kLanes) a = combine(a, term(index, AllLanes{}));
-  if (index < count) {
-    const FirstLanes tail{count - index};
-    b = combine(b, tail.keep(term(index, tail), identity));
-  }
-  return Combine::across(combine(combine(a, b), combine(c, d)));
+  Wide<32> totals;
+#pragma GCC unroll 8
+  for (Floats& total : totals) total = identity;
+  for_each_part<kVectorsOf<32>>(
+      count, [&](std::int64_t index, auto lanes, std::int64_t part) HWY_ATTR __attribute__((always_inline)) {
+        totals[part] = Combine()(totals[part], lanes.keep(term(index, lanes), identity));
+      });
+  return across<Combine>(totals);
 }
 
 template <class Combine>
@@ -181,18 +216,18 @@ HWY_INLINE float dot(const float* a, const float* b, std::int64_t count) {
                               HWY_ATTR { return hn::Mul(lanes.load(a + i), lanes.load(b + i)); });
 }
 
-/// Combines `rows` rows of `width` elements, `stride` apart, into `out`. It reads memory in order, four rows
-/// for each pass over `out`.
+/// Combines `out` with `rows` rows of `width` elements, `stride` apart, one after another. So the bits do not
+/// depend on how many rows each call gets. It reads memory in order, four rows for each pass over `out`.
 template <class Combine>
 HWY_INLINE void fold_rows(const float* x, std::int64_t rows, std::int64_t stride, std::int64_t width,
                           float* out) {
   const Combine combine;
-  std::fill_n(out, width, Combine::kIdentity);
   for (; rows >= 4; rows -= 4, x += 4 * stride) {
     for_each_vector(width, [=](std::int64_t j, auto lanes) HWY_ATTR {
-      const Floats early = combine(lanes.load(x + j), lanes.load(x + stride + j));
-      const Floats late = combine(lanes.load(x + 2 * stride + j), lanes.load(x + 3 * stride + j));
-      lanes.store(combine(lanes.load(out + j), combine(early, late)), out + j);
+      Floats total = lanes.load(out + j);
+#pragma GCC unroll 4
+      for (std::int64_t row = 0; row < 4; ++row) total = combine(total, lanes.load(x + row * stride + j));
+      lanes.store(total, out + j);
     });
   }
   for (; rows > 0; --rows, x += stride) {

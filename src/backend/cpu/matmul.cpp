@@ -1,18 +1,17 @@
 // Batched matrix products, cut into tiles of the result.
 
 #include <algorithm>
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <type_traits>
 #include <utility>
 
-#include "backend/cpu/bf16_pairs.h"
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/registry.h"
 #include "backend/cpu/strided.h"
+#include "backend/cpu/tiling.h"
 #include "base/numeric.h"
 
 namespace shoal::detail::cpu {
@@ -24,8 +23,8 @@ constexpr std::int64_t kMediumSide = 384;
 constexpr std::int64_t kShortSide = 256;
 constexpr std::int64_t kSideMultiple = 64;
 constexpr std::int64_t kTaskMultiplications = std::int64_t{4} << 20;
-// Whole matrices share no packing, so they can be dealt out in smaller tasks.
-constexpr std::int64_t kBatchTaskMultiplications = kTaskMultiplications / 4;
+/// This many take as long as a pass over one element.
+constexpr std::int64_t kMultiplicationsOfElement = 32;
 
 /// A stack of matrices.
 struct Operand {
@@ -57,11 +56,11 @@ struct Operands {
 };
 
 /// The same product in the form that runs fastest. Neither change moves an element of the result.
-Operands arrange(const KernelSpec& spec) {
+Operands arrange(const KernelSpec& spec, bool takes_dots) {
   Operand a = Operand::of(spec.inputs[0]);
   Operand b = Operand::of(spec.inputs[1]);
   // Matrices that all meet the same `b` are the rows of one tall matrix.
-  if (b.batch.strides == Shape{0} && a.columns > 0) {
+  if (b.batch.strides == Shape{0} && a.columns > 0 && !takes_dots) {
     if (const std::optional<Layout> tall = spec.inputs[0].reshaped({a.batch.size() * a.rows, a.columns})) {
       a = Operand::of(*tall);
       b.batch = a.batch;
@@ -72,70 +71,88 @@ Operands arrange(const KernelSpec& spec) {
   return {std::move(a), std::move(b)};
 }
 
-struct Tiling {
-  Ranges matrices;
-  Ranges rows;
-  Ranges columns;
-};
+/// The product of two vectors would use one lane of the GEMM. Its sum can take another order, unless it may
+/// be the batch of one example that a layer with one output gets.
+bool are_inner_products(const KernelSpec& spec) {
+  constexpr std::int64_t kWidestLayer = 16384;
+  const Operand a = Operand::of(spec.inputs[0]);
+  const Operand b = Operand::of(spec.inputs[1]);
+  return a.rows == 1 && b.columns == 1 && a.column_stride == 1 && b.row_stride == 1 &&
+         (spec.inputs[0].rank() > 2 || a.columns > kWidestLayer);
+}
 
-Tiling cut_into_tiles(const Operands& operands) {
+/// The tiles for one thread.
+Tiling cut_into_tiles(const Operands& operands, bool is_rounded) {
   const Operand& a = operands.a;
-  // A transposed `a` is packed once for each tile across, so its tiles are wide.
-  const bool transposed = a.row_stride == 1;
-  Ranges rows(a.rows, transposed ? kShortSide : kMediumSide, kSideMultiple);
-  Ranges columns(operands.b.columns, transposed ? kLongSide : kShortSide, kSideMultiple);
-  const std::int64_t work = rows.longest() * columns.longest() * std::max<std::int64_t>(a.columns, 16);
-  // A lone tile would leave a second thread idle.
-  if (a.batch.size() * rows.count() * columns.count() == 1 && work >= 2 * kTaskMultiplications) {
-    Ranges& longer = rows.longest() >= columns.longest() ? rows : columns;
+  // An `a` that is packed once for each tile across has wide tiles. In bf16, twice the rows fit the cache.
+  const bool is_packed = a.row_stride == 1 || is_rounded;
+  Tiling tiling{{a.rows,
+                 is_rounded  ? 2 * kShortSide
+                 : is_packed ? kShortSide
+                             : kMediumSide,
+                 kSideMultiple},
+                {operands.b.columns, is_packed ? kLongSide : kShortSide, kSideMultiple}};
+  // A lone tile would leave nothing for a device that comes to help.
+  if (a.batch.size() * tiling.count() == 1 &&
+      a.rows * operands.b.columns * a.columns >= 2 * kTaskMultiplications) {
+    Ranges& longer = tiling.rows.longest() >= tiling.columns.longest() ? tiling.rows : tiling.columns;
     const std::int64_t side = longer.longest();
     if (side >= kShortSide) longer = Ranges(side, ceil_div(side, 2), kSideMultiple);
   }
-  return {Ranges(a.batch.size(), kBatchTaskMultiplications / work), rows, columns};
+  return tiling;
 }
 
 /// The right operand of an f32 product may have 16 bits; see weight_products.cpp.
 template <class T>
 class Matmul final : public Kernel {
  public:
-  explicit Matmul(const KernelSpec& spec, bool paired = false)
-      : operands_(arrange(spec)),
-        tiling_(cut_into_tiles(operands_)),
-        paired_(paired),
-        right_dtype_(spec.inputs[1].dtype) {}
+  explicit Matmul(const KernelSpec& spec)
+      : in_bf16_(spec.attributes.find("operands") != nullptr ? &best_bf16_kernel() : nullptr),
+        right_dtype_(spec.inputs[1].dtype),
+        takes_dots_(in_bf16_ == nullptr && !is_half(right_dtype_) && are_inner_products(spec)),
+        operands_(arrange(spec, takes_dots_)),
+        tiling_(cut_into_tiles(operands_, in_bf16_ != nullptr)) {}
 
   void run(const KernelCall& call) const override {
+    const Team& team = call.context.team;
     const Operand& a = operands_.a;
     const Operand& b = operands_.b;
     const bool swapped = operands_.swapped;
-    const std::int64_t tiles = tiling_.rows.count() * tiling_.columns.count();
-    call.context.team.parallel_for(tiling_.matrices.count() * tiles, [&](std::int64_t task) {
-      const Range matrices = tiling_.matrices[task / tiles];
-      const Range rows = tiling_.rows[task % tiles / tiling_.columns.count()];
-      const Range columns = tiling_.columns[task % tiling_.columns.count()];
+    const Tiling tiling = tiling_.for_team(team, a.batch.size(), a.columns);
+    const std::int64_t work =
+        tiling.rows.longest() * tiling.columns.longest() * std::max<std::int64_t>(a.columns, 16);
+    const Ranges stacks = Ranges::of_tasks(team, a.batch.size(), ceil_div(work, kMultiplicationsOfElement));
+    team.parallel_for(stacks.count() * tiling.count(), [&](std::int64_t task) {
+      const Range matrices = stacks[task / tiling.count()];
+      const Range rows = tiling.rows_of(task % tiling.count());
+      const Range columns = tiling.columns_of(task % tiling.count());
       for (std::int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
-        micro_kernel(call.input<T>(swapped ? 1 : 0) + a.start_of(matrix) + rows.begin * a.row_stride,
-                     call.inputs[swapped ? 0 : 1] +
-                         (b.start_of(matrix) + columns.begin * b.column_stride) * right_bytes_,
-                     call.output<T>(0) + (matrix * a.rows + rows.begin) * b.columns + columns.begin,
-                     rows.size(), columns.size());
+        multiply(call.input<T>(swapped ? 1 : 0) + a.start_of(matrix) + rows.begin * a.row_stride,
+                 call.inputs[swapped ? 0 : 1] +
+                     (b.start_of(matrix) + columns.begin * b.column_stride) * right_bytes_,
+                 call.output<T>(0) + (matrix * a.rows + rows.begin) * b.columns + columns.begin, rows.size(),
+                 columns.size());
       }
     });
   }
 
  private:
-  void micro_kernel(const T* left, const std::byte* right, T* result, std::int64_t rows,
-                    std::int64_t columns) const {
+  void multiply(const T* left, const std::byte* right, T* result, std::int64_t rows,
+                std::int64_t columns) const {
     const Operand& a = operands_.a;
     const Operand& b = operands_.b;
     if constexpr (std::is_same_v<T, float>) {
+      if (takes_dots_) {
+        *result = dot_product(left, reinterpret_cast<const float*>(right), a.columns);
+        return;
+      }
       const GemmArgs args{.rows = rows,
                           .columns = columns,
                           .depth = a.columns,
                           .a = {left, a.row_stride, a.column_stride},
                           .b = {right, b.row_stride, b.column_stride, right_dtype_},
                           .c = {result, b.columns},
-                          .paired = paired_};
+                          .in_bf16 = in_bf16_};
       gemm(args);
     } else {
       for (std::int64_t row = 0; row < rows; ++row) {
@@ -151,37 +168,15 @@ class Matmul final : public Kernel {
     }
   }
 
+  const Bf16Kernel* in_bf16_;
+  DType right_dtype_;
+  bool takes_dots_;
   Operands operands_;
   Tiling tiling_;
-  bool paired_;
-  DType right_dtype_;
   std::int64_t right_bytes_ = static_cast<std::int64_t>(size_of(right_dtype_));
 };
 
-/// Rounds f32 operands to bf16 in scratch memory, and sums their products in f32.
-class RoundedMatmul final : public Kernel {
- public:
-  explicit RoundedMatmul(const KernelSpec& spec)
-      : a_(spec.inputs[0], spec.inputs[0].rank() - 1),
-        b_(spec.inputs[1], spec.inputs[1].rank() - 2),
-        product_({spec.op, {}, {a_.layout(), b_.layout()}, spec.outputs}, true) {}
-
-  [[nodiscard]] std::size_t scratch_bytes() const override { return a_.bytes() + b_.bytes(); }
-
-  void run(const KernelCall& call) const override {
-    std::byte* const b = call.scratch + a_.bytes();
-    a_.pack(call.context.team, call.input<float>(0), reinterpret_cast<float*>(call.scratch));
-    b_.pack(call.context.team, call.input<float>(1), reinterpret_cast<float*>(b));
-    product_.run({std::array<const std::byte*, 2>{call.scratch, b}, call.outputs, nullptr, call.context});
-  }
-
- private:
-  Bf16Pairs a_, b_;
-  Matmul<float> product_;
-};
-
 KernelPtr bind_matmul(const KernelSpec& spec) {
-  if (spec.attributes.find("operands") != nullptr) return bind_kernel<RoundedMatmul>(spec);
   return visit_dtype(spec.inputs[0].dtype,
                      [&]<class T>(T) { return bind_kernel<Matmul<Wrapping<T>>>(spec); });
 }

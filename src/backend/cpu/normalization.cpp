@@ -57,7 +57,7 @@ class Normalization final : public Kernel {
   }
 
   void run(const KernelCall& call) const override {
-    Ranges::of_tasks(view_.outer, view_.extent).run(call.context.team, [&](Range rows) {
+    Ranges::of_tasks(call.context.team, view_.outer, view_.extent).run(call.context.team, [&](Range rows) {
       normalize(call, rows);
     });
   }
@@ -91,7 +91,7 @@ class NormalizationGradient final : public Kernel {
   explicit NormalizationGradient(const KernelSpec& spec)
       : view_(AxisView::around_last(spec.inputs[0].shape)),
         epsilon_(static_cast<float>(spec.attributes.number("epsilon"))),
-        blocks_(view_.outer, std::max(kFewestRows, kTaskElements / view_.extent)) {}
+        blocks_(view_.outer, std::max(kFewestRows, kSmallestTask / view_.extent)) {}
 
   [[nodiscard]] std::size_t scratch_bytes() const override {
     return blocks_.count() * sums_size() * sizeof(float);
@@ -104,8 +104,9 @@ class NormalizationGradient final : public Kernel {
   void run(const KernelCall& call) const override {
     const Team& team = call.context.team;
     auto* const sums = reinterpret_cast<float*>(call.scratch);
-    team.parallel_for(blocks_.count(), [&](std::int64_t block) {
-      differentiate(call, blocks_[block], sums + block * sums_size());
+    Ranges::of_tasks(team, blocks_.count(), blocks_.longest() * view_.extent).run(team, [&](Range blocks) {
+      for (std::int64_t block = blocks.begin; block < blocks.end; ++block)
+        differentiate(call, blocks_[block], sums + block * sums_size());
     });
     for (std::int64_t parameter = 0; parameter < kParameters; ++parameter) {
       sum_rows(team, sums + parameter * view_.extent, blocks_.count(), sums_size(), view_.extent,
@@ -115,7 +116,7 @@ class NormalizationGradient final : public Kernel {
 
  private:
   static constexpr std::int64_t kParameters = kCentered ? 2 : 1;
-  static constexpr std::int64_t kFewestRows = 32;
+  static constexpr std::int64_t kFewestRows = 16;
 
   /// Each block of rows has its own sums for the scale's gradient and then the bias's.
   [[nodiscard]] std::int64_t sums_size() const { return kParameters * view_.extent; }

@@ -5,6 +5,8 @@
 
 #include <sys/mman.h>
 
+#include "base/topology.h"
+
 namespace shoal::detail::cpu {
 namespace {
 
@@ -32,8 +34,10 @@ void* map_pages(std::size_t size) {
 }  // namespace
 
 std::byte* Pages::take(std::size_t size) {
-  return static_cast<std::byte*>(size >= kSmallestMapping ? map_pages(size)
-                                                          : std::aligned_alloc(kAlignment, size));
+  if (size < kSmallestMapping) return static_cast<std::byte*>(std::aligned_alloc(kAlignment, size));
+  auto* const block = static_cast<std::byte*>(map_pages(size));
+  if (block != nullptr && node_) Topology::of_this_process().prefer_node({block, size}, *node_);
+  return block;
 }
 
 void Pages::give_back(std::byte* block, std::size_t size) noexcept {

@@ -22,6 +22,18 @@ Patches::Patches(std::int64_t images, const Walk& y, const Walk& x, std::int64_t
       height_(y.span(bands_.longest())),
       row_size_(x.span(x.steps) * channels) {}
 
+Patches::Patch Patches::part_of(Patch patch, std::int64_t index, std::int64_t count) {
+  const auto cut = [](Range whole, std::int64_t part, std::int64_t parts) {
+    return Range{whole.begin + whole.size() * part / parts, whole.begin + whole.size() * (part + 1) / parts};
+  };
+  // Parts are whole images, or else bands of one image.
+  const std::int64_t images = patch.images.size();
+  if (count <= images) return {cut(patch.images, index, count), patch.band};
+  const std::int64_t bands = count / images;
+  if (index >= images * bands) return {};
+  return {cut(patch.images, index / bands, images), cut(patch.band, index % bands, bands)};
+}
+
 const float* Patches::stage(const float* source, const Patch& patch) const {
   auto* const staged =
       reinterpret_cast<float*>(thread_scratch(images_.longest() * height_ * row_size_ * sizeof(float)));

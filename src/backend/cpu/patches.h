@@ -40,6 +40,11 @@ class Patches {
     return {images_[index / bands_.count()], bands_[index % bands_.count()]};
   }
 
+  /// The steps of the largest patch.
+  [[nodiscard]] std::int64_t most_steps() const { return images_.longest() * bands_.longest() * x_.steps; }
+  /// One of `count` parts of a patch, which is a patch too. It may be empty.
+  [[nodiscard]] static Patch part_of(Patch patch, std::int64_t index, std::int64_t count);
+
   /// Copies a patch of `source` to the thread's scratch memory.
   const float* stage(const float* source, const Patch& patch) const;
 

@@ -59,12 +59,13 @@ class Pooling : public Kernel {
   /// images, since their windows may overlap; it first fills its part of `to_clear` with zeros, if given.
   template <class Body>
   void for_each_window(const KernelCall& call, float* to_clear, const Body& body) const {
-    Ranges::of_tasks(images_, image_size_).run(call.context.team, [&](Range images) HWY_ATTR {
-      for (std::int64_t image = images.begin; image < images.end; ++image) {
-        if (to_clear != nullptr) std::fill_n(to_clear + image * image_size_, image_size_, 0.0F);
-        walk_image(image, body);
-      }
-    });
+    Ranges::of_tasks(call.context.team, images_, image_size_)
+        .run(call.context.team, [&](Range images) HWY_ATTR {
+          for (std::int64_t image = images.begin; image < images.end; ++image) {
+            if (to_clear != nullptr) std::fill_n(to_clear + image * image_size_, image_size_, 0.0F);
+            walk_image(image, body);
+          }
+        });
   }
 
  private:

@@ -10,6 +10,8 @@ namespace shoal::detail::cpu {
 
 /// A pass over this many elements takes a few microseconds, which repays handing it to another thread.
 inline constexpr std::int64_t kTaskElements = std::int64_t{32} * 1024;
+/// With many threads, the time until the last is done counts for more than that cost.
+inline constexpr std::int64_t kSmallestTask = kTaskElements / 16;
 
 struct Range {
   std::int64_t begin;
@@ -28,11 +30,18 @@ class Ranges {
     count_ = ceil_div(total, size_);
   }
 
-  /// A cut of `total` items, each of `elements` elements, into tasks.
-  static Ranges of_tasks(std::int64_t total, std::int64_t elements) {
-    return {total, kTaskElements / std::max<std::int64_t>(elements, 1)};
+  static Ranges whole(std::int64_t total) { return {total, total}; }
+
+  /// A cut of `total` items, each of `elements` elements, into tasks. They are smaller for a large team that
+  /// would otherwise have too few, so the items must not be terms of one sum.
+  static Ranges of_tasks(const Team& team, std::int64_t total, std::int64_t elements) {
+    const std::int64_t threads = team.width();
+    const std::int64_t smallest = std::clamp(2 * kTaskElements / threads, kSmallestTask, kTaskElements);
+    const std::int64_t task = std::clamp(total * elements / (2 * threads), smallest, kTaskElements);
+    return {total, task / std::max<std::int64_t>(elements, 1)};
   }
 
+  [[nodiscard]] std::int64_t total() const { return total_; }
   [[nodiscard]] std::int64_t count() const { return count_; }
   /// The size of the longest range, and at least 1.
   [[nodiscard]] std::int64_t longest() const { return size_; }

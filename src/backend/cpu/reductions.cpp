@@ -9,7 +9,6 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <limits>
 #include <numeric>
 #include <type_traits>
@@ -32,8 +31,7 @@ namespace shoal::detail::cpu::HWY_NAMESPACE {
 namespace {
 
 constexpr std::int64_t kBlockOfElements = 8192;
-constexpr std::int64_t kBlockOfRows = 256;
-constexpr std::int64_t kBlockWidth = 2048;
+constexpr std::int64_t kBlockWidth = 256;
 
 /// Reduces `count` rows of `width` elements, `stride` apart, to one row.
 template <class T>
@@ -42,11 +40,9 @@ using BlockReducer = void (*)(const T* x, std::int64_t count, std::int64_t strid
 
 struct Multiplication {
   static constexpr float kIdentity = 1;
-  HWY_INLINE Floats operator()(Floats a, Floats b) const { return hn::Mul(a, b); }
-  HWY_INLINE static float across(Floats v) {
-    std::array<float, kLanes> lanes{};
-    hn::StoreU(v, kFloats, lanes.data());
-    return std::accumulate(lanes.begin(), lanes.end(), kIdentity, std::multiplies());
+  template <class V>
+  HWY_INLINE V operator()(V a, V b) const {
+    return hn::Mul(a, b);
   }
 };
 
@@ -73,14 +69,32 @@ T combine_scalars(T a, T b) {
   }
 }
 
+/// For `any` and `all` of a mask. Integers may be combined in any order, and so in vectors.
+template <class Combine, class T>
+T fold_bytes(const T* x, std::int64_t count) {
+  constexpr std::int64_t kWidth = 32;
+  std::array<T, kWidth> lanes{};
+  lanes.fill(identity_of<Combine, T>());
+  for (; count >= kWidth; count -= kWidth, x += kWidth) {
+#pragma omp simd
+    for (std::int64_t i = 0; i < kWidth; ++i) lanes[i] = combine_scalars<Combine>(lanes[i], x[i]);
+  }
+  const T whole =
+      std::accumulate(lanes.begin(), lanes.end(), identity_of<Combine, T>(), combine_scalars<Combine, T>);
+  return std::accumulate(x, x + count, whole, combine_scalars<Combine, T>);
+}
+
 template <class Combine, class T>
 void reduce_block(const T* x, std::int64_t count, std::int64_t stride, std::int64_t width, T* out) {
   if constexpr (std::is_same_v<T, float>) {
     if (stride == 1) {
       *out = fold_array<Combine>(x, count);
     } else {
+      std::fill_n(out, width, Combine::kIdentity);
       fold_rows<Combine>(x, count, stride, width, out);
     }
+  } else if (sizeof(T) == 1 && stride == 1) {
+    *out = fold_bytes<Combine>(x, count);
   } else {
     std::fill_n(out, width, identity_of<Combine, T>());
     for (std::int64_t row = 0; row < count; ++row) {
@@ -98,6 +112,10 @@ void sum_block(const float* x, std::int64_t count, std::int64_t stride, std::int
   reduce_block<Sum>(x, count, stride, width, out);
 }
 
+void add_rows_in_order(const float* x, std::int64_t rows, std::int64_t width, float* sums) {
+  fold_rows<Sum>(x, rows, width, width, sums);
+}
+
 /// One level of the tree: [outer, extent, inner] to [outer, blocks, inner].
 struct Level {
   AxisView view;
@@ -108,8 +126,9 @@ struct Level {
 
   explicit Level(const AxisView& input)
       : view(input),
-        blocks(input.extent, input.inner == 1 ? kBlockOfElements : kBlockOfRows, 4 * kLanes),
-        columns(input.inner, kBlockWidth, kLanes),
+        blocks(input.inner == 1 ? Ranges(input.extent, kBlockOfElements, 64)
+                                : blocks_of_rows(input.extent, input.inner)),
+        columns(input.inner, kBlockWidth, kLineElements),
         block_count(std::max<std::int64_t>(blocks.count(), 1)) {}
 
   [[nodiscard]] std::int64_t output_size() const { return view.outer * block_count * view.inner; }
@@ -144,8 +163,8 @@ class Reduction final : public Kernel {
   static void reduce_level(const Team& team, const Level& level, BlockReducer<T> reduce, const T* from,
                            T* to) {
     const AxisView& view = level.view;
-    const Ranges results =
-        Ranges::of_tasks(view.outer * level.block_count, level.blocks.longest() * level.columns.longest());
+    const Ranges results = Ranges::of_tasks(team, view.outer * level.block_count,
+                                            level.blocks.longest() * level.columns.longest());
     team.parallel_for(results.count() * level.columns.count(), [&](std::int64_t task) {
       const Range rows = results[task / level.columns.count()];
       const Range columns = level.columns[task % level.columns.count()];
@@ -198,6 +217,7 @@ namespace {
 HWY_EXPORT(bind_reduction);
 HWY_EXPORT(bind_sum_of_squares);
 HWY_EXPORT(sum_block);
+HWY_EXPORT(add_rows_in_order);
 
 const Registration kSum({"reduce_sum", SHOAL_BIND_BEST(bind_reduction), over_adjacent_axes});
 const Registration kProduct({"reduce_prod", SHOAL_BIND_BEST(bind_reduction), over_adjacent_axes});
@@ -209,9 +229,17 @@ const Registration kSumOfSquares({"sum_of_squares", SHOAL_BIND_BEST(bind_sum_of_
 
 void sum_rows(const Team& team, const float* x, std::int64_t rows, std::int64_t stride, std::int64_t width,
               float* out) {
-  Ranges::of_tasks(width, rows).run(team, [&](Range columns) {
-    HWY_DYNAMIC_DISPATCH(sum_block)(x + columns.begin, rows, stride, columns.size(), out + columns.begin);
+  // A task takes whole cache lines.
+  constexpr std::int64_t kLine = 16;
+  Ranges::of_tasks(team, ceil_div(width, kLine), rows * kLine).run(team, [&](Range lines) {
+    const std::int64_t first = lines.begin * kLine;
+    HWY_DYNAMIC_DISPATCH(sum_block)(x + first, rows, stride, std::min(lines.end * kLine, width) - first,
+                                    out + first);
   });
+}
+
+void add_rows(const float* x, std::int64_t rows, std::int64_t width, float* sums) {
+  HWY_DYNAMIC_DISPATCH(add_rows_in_order)(x, rows, width, sums);
 }
 
 }  // namespace shoal::detail::cpu

@@ -18,6 +18,7 @@ class SharedSum {
       : size_(size),
         shares_(items, ceil_div(items, std::clamp<std::int64_t>(kPartialElements / size, 1, kMostShares))) {}
 
+  [[nodiscard]] const Ranges& shares() const { return shares_; }
   [[nodiscard]] std::size_t scratch_bytes() const {
     return shares_.count() == 1 ? 0 : shares_.count() * size_ * sizeof(float);
   }
@@ -34,8 +35,8 @@ class SharedSum {
   }
 
  private:
-  static constexpr std::int64_t kPartialElements = std::int64_t{256} * 1024;
-  static constexpr std::int64_t kMostShares = 8;
+  static constexpr std::int64_t kPartialElements = std::int64_t{768} * 1024;
+  static constexpr std::int64_t kMostShares = 16;
 
   std::int64_t size_;
   Ranges shares_;

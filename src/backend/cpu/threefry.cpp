@@ -38,11 +38,12 @@ HWY_INLINE void store_pairs(const Pair& pairs, std::uint32_t* to, std::int64_t c
 /// Encrypts each counter with its own key.
 class Threefry final : public Kernel {
  public:
-  explicit Threefry(const KernelSpec& spec)
-      : blocks_(Ranges::of_tasks(spec.outputs[0].size() / 2, kCostOfBlock)) {}
+  explicit Threefry(const KernelSpec& spec) : blocks_(spec.outputs[0].size() / 2) {}
 
   void run(const KernelCall& call) const override {
-    blocks_.run(call.context.team, [&](Range blocks) { encrypt(call, blocks); });
+    Ranges::of_tasks(call.context.team, blocks_, kCostOfBlock).run(call.context.team, [&](Range blocks) {
+      encrypt(call, blocks);
+    });
   }
 
  private:
@@ -55,7 +56,7 @@ class Threefry final : public Kernel {
     }
   }
 
-  Ranges blocks_;
+  std::int64_t blocks_;
 };
 
 /// For each key, one word from each of the 64-bit counters 0, 1, 2 and so on.
@@ -64,10 +65,11 @@ class RandomBits final : public Kernel {
   explicit RandomBits(const KernelSpec& spec)
       : keys_(spec.inputs[0].size() / 2),
         count_(spec.attributes.integer("count")),
-        counters_(count_, kTaskElements / kCostOfBlock, kLanes) {}
+        counters_(count_, kSmallestTask / kCostOfBlock, kLanes) {}
 
   void run(const KernelCall& call) const override {
-    const Ranges tasks = Ranges::of_tasks(keys_ * counters_.count(), counters_.longest() * kCostOfBlock);
+    const Ranges tasks =
+        Ranges::of_tasks(call.context.team, keys_ * counters_.count(), counters_.longest() * kCostOfBlock);
     tasks.run(call.context.team, [&](Range pieces) {
       for (std::int64_t piece = pieces.begin; piece < pieces.end; ++piece) {
         const std::int64_t key = piece / counters_.count();

@@ -14,50 +14,12 @@
 #include <hwy/foreach_target.h>  // IWYU pragma: keep
 #include <hwy/highway.h>
 
-#include "backend/cpu/lanes-inl.h"
+#include "backend/cpu/vector_loop-inl.h"
 #include "backend/cpu/vector_math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::detail::cpu::HWY_NAMESPACE {
 namespace {
-
-constexpr hn::ScalableTag<float> d;
-using V = hn::Vec<decltype(d)>;
-
-HWY_INLINE V all(double value) { return hn::Set(d, static_cast<float>(value)); }
-
-/// What an instruction makes of its parameter, once for the whole tile.
-struct Parameter {
-  V value;
-  V complement;
-};
-
-template <auto kFunction, std::size_t... kIndices>
-HWY_INLINE void map(const std::byte* const* operands, float* result, std::int64_t count,
-                    const Parameter& parameter, std::index_sequence<kIndices...> /*indices*/) {
-  const std::array inputs{reinterpret_cast<const float*>(operands[kIndices])...};
-  const auto lanes = static_cast<std::int64_t>(hn::Lanes(d));
-  std::int64_t i = 0;
-  for (; i + lanes <= count; i += lanes) {
-    (prefetch_ahead(inputs[kIndices] + i), ...);
-    prefetch_ahead(result + i);
-    hn::StoreU(kFunction(parameter, hn::LoadU(d, inputs[kIndices] + i)...), d, result + i);
-  }
-  if (i == count) return;
-  // The last elements take the same path as the others, through whole vectors on the stack.
-  std::array<std::array<float, hn::MaxLanes(d)>, sizeof...(kIndices)> rest{};
-  (std::memcpy(rest[kIndices].data(), inputs[kIndices] + i, (count - i) * sizeof(float)), ...);
-  hn::StoreU(kFunction(parameter, hn::LoadU(d, rest[kIndices].data())...), d, rest[0].data());
-  std::memcpy(result + i, rest[0].data(), (count - i) * sizeof(float));
-}
-
-template <auto kFunction, std::size_t kOperands>
-void loop(const std::byte* const* operands, std::byte* result, std::int64_t count, double parameter) {
-  map<kFunction>(operands, reinterpret_cast<float*>(result), count, {all(parameter), all(1 - parameter)},
-                 std::make_index_sequence<kOperands>{});
-}
-
-using P = const Parameter&;
 
 HWY_INLINE V add(P /*unused*/, V a, V b) { return hn::Add(a, b); }
 HWY_INLINE V subtract(P /*unused*/, V a, V b) { return hn::Sub(a, b); }
@@ -69,6 +31,7 @@ HWY_INLINE V maximum(P /*unused*/, V a, V b) {
 HWY_INLINE V minimum(P /*unused*/, V a, V b) {
   return hn::IfThenElse(hn::Or(hn::Lt(a, b), hn::IsNaN(a)), a, b);
 }
+HWY_INLINE V negate(P /*unused*/, V x) { return hn::Neg(x); }
 HWY_INLINE V root(P /*unused*/, V x) { return hn::Sqrt(x); }
 HWY_INLINE V inverse_root(P /*unused*/, V x) { return hn::Div(all(1), hn::Sqrt(x)); }
 HWY_INLINE V exponential(P /*unused*/, V x) { return exp(d, x); }
@@ -77,6 +40,12 @@ HWY_INLINE V hyperbolic_tangent(P /*unused*/, V x) { return tanh(d, x); }
 HWY_INLINE V logistic(P /*unused*/, V x) { return sigmoid(d, x); }
 HWY_INLINE V relu(P /*unused*/, V x) { return hn::IfThenZeroElse(hn::Le(x, hn::Zero(d)), x); }
 HWY_INLINE V relu_grad(P /*unused*/, V y, V g) { return hn::IfThenElseZero(hn::Gt(y, hn::Zero(d)), g); }
+
+HWY_INLINE V silu(P /*unused*/, V x) { return hn::Mul(x, sigmoid(d, x)); }
+HWY_INLINE V silu_grad(P /*unused*/, V x, V g) {
+  const V gate = sigmoid(d, x);
+  return hn::Mul(g, hn::MulAdd(x, hn::NegMulAdd(gate, gate, gate), gate));
+}
 
 HWY_INLINE V gelu_gate(V x) {
   return sigmoid(d, hn::Mul(x, hn::MulAdd(hn::Mul(x, x), all(kGeluCubic), all(kGeluLinear))));
@@ -166,7 +135,27 @@ HWY_INLINE V shift_right(P /*unused*/, V x, V count) {
   return hn::BitCast(d, hn::IfThenElseZero(hn::Eq(steps, within), hn::Shr(hn::BitCast(words, x), within)));
 }
 
+void choose(const std::byte* const* operands, std::byte* result, std::int64_t count, double /*parameter*/) {
+  const hn::RebindToUnsigned<FloatTag> words;
+  const auto* const flags = reinterpret_cast<const std::uint8_t*>(operands[0]);
+  const auto* const a = reinterpret_cast<const float*>(operands[1]);
+  const auto* const b = reinterpret_cast<const float*>(operands[2]);
+  auto* const out = reinterpret_cast<float*>(result);
+  std::int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto wide = hn::PromoteTo(words, hn::LoadU(hn::Rebind<std::uint8_t, FloatTag>(), flags + i));
+    const auto is_false = hn::RebindMask(d, hn::Eq(wide, hn::Zero(words)));
+    hn::StoreU(hn::IfThenElse(is_false, hn::LoadU(d, b + i), hn::LoadU(d, a + i)), d, out + i);
+  }
+  for (; i < count; ++i) out[i] = flags[i] != 0 ? a[i] : b[i];
+}
+
 }  // namespace
+
+void fill(std::uint32_t* to, std::int64_t count, std::uint32_t value) {
+  const auto values = hn::Set(hn::RebindToUnsigned<FloatTag>(), value);
+  for_each_vector(count, [=](std::int64_t i, auto lanes) HWY_ATTR { lanes.store(values, to + i); });
+}
 
 Instruction vector_instruction(std::string_view op, DType dtype) {
   if (dtype == DType::u32 && op == "right_shift") return loop<shift_right, 2>;
@@ -178,6 +167,10 @@ Instruction vector_instruction(std::string_view op, DType dtype) {
       {"divide", loop<divide, 2>},
       {"maximum", loop<maximum, 2>},
       {"minimum", loop<minimum, 2>},
+      {"negate", loop<negate, 1>},
+      {"where", choose},
+      {"silu", loop<silu, 1>},
+      {"silu_grad", loop<silu_grad, 2>},
       {"sqrt", loop<root, 1>},
       {"rsqrt", loop<inverse_root, 1>},
       {"exp", loop<exponential, 1>},
@@ -215,6 +208,13 @@ namespace shoal::detail::cpu {
 
 HWY_EXPORT(vector_instruction);
 HWY_EXPORT(target_name);
+HWY_EXPORT(fill);
+
+void fill_words(std::byte* to, std::int64_t count, const std::byte* value) {
+  std::uint32_t word = 0;
+  std::memcpy(&word, value, sizeof word);
+  HWY_DYNAMIC_DISPATCH(fill)(reinterpret_cast<std::uint32_t*>(to), count, word);
+}
 
 Instruction find_vector_instruction(std::string_view op, DType dtype) {
   return HWY_DYNAMIC_DISPATCH(vector_instruction)(op, dtype);

@@ -59,7 +59,7 @@ class RowwiseMatmul final : public Kernel {
       by_columns_ ? take_dots(at, own) : add_scaled_rows(at, slabs_[slab], own);
     });
     if (slabs_.count() == 1) return;
-    Ranges::of_tasks(rows_ * columns_, slabs_.count()).run(team, [&](Range part) {
+    Ranges::of_tasks(team, rows_ * columns_, slabs_.count()).run(team, [&](Range part) {
       for (std::int64_t slab = 1; slab < slabs_.count(); ++slab) add_up(sums_of(0), sums_of(slab), part);
     });
   }
@@ -118,7 +118,7 @@ class RowwiseMatmul final : public Kernel {
     });
   }
 
-  static constexpr int kTileColumns = 4;
+  static constexpr int kTileColumns = kLanes == 16 ? 4 : 2;
 
   /// For weights whose columns are contiguous, as those of an embedding that is also the output layer.
   void take_dots(Operands at, Range columns) const {
@@ -134,30 +134,35 @@ class RowwiseMatmul final : public Kernel {
   template <int kRows>
   HWY_INLINE void dot_tile(Operands at, std::int64_t first_row, Range columns) const {
     const Weight* starts[kTileColumns];
-    Floats sums[kTileColumns][kRows];
+    Wide<16> sums[kTileColumns][kRows];
 #pragma GCC unroll 4
     for (int c = 0; c < kTileColumns; ++c) {
       starts[c] = at.weights + std::min(columns.begin + c, columns.end - 1) * stride_;
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) sums[c][r] = splat(0);
-    }
-    const auto add_terms = [&](std::int64_t step, auto lanes) HWY_ATTR __attribute__((always_inline)) {
+      for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-      for (int c = 0; c < kTileColumns; ++c) {
-        const Floats weight = load_widened(starts[c] + step, lanes);
-        __builtin_prefetch(starts[c] + 2 * kTileColumns * stride_ + step);
-#pragma GCC unroll 4
-        for (int r = 0; r < kRows; ++r)
-          sums[c][r] = hn::MulAdd(lanes.load(at.x + (first_row + r) * depth_ + step), weight, sums[c][r]);
+        for (Floats& sum : sums[c][r]) sum = splat(0);
       }
-    };
-    for_each_vector(depth_, add_terms);
+    }
+    const auto add_terms = [&](std::int64_t step, auto lanes, std::int64_t part) HWY_ATTR
+        __attribute__((always_inline)) {
+#pragma GCC unroll 4
+          for (int c = 0; c < kTileColumns; ++c) {
+            const Floats weight = load_widened(starts[c] + step, lanes);
+            if (part == 0) __builtin_prefetch(starts[c] + 2 * kTileColumns * stride_ + step);
+#pragma GCC unroll 4
+            for (int r = 0; r < kRows; ++r)
+              sums[c][r][part] =
+                  hn::MulAdd(lanes.load(at.x + (first_row + r) * depth_ + step), weight, sums[c][r][part]);
+          }
+        };
+    for_each_part<kVectorsOf<16>>(depth_, add_terms);
 #pragma GCC unroll 4
     for (int c = 0; c < kTileColumns; ++c) {
 #pragma GCC unroll 4
       for (int r = 0; r < kRows; ++r) {
         if (c < columns.size())
-          at.result[(first_row + r) * columns_ + columns.begin + c] = Sum::across(sums[c][r]);
+          at.result[(first_row + r) * columns_ + columns.begin + c] = across<Sum>(sums[c][r]);
       }
     }
   }
@@ -169,63 +174,11 @@ class RowwiseMatmul final : public Kernel {
   Ranges slabs_;
 };
 
-/// For a product that rounds its operands. It widens the weights into scratch memory, and leaves the rest to
-/// matmul.
-template <class Weight>
-class WideningMatmul final : public Kernel {
- public:
-  explicit WideningMatmul(const KernelSpec& spec) {
-    const Layout& weights = spec.inputs[1];
-    const int across = weights.strides[1] == 1 ? 0 : 1;
-    runs_ = weights.shape[across];
-    length_ = weights.shape[1 - across];
-    stride_ = weights.strides[across];
-    Layout widened = Layout::dense({DType::f32, weights.shape});
-    widened.strides[across] = length_;
-    widened.strides[1 - across] = 1;
-    product_ =
-        find_kernel("matmul")->bind({"matmul", spec.attributes, {spec.inputs[0], widened}, spec.outputs});
-  }
-
-  [[nodiscard]] std::size_t scratch_bytes() const override { return own_bytes() + product_->scratch_bytes(); }
-
-  void run(const KernelCall& call) const override {
-    Ranges::of_tasks(runs_, length_).run(call.context.team, [&](Range runs) {
-      for (std::int64_t run = runs.begin; run < runs.end; ++run)
-        widen(call.input<Weight>(1) + run * stride_, reinterpret_cast<float*>(call.scratch) + run * length_);
-    });
-    product_->run({std::array<const std::byte*, 2>{call.inputs[0], call.scratch}, call.outputs,
-                   call.scratch + own_bytes(), call.context});
-  }
-
- private:
-  [[nodiscard]] std::size_t own_bytes() const {
-    return static_cast<std::size_t>(round_up(runs_ * length_, kLineElements)) * sizeof(float);
-  }
-
-  void widen(const Weight* from, float* to) const {
-    for_each_vector(length_, [=](std::int64_t j, auto lanes)
-                                 HWY_ATTR { lanes.store(load_widened(from + j, lanes), to + j); });
-  }
-
-  std::int64_t runs_ = 0, length_ = 0, stride_ = 0;
-  KernelPtr product_;
-};
-
-template <template <class> class Product>
-KernelPtr bind_for_half(const KernelSpec& spec) {
-  return spec.inputs[1].dtype == DType::bf16 ? bind_kernel<Product<hwy::bfloat16_t>>(spec)
-                                             : bind_kernel<Product<hwy::float16_t>>(spec);
-}
-
 KernelPtr bind_rowwise_matmul(const KernelSpec& spec) {
-  return is_half(spec.inputs[1].dtype) ? bind_for_half<RowwiseMatmul>(spec)
-                                       : bind_kernel<RowwiseMatmul<float>>(spec);
-}
-
-KernelPtr bind_widening_matmul(const KernelSpec& spec) {
-  return spec.attributes.find("operands") != nullptr ? bind_for_half<WideningMatmul>(spec)
-                                                     : find_kernel("matmul")->bind(spec);
+  const DType dtype = spec.inputs[1].dtype;
+  if (!is_half(dtype)) return bind_kernel<RowwiseMatmul<float>>(spec);
+  return dtype == DType::bf16 ? bind_kernel<RowwiseMatmul<hwy::bfloat16_t>>(spec)
+                              : bind_kernel<RowwiseMatmul<hwy::float16_t>>(spec);
 }
 
 }  // namespace
@@ -237,7 +190,6 @@ namespace shoal::detail::cpu {
 namespace {
 
 HWY_EXPORT(bind_rowwise_matmul);
-HWY_EXPORT(bind_widening_matmul);
 
 bool are_weights_in_runs(std::size_t input, const Layout& layout) {
   return input == 1 && (layout.strides[0] == 1 || layout.strides[1] == 1);
@@ -245,8 +197,10 @@ bool are_weights_in_runs(std::size_t input, const Layout& layout) {
 
 const Registration kRowwiseMatmul({"rowwise_matmul", SHOAL_BIND_BEST(bind_rowwise_matmul), nullptr,
                                    are_weights_in_runs});
-const Registration kWideningMatmul({"widening_matmul", SHOAL_BIND_BEST(bind_widening_matmul), nullptr,
-                                    are_weights_in_runs});
+// The GEMM widens its right operand as it packs it.
+const Registration kWideningMatmul({"widening_matmul",
+                                    [](const KernelSpec& spec) { return find_kernel("matmul")->bind(spec); },
+                                    nullptr, are_weights_in_runs});
 
 }  // namespace
 }  // namespace shoal::detail::cpu

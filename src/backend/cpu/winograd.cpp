@@ -5,8 +5,8 @@
 // so the error stays near that of the definition, which larger tiles would not. Vectors run along channels.
 //
 // That saves 5 of 9 multiplications, and is chosen for a plain 3x3 window over 32 channels or more if the
-// images are large and many enough. So an image's last bits can depend on the size of its batch, a zero
-// weight hides a pixel only up to rounding, and an infinite pixel can give NaN.
+// images are large enough. The choice never follows their number, so an image's bits do not depend on its
+// batch. A zero weight hides a pixel only up to rounding, and an infinite pixel can give NaN.
 
 #include "backend/cpu/winograd.h"
 
@@ -21,13 +21,14 @@
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/shared_sum.h"
+#include "backend/cpu/tiling.h"
 #include "backend/cpu/window.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/winograd.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/lanes-inl.h"
+#include "backend/cpu/transpose-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::detail::cpu::HWY_NAMESPACE {
@@ -61,13 +62,15 @@ HWY_INLINE Line<2> to_result(const Line<4>& p) {
 }
 
 /// Vectors of channels at even distances.
-struct Spaced {
-  float* first;
+template <class T>
+struct SpacedOf {
+  T* first;
   std::int64_t stride;
 
-  float* operator[](std::size_t index) const { return first + static_cast<std::int64_t>(index) * stride; }
-  [[nodiscard]] Spaced moved_by(std::int64_t offset) const { return {first + offset, stride}; }
+  T* operator[](std::size_t index) const { return first + static_cast<std::int64_t>(index) * stride; }
+  [[nodiscard]] SpacedOf moved_by(std::int64_t offset) const { return {first + offset, stride}; }
 };
+using Spaced = SpacedOf<float>;
 
 /// Applies a map along both axes of a square. `from[i]` and `to[i]` point at its elements in reading order.
 template <std::size_t kFrom, std::size_t kTo, Line<kTo> (*kMap)(const Line<kFrom>&), class From, class To>
@@ -180,64 +183,88 @@ class Convolution final : public Kernel {
         result_{result},
         backward_(backward),
         tiles_(result),
-        weights_(source_.channels(), result_.channels()),
+        weights_(source_.channels(), kPanel),
         sources_(kTilesAtOnce, source_.channels()),
-        results_(kTilesAtOnce, result_.channels()) {}
+        results_(kTilesAtOnce, kPanel) {}
 
-  [[nodiscard]] std::size_t scratch_bytes() const override { return weights_.size() * sizeof(float); }
+  [[nodiscard]] std::size_t scratch_bytes() const override {
+    return panels() * weights_.size() * sizeof(float);
+  }
 
   void run(const KernelCall& call) const override {
-    const Spaced weights = weights_.at(reinterpret_cast<float*>(call.scratch));
-    Ranges(source_.channels(), kRowsOfWeights).run(call.context.team, [&](Range rows) {
-      map_weights(call.input<float>(1), rows, weights);
+    const Team& team = call.context.team;
+    const std::int64_t squares = ceil_div(source_.channels(), kLineElements);
+    Ranges::of_tasks(team, panels() * squares, kPoints * kLineElements * kPanel).run(team, [&](Range parts) {
+      for (std::int64_t part = parts.begin; part < parts.end; ++part) {
+        const std::int64_t row = part % squares * kLineElements;
+        map_weights(call, {row, std::min(row + kLineElements, source_.channels())}, part / squares * kPanel);
+      }
     });
-    Ranges(tiles_.count(), kTilesAtOnce).run(call.context.team, [&](Range tiles) {
-      convolve(call, tiles, weights);
+    constexpr std::int64_t kRowsOfKernel = 6;
+    const Tiling tiling = Tiling{{tiles_.count(), kTilesAtOnce, kRowsOfKernel},
+                                 Ranges::whole(result_.channels()),
+                                 kRowsOfKernel,
+                                 kPanel}
+                              .for_team(team, 1, kPoints * source_.channels());
+    team.parallel_for(tiling.count(), [&](std::int64_t task) {
+      convolve(call, tiling.rows_of(task), tiling.columns_of(task));
     });
   }
 
  private:
-  /// Swapping the axes writes to this many rows in turn, which one cache set has to hold.
-  static constexpr std::int64_t kRowsOfWeights = 8;
+  /// The weights' points lie in panels of this many of the result's channels, which the GEMM need not pack.
+  static constexpr std::int64_t kPanel = 64;
 
-  void map_weights(const float* taps, Range rows, Spaced points) const {
-    const std::int64_t depth = source_.channels();
-    const std::int64_t width = result_.channels();
-    const Spaced gathered{thread_floats(kTaps * rows.size() * width), rows.size() * width};
-    for (std::int64_t tap = 0; tap < kTaps; ++tap) {
-      if (!backward_) {
-        std::copy_n(taps + (tap * depth + rows.begin) * width, rows.size() * width, gathered[tap]);
-        continue;
-      }
-      for (std::int64_t column = 0; column < width; ++column) {
-        const float* const from = taps + ((kTaps - 1 - tap) * width + column) * depth + rows.begin;
-        for (std::int64_t row = 0; row < rows.size(); ++row) gathered[tap][row * width + column] = from[row];
-      }
-    }
-    map_square<3, 4, from_weights>(gathered, points.moved_by(rows.begin * width), rows.size() * width);
+  [[nodiscard]] std::int64_t panels() const { return ceil_div(result_.channels(), kPanel); }
+  [[nodiscard]] Spaced panel_from(const KernelCall& call, std::int64_t channel) const {
+    return weights_.at(reinterpret_cast<float*>(call.scratch) + channel / kPanel * weights_.size());
   }
 
-  void convolve(const KernelCall& call, Range tiles, Spaced weights) const {
+  /// Maps some rows of the panel that starts at the result's `channel`.
+  void map_weights(const KernelCall& call, Range rows, std::int64_t channel) const {
     const std::int64_t depth = source_.channels();
-    const std::int64_t width = result_.channels();
-    float* const memory = thread_floats(sources_.size() + results_.size() + std::max(depth, width));
+    const std::int64_t width = std::min(kPanel, result_.channels() - channel);
+    const std::int64_t tap_size = depth * result_.channels();
+    SpacedOf<const float> taps{call.input<float>(1) + rows.begin * result_.channels() + channel, tap_size};
+    std::int64_t row_stride = result_.channels();
+    if (backward_) {
+      const Spaced swapped{thread_floats(kTaps * kLineElements * kPanel), kLineElements * kPanel};
+      for (std::int64_t tap = 0; tap < kTaps; ++tap) {
+        transpose_block(call.input<float>(1) + (kTaps - 1 - tap) * tap_size + channel * depth + rows.begin,
+                        Axis(depth), width, rows.size(), swapped[tap], Axis(kPanel));
+      }
+      taps = {swapped.first, swapped.stride};
+      row_stride = kPanel;
+    }
+    const Spaced points = panel_from(call, channel).moved_by(rows.begin * kPanel);
+    for (std::int64_t row = 0; row < rows.size(); ++row)
+      map_square<3, 4, from_weights>(taps.moved_by(row * row_stride), points.moved_by(row * kPanel), width);
+  }
+
+  void convolve(const KernelCall& call, Range tiles, Range channels) const {
+    const std::int64_t depth = source_.channels();
+    float* const memory = thread_floats(sources_.size() + results_.size() + std::max(depth, kPanel));
     const Spaced sources = sources_.at(memory);
     const Spaced results = results_.at(memory + sources_.size());
     float* const outside = results[kPoints];
     std::fill_n(outside, depth, 0.0F);
     tiles_.to_points<4, from_source>(tiles, source_, call.input<float>(0), outside, depth, sources);
-    for (std::int64_t point = 0; point < kPoints; ++point) {
-      gemm({.rows = tiles.size(),
-            .columns = width,
-            .depth = depth,
-            .a = {sources[point], depth, 1},
-            .b = {weights[point], width},
-            .c = {results[point], width}});
+    for (std::int64_t channel = channels.begin; channel < channels.end; channel += kPanel) {
+      const std::int64_t width = std::min(kPanel, channels.end - channel);
+      const Spaced weights = panel_from(call, channel);
+      for (std::int64_t point = 0; point < kPoints; ++point) {
+        gemm({.rows = tiles.size(),
+              .columns = width,
+              .depth = depth,
+              .a = {sources[point], depth, 1},
+              .b = {weights[point], kPanel},
+              .c = {results[point], kPanel}});
+      }
+      tiles_.for_each_square<2>(tiles, result_, call.output<float>(0) + channel, outside,
+                                [=](std::int64_t row, const auto& square) HWY_ATTR {
+                                  map_square<4, 2, to_result>(results.moved_by(row * kPanel), square, width);
+                                });
     }
-    tiles_.for_each_square<2>(tiles, result_, call.output<float>(0), outside,
-                              [=](std::int64_t row, const auto& square) HWY_ATTR {
-                                map_square<4, 2, to_result>(results.moved_by(row * width), square, width);
-                              });
   }
 
   Images source_;
@@ -255,15 +282,19 @@ class WeightGradient final : public Kernel {
         result_{result},
         tiles_(result),
         runs_(tiles_.count(), kTilesAtOnce),
-        inputs_(source_.channels(), kInputsOfTask, kLineElements),
-        outputs_(result_.channels(), kOutputsOfTask, kLineElements),
+        blocks_{{source_.channels(), kInputsOfTask, kLineElements},
+                {result_.channels(), kOutputsOfTask, kLineElements},
+                kLineElements,
+                2 * kLineElements},
         sum_(runs_.count(), kTaps * source_.channels() * result_.channels()) {}
 
   [[nodiscard]] std::size_t scratch_bytes() const override { return sum_.scratch_bytes(); }
 
   void run(const KernelCall& call) const override {
-    sum_.run(call, inputs_.count() * outputs_.count(), [&](Range share, std::int64_t block, float* sums) {
-      sum_share(call, share, inputs_[block / outputs_.count()], outputs_[block % outputs_.count()], sums);
+    const Tiling blocks = blocks_.for_team(call.context.team, sum_.shares().count(),
+                                           kPoints * kTilesAtOnce * sum_.shares().longest());
+    sum_.run(call, blocks.count(), [&](Range share, std::int64_t block, float* sums) {
+      sum_share(call, share, blocks.rows_of(block), blocks.columns_of(block), sums);
     });
   }
 
@@ -310,19 +341,23 @@ class WeightGradient final : public Kernel {
   Images source_;
   Images result_;
   Tiles tiles_;
-  Ranges runs_, inputs_, outputs_;
+  Ranges runs_;
+  Tiling blocks_;
   SharedSum sum_;
 };
 
 bool is_plain(const WindowAxis& axis) { return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1; }
 
-/// Channels repay mapping the pixels, and tiles the weights. Small images waste their tiles at the edges.
-bool pays(const Shape& x, const Shape& y) {
+/// Channels repay mapping the pixels, and tiles the weights. Small images waste their tiles at the edges. The
+/// weights' gradient is a sum over the batch anyway, so it may count the tiles of all images.
+bool pays(const Shape& x, const Shape& y, bool of_weights) {
   constexpr std::int64_t kFewestChannels = 32;
   constexpr std::int64_t kShortestSide = 4;
+  constexpr std::int64_t kUsualImages = 8;
   const std::int64_t channels = std::min(x[3], y[3]);
-  return channels >= kFewestChannels && std::min({x[1], x[2], y[1], y[2]}) >= kShortestSide &&
-         Tiles(y).count() >= std::max(kTilesAtOnce, channels / 2);
+  const std::int64_t tiles = Tiles({of_weights ? y[0] : kUsualImages, y[1], y[2]}).count();
+  return y[0] > 0 && channels >= kFewestChannels && std::min({x[1], x[2], y[1], y[2]}) >= kShortestSide &&
+         tiles >= std::max(kTilesAtOnce, channels / (of_weights ? 8 : 2));
 }
 
 KernelPtr bind_if_it_pays(const KernelSpec& spec) {
@@ -334,7 +369,8 @@ KernelPtr bind_if_it_pays(const KernelSpec& spec) {
                    : of_weights ? spec.inputs[1].shape
                                 : spec.outputs[0].shape;
   const auto [down, across] = Window::of(spec.attributes, x, y, weights);
-  if (!is_plain(down) || !is_plain(across) || spec.attributes.integer("groups") != 1 || !pays(x, y))
+  if (!is_plain(down) || !is_plain(across) || spec.attributes.integer("groups") != 1 ||
+      !pays(x, y, of_weights))
     return nullptr;
   if (of_input)
     return std::make_unique<Convolution>(Images{y, down.padding_before - 2, across.padding_before - 2}, x,

@@ -76,7 +76,10 @@ class CudaBackend final : public Backend {
     // A kernel takes 32,764 bytes of arguments. A loop of two operands has eight words, and none has more for
     // each.
     constexpr std::size_t kMostOperands = 1000;
-    return {kWidestRow, kMostOperands};
+    return {.row_width = kWidestRow,
+            .fewest_columns = 1,
+            .most_columns = INT64_MAX,
+            .batched_operands = kMostOperands};
   }
   [[nodiscard]] std::shared_ptr<Launcher> launcher(const Program& program) const override {
     return make_launcher(program);

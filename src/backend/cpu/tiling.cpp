@@ -1,0 +1,40 @@
+#include "backend/cpu/tiling.h"
+
+namespace shoal::detail::cpu {
+namespace {
+
+/// Waking a thread costs about as much as this many multiplications.
+constexpr std::int64_t kSmallestTile = std::int64_t{256} << 10;
+
+/// Whether the last round of tasks leaves the threads idle for less than a tenth of the time.
+bool keeps_busy(std::int64_t tasks, std::int64_t threads) {
+  return 10 * tasks >= 9 * round_up(tasks, threads);
+}
+
+/// The next finer cut that there is.
+Ranges finer(const Ranges& ranges, std::int64_t multiple) {
+  const std::int64_t limit = (ranges.longest() - 1) / multiple * multiple;
+  return {ranges.total(), limit, multiple};
+}
+
+}  // namespace
+
+Tiling Tiling::for_team(const Team& team, std::int64_t repeats, std::int64_t depth) const {
+  const std::int64_t threads = team.width();
+  Tiling cut = *this;
+  while (!keeps_busy(repeats * cut.count(), threads)) {
+    const std::int64_t height = cut.rows.longest();
+    const std::int64_t width = cut.columns.longest();
+    if (height * width * depth < 2 * kSmallestTile) break;
+    if (width > column_multiple && (width >= height || height <= 2 * row_multiple)) {
+      cut.columns = finer(cut.columns, column_multiple);
+    } else if (height > 2 * row_multiple) {
+      cut.rows = finer(cut.rows, row_multiple);
+    } else {
+      break;
+    }
+  }
+  return cut;
+}
+
+}  // namespace shoal::detail::cpu

@@ -1,0 +1,93 @@
+// What the compiler joins into loops on a CPU, and where it puts their results.
+
+#include <gmock/gmock.h>
+
+#include "compile/compile.h"
+#include "ops/trace.h"
+#include "shoal/core.h"
+#include "support/checks.h"
+
+namespace shoal::detail {
+namespace {
+
+Program compiled_for_cpu(const Arrays& inputs, FunctionRef<Arrays(const Arrays&)> function) {
+  return compile(*trace(types_of(inputs), function).graph, host_device().backend());
+}
+
+/// The unfused ops are the reference, to the bit.
+void expect_same_bits_in_steps(std::size_t steps, const Arrays& inputs,
+                               const std::function<Arrays(const Arrays&)>& function) {
+  const Program program = compiled_for_cpu(inputs, function);
+  EXPECT_EQ(program.steps.size(), steps) << to_string(program);
+  const Arrays expected = function(inputs);
+  const Arrays actual = jit(function)(inputs);
+  for (std::size_t i = 0; i < expected.size(); ++i) EXPECT_TRUE(test::same_bits(actual[i], expected[i])) << i;
+}
+
+TEST(Loops, SumTheirColumns) {
+  for (const Shape& shape :
+       std::vector<Shape>{{2, 16}, {5000, 17}, {333, 48}, {70, 1536}, {37, 1031}, {3, 41, 200}}) {
+    SCOPED_TRACE(to_string(shape));
+    const Axes rows = shape.size() == 2 ? Axes{0} : Axes{0, 1};
+    expect_same_bits_in_steps(
+        1, {random::normal(random::key(0), shape), random::normal(random::key(1), {shape.back()})},
+        [&](const Arrays& x) {
+          const Array y = relu(x[0] - x[1]);
+          return Arrays{sum(y, rows), y, sum(y * y, rows)};
+        });
+  }
+}
+
+TEST(Loops, WithOneBodyAreOneStep) {
+  Arrays inputs;
+  for (const std::int64_t size : {5, 100'000, 2, 2049, 33'000})
+    inputs.push_back(random::normal(random::key(size), {size}));
+  expect_same_bits_in_steps(
+      1, inputs, [](const Arrays& all) { return tree_map([](const Array& x) { return tanh(x) * 3; }, all); });
+}
+
+TEST(Loops, CopyEveryTransposition) {
+  for (const DType dtype : {DType::f32, DType::f64, DType::u8}) {
+    for (const Shape& shape : std::vector<Shape>{{37, 19, 3, 3}, {2, 3, 130, 17}}) {
+      const Array x = astype(reshape(arange(element_count(shape)) % 251, shape), dtype);
+      std::vector<int> order{0, 1, 2, 3};
+      while (std::ranges::next_permutation(order).found) {
+        const Array moved = transpose(x, order);
+        std::vector<double> expected;
+        for (std::int64_t index = 0; index < x.size(); ++index) {
+          std::int64_t source = 0;
+          for (std::int64_t axis = 3, rest = index; axis >= 0; rest /= shape[order[axis--]])
+            source +=
+                rest % shape[order[axis]] * element_count({shape.begin() + order[axis] + 1, shape.end()});
+          expected.push_back(static_cast<double>(source % 251));
+        }
+        EXPECT_EQ(moved.to_vector<double>(), expected) << to_string(shape);
+      }
+    }
+  }
+}
+
+TEST(Transposes, ThatUndoEachOtherCostNothing) {
+  expect_same_bits_in_steps(1, {random::normal(random::key(0), {40, 40})},
+                            [](const Arrays& x) { return Arrays{transpose(transpose(matmul(x[0], x[0])))}; });
+}
+
+TEST(MemoryPlan, KeepsActivationsInTheGradientsThatComeLater) {
+  constexpr std::int64_t kLayers = 8;
+  Arrays inputs(kLayers + 1);
+  for (std::int64_t i = 0; i <= kLayers; ++i)
+    inputs[i] = random::normal(random::key(i), {i < kLayers ? 512 : 128, 512}) / 16;
+  const auto gradients = [](const Arrays& all) {
+    return grad([&](const Arrays& weights) {
+      Array x = all.back();
+      for (const Array& weight : weights) x = tanh(matmul(x, weight));
+      return sum(x);
+    })(Arrays(all.begin(), all.end() - 1));
+  };
+  const Program program = compiled_for_cpu(inputs, gradients);
+  EXPECT_LE(program.arena_bytes, 3 * inputs.back().nbytes());
+  expect_same_bits_in_steps(program.steps.size(), inputs, gradients);
+}
+
+}  // namespace
+}  // namespace shoal::detail
