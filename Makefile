@@ -30,8 +30,8 @@ CPP_FILES = $(call sources,\( -name '*.cpp' -o -name '*.h' -o -name '*.cuh' \))
 PYTHON_FILES = $(call sources,-name '*.py')
 
 .PHONY: all demo test lint format sanitize fuzz bench bench-input bench-session bench-job bench-servers bench-mesh \
-  bench-cores bench-language bench-serving bench-sharding count-gpu check-pretrained check-arm check-gpu check-jax check-torch check-neighbours check-tables check-install python stubs install deb wheel \
-  bundle clean help configure configure-python cudnn-frontend lint-tools peers tensorflow
+  bench-cluster bench-cores bench-language bench-serving bench-sharding count-gpu check-pretrained check-arm check-gpu check-jax check-torch check-neighbours check-tables check-install python stubs install deb wheel \
+  bundle clean help configure configure-python cudnn-frontend lint-tools test-tools peers tensorflow
 # The targets share build folders and the package manager. Their own work is parallel.
 .NOTPARALLEL:
 # These measure and check the CPU. `check-gpu` is for a card.
@@ -46,10 +46,13 @@ demo: configure ## Train the cnn on Fashion-MNIST over all cores, and print its 
 	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
 	@scripts/demo.sh $(SHOAL) "$(DEMO_DATA)" $(DEMO_ARGS)
 
-test: configure-python ## Build and run all tests
-	@scripts/setup.sh test
+# The MPIs have to be there before CMake looks for them.
+test: test-tools configure-python ## Build and run all tests
 	$(COMPILE)
 	$(CTEST) --test-dir $(BUILD) --parallel $(JOBS)
+
+test-tools:
+	@scripts/setup.sh test
 
 python: configure-python ## Build the Python module, for PYTHONPATH=build/release/python
 	$(COMPILE) --target _core bin/shoal plugins
@@ -60,6 +63,7 @@ stubs: python ## Write python/shoal/_core.pyi anew, after a change to the bindin
 
 install: all ## Install the command, the library and its headers under PREFIX
 	cmake --install $(BUILD) --prefix "$(PREFIX)" --strip
+	cmake --install $(BUILD) --prefix "$(PREFIX)" --strip --component mpi
 
 deb: all ## Make a Debian package of the same in dist/
 	@scripts/setup.sh package
@@ -155,10 +159,14 @@ fuzz: all ## Run libFuzzer on each parser of files, and on the graph decoder
 	@scripts/setup.sh fuzz
 	scripts/fuzz.sh $(JOBS) $(FUZZ_SECONDS) $(FUZZ_PARSERS)
 
-bench-job: all ## Measure overlap, balancing, recovery and compression between processes; needs root
-	@scripts/setup.sh test
-	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
+bench-job: bench-cluster ## Measure overlap, balancing, recovery and compression between processes; needs root
 	python3 bench/job.py --shoal $(SHOAL) --data "$(DEMO_DATA)" $(BENCH_ARGS)
+
+bench-cluster: test-tools all peers ## Run jobs under Slurm, MPI and torchrun, through 1,000 faults, and on 16 hosts; part of `make bench-job`
+	@scripts/setup.sh slurm
+	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo
+	$(COMPILE) --target test_worker job_parts
+	python3 bench/cluster.py --shoal $(SHOAL) --data "$(DEMO_DATA)" --torchrun $(abspath $(dir $(BENCH_PYTHON)))/torchrun $(CLUSTER_BENCH_ARGS)
 
 bench-servers: all ## Measure accuracy, backup workers and failover on parameter servers
 	@test -d "$(DEMO_DATA)" || scripts/setup.sh demo

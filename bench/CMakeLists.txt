@@ -16,6 +16,9 @@ target_link_libraries(input_pipelines PRIVATE shoal fmt::fmt)
 add_executable(collectives EXCLUDE_FROM_ALL collectives.cpp)
 target_link_libraries(collectives PRIVATE shoal fmt::fmt)
 
+add_executable(job_parts EXCLUDE_FROM_ALL job_parts.cpp)
+target_link_libraries(job_parts PRIVATE shoal fmt::fmt)
+
 add_executable(sessions EXCLUDE_FROM_ALL sessions.cpp)
 target_link_libraries(sessions PRIVATE shoal shoal_tasks_headers)
 

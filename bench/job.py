@@ -8,16 +8,17 @@ import contextlib
 import json
 import os
 import re
-import secrets
 import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from hosts import Hosts
 
 TIMEOUT_SECONDS = 1200
 HEARTBEAT_TIMEOUT_SECONDS = 3
@@ -89,56 +90,32 @@ def watched(shoal: str, launch: list[str], train: list[str]) -> Iterator[Watched
             yield WatchedJob(launcher, folder)
 
 
-class TwoHosts:
-    """Two network namespaces with a link between them."""
-
-    def __init__(self, stack: contextlib.ExitStack) -> None:
-        self.names = [f"shoal-bench-{os.getpid()}-{host}" for host in range(2)]
-        for name in self.names:
-            output_of(["ip", "netns", "add", name])
-            stack.callback(output_of, ["ip", "netns", "delete", name])
-        self.run(0, f"ip link add eth0 type veth peer name eth0 netns {self.names[1]}")
-        for host in range(2):
-            self.run(host, f"ip address add 10.77.0.{host + 1}/24 dev eth0")
-            self.run(host, "ip link set eth0 up")
-            self.run(host, "ip link set lo up")
-
-    def on(self, host: int) -> list[str]:
-        return ["ip", "netns", "exec", self.names[host]]
-
-    def run(self, host: int, command: str) -> None:
-        output_of(self.on(host) + command.split())
-
-    def bench(self, shoal: str, bits_per_second: float, arguments: list[str]) -> Any:
-        """With one worker on each host, and each direction of the link limited to that rate."""
-        token = f"SHOAL_TOKEN={secrets.token_hex(16)}"
-        commands = []
-        for host, core in enumerate(sorted(os.sched_getaffinity(0))[:2]):
-            self.run(
-                host,
-                f"tc qdisc replace dev eth0 root tbf rate {bits_per_second:.0f}bit burst 256kb limit 8mb",
-            )
-            launch = [shoal, "launch", "-n", "1", "--nodes", "2", "--coordinator", "10.77.0.1:7000", "--"]
-            pinned = ["env", token, "taskset", "-c", str(core)]
-            commands.append([*self.on(host), *pinned, *launch, shoal, "bench", *arguments, "--json"])
-        with running(commands[1], stderr=subprocess.DEVNULL):
-            return json.loads(output_of(commands[0]))
-
-    def step_ms(self, shoal: str, bits_per_second: float, arguments: list[str]) -> float:
-        return float(self.bench(shoal, bits_per_second, arguments)["step_ms"])
+def bench_between(hosts: Hosts, shoal: str, bits_per_second: float, arguments: list[str]) -> Any:
+    """With one worker on each of two hosts, and each direction of the link limited to that rate."""
+    hosts.limit_links(bits_per_second)
+    commands = [
+        ["taskset", "-c", str(core), *hosts.launch(host, shoal), shoal, "bench", *arguments, "--json"]
+        for host, core in enumerate(sorted(os.sched_getaffinity(0))[:2])
+    ]
+    with running(commands[1], stderr=subprocess.DEVNULL):
+        return json.loads(output_of(commands[0]))
 
 
 def overlap(options: argparse.Namespace) -> None:
     with contextlib.ExitStack() as stack:
-        hosts = TwoHosts(stack)
+        hosts = Hosts(stack, 2)
+
+        def step_ms(rate: float, *flags: str) -> float:
+            return float(bench_between(hosts, options.shoal, rate, ["gpt-small", *flags])["step_ms"])
+
         fast = 10**11
-        rate = 8 * GPT_SMALL_BYTES / (hosts.step_ms(options.shoal, fast, ["gpt-small"]) / 1e3)
+        rate = 8 * GPT_SMALL_BYTES / (step_ms(fast) / 1e3)
         free, serial, overlapped = medians(
             options.rounds,
             [
-                lambda: hosts.step_ms(options.shoal, fast, ["gpt-small"]),
-                lambda: hosts.step_ms(options.shoal, rate, ["gpt-small", "--bucket-bytes", ONE_BUCKET]),
-                lambda: hosts.step_ms(options.shoal, rate, ["gpt-small"]),
+                lambda: step_ms(fast),
+                lambda: step_ms(rate, "--bucket-bytes", ONE_BUCKET),
+                lambda: step_ms(rate),
             ],
         )
     hidden = (serial - overlapped) / (serial - free)
@@ -213,10 +190,13 @@ def compression(options: argparse.Namespace) -> None:
 
 
 def run_parts(
-    description: str, choices: list[Callable[[argparse.Namespace], None]], with_namespaces: str = ""
+    description: str,
+    choices: list[Callable[[argparse.Namespace], None]],
+    with_namespaces: Sequence[str] = (),
+    extra: argparse.ArgumentParser | None = None,
 ) -> None:
     parts = {part.__name__: part for part in choices}
-    parser = argparse.ArgumentParser(description=description)
+    parser = argparse.ArgumentParser(description=description, parents=[extra] if extra else [])
     parser.add_argument("--shoal", default="build/release/bin/shoal")
     parser.add_argument("--data", default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
@@ -225,14 +205,12 @@ def run_parts(
     cores = sorted(os.sched_getaffinity(0))
     if len(cores) < 2:
         parser.error("this takes two cores")
-    if with_namespaces in options.parts and os.geteuid() != 0:
-        parser.error(
-            f"{with_namespaces} makes network namespaces, which takes root. Leave it out with --parts"
-        )
+    if (rooted := [name for name in options.parts if name in with_namespaces]) and os.geteuid() != 0:
+        parser.error(f"{rooted[0]} makes network namespaces, which takes root. Leave it out with --parts")
     os.sched_setaffinity(0, cores[:2])
     for name in options.parts:
         parts[name](options)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [overlap, balancing, recovery, compression], with_namespaces="overlap")
+    run_parts(__doc__, [overlap, balancing, recovery, compression], with_namespaces=["overlap"])

@@ -11,7 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from job import TwoHosts, medians, output_of, print_table, run_parts
+from hosts import Hosts
+from job import bench_between, medians, output_of, print_table, run_parts
 from workloads import Gpt
 
 MIB = 2**20
@@ -68,13 +69,13 @@ def memory(options: argparse.Namespace) -> None:
 
 
 def planner(options: argparse.Namespace) -> None:
-    def compare(hosts: TwoHosts, flags: str, rate: int) -> list[str]:
+    def compare(hosts: Hosts, flags: str, rate: int) -> list[str]:
         network = f"--hosts 2 --bandwidth {rate // 10**6}Mbit" if rate else ""
         planned, measured = [], []
         for _ in range(options.rounds):
             planned.append(figures(options, f"plan {flags} --devices 2 --threads 1 {network}"))
             measured.append(
-                hosts.bench(options.shoal, rate, flags.split())
+                bench_between(hosts, options.shoal, rate, flags.split())
                 if rate
                 else figures(options, f"bench {flags}")
             )
@@ -93,7 +94,7 @@ def planner(options: argparse.Namespace) -> None:
         ]
 
     with contextlib.ExitStack() as stack:
-        hosts = TwoHosts(stack)
+        hosts = Hosts(stack, 2)
         rows = [compare(hosts, flags, rate) for flags, rate in LAYOUTS]
     print_table(
         ["Layout", "Link", "Planned, MiB", "Measured", "Error", "Planned, ms", "Measured", "Error"], rows
@@ -130,4 +131,4 @@ def large(options: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [speed, memory, planner, large], with_namespaces="planner")
+    run_parts(__doc__, [speed, memory, planner, large], with_namespaces=["planner"])

@@ -7,6 +7,10 @@ file(RELATIVE_PATH library_from_program ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INS
 set_target_properties(shoal_cli PROPERTIES INSTALL_RPATH "$ORIGIN/${library_from_program}")
 install(TARGETS shoal_cli)
 install(TARGETS shoal EXPORT shoal INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+if(SHOAL_MPI_PLUGINS)
+  # In the Debian package, they would make it depend on every MPI.
+  install(TARGETS ${SHOAL_MPI_PLUGINS} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT mpi EXCLUDE_FROM_ALL)
+endif()
 if(TARGET shoal_cuda)
   install(TARGETS shoal_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
   # dpkg-shlibdeps has to find every library, and the driver need not be here.

@@ -13,7 +13,8 @@ case "${1:-}" in
     packages=(g++-aarch64-linux-gnu qemu-user)
     "$(dirname "$0")/arm_sysroot.sh" .cache/arm64 "${libraries[@]}"
     ;;
-  test) packages=(openmpi-bin iproute2 openssl) ;;
+  test) packages=(openmpi-bin libopenmpi-dev mpich libmpich-dev iproute2 openssl) ;;
+  slurm) packages=(slurmctld slurmd slurm-client) ;;
   python) packages=(python3-venv python3-dev) ;;
   package) packages=(dpkg-dev file git patchelf xz-utils) ;;
   demo) packages=(dataset-fashion-mnist) ;;
@@ -21,7 +22,7 @@ case "${1:-}" in
   fuzz) packages=(clang-22 libclang-rt-22-dev) ;;
   bench) packages=(python3-venv python3-dev iproute2 valgrind wrk) ;;
   *)
-    echo "usage: setup.sh build|arm|test|python|package|demo|lint|fuzz|bench" >&2
+    echo "usage: setup.sh build|arm|test|slurm|python|package|demo|lint|fuzz|bench" >&2
     exit 2
     ;;
 esac

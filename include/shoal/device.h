@@ -29,7 +29,7 @@ class Device {
 
   /// "cpu:0" or "gpu:0".
   [[nodiscard]] const std::string& name() const;
-  /// The processor and its instruction set, or the card. Runs give the same bits where this is the same.
+  /// The processor and its instruction set, or the card. Where this is the same, so are all bits.
   [[nodiscard]] std::string description() const;
   [[nodiscard]] int threads() const;
 

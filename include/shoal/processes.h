@@ -18,6 +18,7 @@ struct TrafficCounters {
   std::int64_t bytes_sent = 0;
   /// Spent in exchanges with no computation to hide them.
   double seconds_waited = 0;
+  std::int64_t messages_sent = 0;
 };
 TrafficCounters traffic_counters();
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstring>
+#include <numeric>
 
 #include <membership.pb.h>
 
@@ -39,16 +40,10 @@ struct Contents {
     return made;
   }
 
-  void send(const Channel& channel, Transfers& transfers, int receiver) const {
-    for (std::size_t index = 0; index < types.size(); ++index)
-      channel.send(transfers, receiver, bytes(index));
-  }
-
-  void receive(const Channel& channel, int sender) const {
-    Transfers transfers;
-    for (std::size_t index = 0; index < types.size(); ++index)
-      channel.receive(transfers, sender, bytes(index));
-    channel.finish(transfers);
+  void broadcast(const Channel& channel, int sender, const std::vector<int>& receivers) const {
+    std::vector<std::span<std::byte>> parts;
+    for (const Type& type : types) parts.emplace_back(buffers[parts.size()].get(), type.bytes());
+    channel.broadcast(sender, receivers, parts);
   }
 
   Types types;
@@ -89,7 +84,8 @@ std::vector<std::string> gather_texts(const std::string& purpose, const std::str
   return texts;
 }
 
-void send_weights(const Channel& channel, const std::vector<int>& receivers, const Weights& weights) {
+Weights broadcast_weights(const Channel& channel, int sender, const std::vector<int>& receivers,
+                          const Weights& weights) {
   wire::Manifest manifest;
   manifest.mutable_metadata()->insert(weights.metadata.begin(), weights.metadata.end());
   Arrays arrays;
@@ -101,29 +97,18 @@ void send_weights(const Channel& channel, const std::vector<int>& receivers, con
     entry.set_weak(x.weakly_typed());
     arrays.push_back(x);
   }
-  const Contents sent(arrays);
-  const std::string text = manifest.SerializeAsString();
-  const std::uint64_t length = text.size();
-  Transfers transfers;
-  for (const int receiver : receivers) {
-    channel.send(transfers, receiver, std::as_bytes(std::span(&length, 1)));
-    channel.send(transfers, receiver, std::as_bytes(std::span(text)));
-    sent.send(channel, transfers, receiver);
-  }
-  channel.finish(transfers);
-}
-
-Weights receive_weights(const Channel& channel, int sender) {
-  const auto receive = [&](std::span<std::byte> bytes) {
-    Transfers transfers;
-    channel.receive(transfers, sender, bytes);
-    channel.finish(transfers);
+  const auto spread = [&](auto elements) {
+    channel.broadcast(sender, receivers, std::array{std::as_writable_bytes(elements)});
   };
-  std::uint64_t length = 0;
-  receive(std::as_writable_bytes(std::span(&length, 1)));
-  std::string text(length, 0);
-  receive(std::as_writable_bytes(std::span(text)));
-  wire::Manifest manifest;
+  std::string text = manifest.SerializeAsString();
+  std::uint64_t length = text.size();
+  spread(std::span<std::uint64_t>(&length, 1));
+  text.resize(length);
+  spread(std::span(text));
+  if (channel.index() == sender) {
+    Contents(arrays).broadcast(channel, sender, receivers);
+    return weights;
+  }
   if (!manifest.ParseFromString(text))
     throw Error("internal error: another worker sent a malformed manifest");
   Types types;
@@ -131,11 +116,11 @@ Weights receive_weights(const Channel& channel, int sender) {
     types.push_back(
         {static_cast<DType>(entry.dtype()), {entry.shape().begin(), entry.shape().end()}, entry.weak()});
   const Contents received(std::move(types));
-  received.receive(channel, sender);
-  Weights weights{{}, {manifest.metadata().begin(), manifest.metadata().end()}};
+  received.broadcast(channel, sender, receivers);
+  Weights copy{{}, {manifest.metadata().begin(), manifest.metadata().end()}};
   int index = 0;
-  for (Array& x : received.arrays()) weights.arrays.emplace(manifest.arrays(index++).name(), std::move(x));
-  return weights;
+  for (Array& x : received.arrays()) copy.arrays.emplace(manifest.arrays(index++).name(), std::move(x));
+  return copy;
 }
 
 Arrays sum_over_processes(const Arrays& leaves, const WaitLimit& wait) {
@@ -158,27 +143,20 @@ Arrays gather_from_processes(const Arrays& leaves, const WaitLimit& wait) {
   const auto row = [&](std::size_t leaf, int process) {
     return all.bytes(leaf).subspan(process * own.types[leaf].bytes(), own.types[leaf].bytes());
   };
-  with_processes(purpose_of("all_gather", own), {}, wait, [&](const Channel& channel) {
-    Transfers transfers;
-    for (const int peer : channel.peers()) {
-      for (std::size_t leaf = 0; leaf < leaves.size(); ++leaf)
-        channel.receive(transfers, peer, row(leaf, peer));
-      own.send(channel, transfers, peer);
-    }
-    channel.finish(transfers);
-  });
   for (std::size_t leaf = 0; leaf < leaves.size(); ++leaf)
     std::ranges::copy(own.bytes(leaf), row(leaf, process_index()).begin());
+  with_processes(purpose_of("all_gather", own), {}, wait, [&](const Channel& channel) {
+    for (std::size_t leaf = 0; leaf < leaves.size(); ++leaf) channel.all_gather(all.bytes(leaf));
+  });
   return all.arrays();
 }
 
 Arrays broadcast_to_processes(const Arrays& leaves, const WaitLimit& wait) {
   const Contents operands = process_index() == 0 ? Contents(leaves) : Contents(types_of(leaves));
   with_processes(purpose_of("broadcast", operands), {}, wait, [&](const Channel& channel) {
-    if (channel.index() != 0) return operands.receive(channel, 0);
-    Transfers transfers;
-    for (const int peer : channel.peers()) operands.send(channel, transfers, peer);
-    channel.finish(transfers);
+    std::vector<int> others(channel.size() - 1);
+    std::iota(others.begin(), others.end(), 1);
+    operands.broadcast(channel, 0, others);
   });
   return operands.arrays();
 }

@@ -23,7 +23,8 @@ inline std::vector<Note> gather_notes(const std::string& purpose, const Note& ow
 std::vector<std::string> gather_texts(const std::string& purpose, const std::string& own,
                                       const WaitLimit& wait);
 
-void send_weights(const Channel& channel, const std::vector<int>& receivers, const Weights& weights);
-Weights receive_weights(const Channel& channel, int sender);
+/// Gives `receivers` the weights of `sender`, which alone passes any. All of those make the call.
+Weights broadcast_weights(const Channel& channel, int sender, const std::vector<int>& receivers,
+                          const Weights& weights);
 
 }  // namespace shoal::detail

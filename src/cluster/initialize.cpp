@@ -6,6 +6,7 @@
 #include "base/cores.h"
 #include "base/environment.h"
 #include "base/fail.h"
+#include "base/log.h"
 #include "cluster/job.h"
 
 namespace shoal::detail {
@@ -36,6 +37,12 @@ void shoal::distributed::initialize(const JobOptions& options) {
   if (is_initialized()) fail("initialize: this process has joined its job already. Call it once.");
   const std::optional<Placement> placement = find_placement(options);
   if (!placement) return;
+  if (placement->is_evaluator) {
+    log_or_default(options.log)(
+        "TF_CONFIG makes this process the evaluator. The workers validate by themselves, so it has nothing "
+        "to do.");
+    std::exit(0);
+  }
   if (!placement->hosted) share_cores(placement->local_workers);
   if (!placement->server) return Job::join(*placement, options);
   server_main(*placement, options);

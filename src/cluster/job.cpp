@@ -1,13 +1,17 @@
 #include "cluster/job.h"
 
+#include <map>
 #include <mutex>
 #include <optional>
+#include <ranges>
 
 #include "base/fail.h"
 #include "base/log.h"
 #include "base/signal.h"
+#include "base/text.h"
 #include "cluster/membership_client.h"
 #include "cluster/membership_server.h"
+#include "comm/mpi_loader.h"
 
 namespace shoal {
 namespace detail {
@@ -42,18 +46,17 @@ class NoGroup final : public ProcessGroup {
   int index_, size_;
 };
 
-/// What the coordinator has said on one connection.
+/// What the coordinators have said.
 struct Notices {
   std::optional<wire::Welcome> welcome;
-  wire::Group group;
-  // These three are about `group`.
-  wire::Addresses addresses;
-  std::optional<wire::Broken> broken;
-  bool newcomer = false;
-  int waiting = 0;
-  bool evicted = false;
+  wire::Heartbeat heartbeat;
   std::optional<wire::Ended> ended;
-  /// How often `group` has finished some work.
+  wire::Group group;
+  // These four are about `group`.
+  std::optional<std::string> parent{};
+  std::optional<wire::Broken> broken{};
+  bool newcomer = false;
+  /// How often it has finished some work.
   int finishes = 0;
 };
 
@@ -63,34 +66,51 @@ class Membership final : public Job {
       : address_(NetworkAddress::resolve(placement.coordinator)),
         security_(security_from(options.security)),
         timeout_(timeout_from(options.timeout)),
-        log_(log_or_default(options.log)) {
+        log_(log_or_default(options.log)),
+        placement_(placement),
+        carrier_(chosen_transport(placement.rank, placement.workers)) {
     hello_.mutable_worker()->set_rank(placement.rank);
     hello_.mutable_worker()->set_restarts(placement.restarts);
     hello_.set_workers(placement.workers);
     hello_.set_job(placement.job);
     hello_.set_timeout_seconds(timeout_.count());
     hello_.set_min_workers(min_workers_from(options.min_workers));
-    if (placement.rank != 0 || placement.hosted) return;
-    server_ = MembershipServer::start(
-        address_, security_,
-        {.workers = placement.workers, .job = placement.job, .servers = placement.servers});
-    if (!server_) {
-      fail("rank 0 cannot listen at {}. Set SHOAL_COORDINATOR to an address of this host, with a free port.",
-           address_.text());
+    if (placement.hosted) return;
+    if (placement.rank == 0) {
+      server_ = MembershipServer::start(
+          address_, security_,
+          {.workers = placement.workers, .job = placement.job, .servers = placement.servers});
+      if (!server_) {
+        fail(
+            "rank 0 cannot listen at {}. Set SHOAL_COORDINATOR to an address of this host, with a free port.",
+            address_.text());
+      }
+    } else if (carrier_ == nullptr) {
+      server_ = MembershipServer::stand_by(address_, security_);
     }
+    if (server_) hello_.set_standby_port(server_->address().port);
   }
 
   ~Membership() override { leave(); }
 
   void enter(const WaitLimit& limit) {
-    attend(limit);
+    auto client = std::make_shared<MembershipClient>(
+        MembershipClient::Options{address_, security_, log_, placement_.entry,
+                                  why_others_are_expected(placement_)},
+        hello_, [this](const wire::Notice& notice) { hear(notice); }, limit);
+    {
+      const std::lock_guard lock(mutex_);
+      client_.swap(client);
+    }
+    await([](const Notices& heard) { return heard.welcome.has_value(); }, limit,
+          [&] { return fmt::format("the coordinator at {} to answer", address_.text()); });
     stand_outside();
     // A first group that fails is not replaced here: most programs cannot do with fewer workers.
     if (news().welcome->founder()) try_to_regroup(limit);
   }
 
-  [[nodiscard]] std::string id() const override { return id_; }
-  [[nodiscard]] int founders() const override { return founders_; }
+  [[nodiscard]] std::string id() const override { return news().welcome->job_id(); }
+  [[nodiscard]] int founders() const override { return news().welcome->founders(); }
   [[nodiscard]] std::shared_ptr<LinkedGroup> group() const override {
     const std::lock_guard lock(mutex_);
     return group_;
@@ -114,7 +134,7 @@ class Membership final : public Job {
   void insist_on_size() override {
     wire::Report report;
     report.set_needs_all(true);
-    send(report);
+    send_and_keep(report);
   }
 
   void begin_work() override {
@@ -132,12 +152,16 @@ class Membership final : public Job {
     const Notices now = await([&](const Notices& heard) { return heard.finishes >= awaited || heard.broken; },
                               limit, [] { return std::string("the coordinator to confirm the end"); });
     if (now.finishes >= awaited) return;
-    members->links().fail(now.broken ? now.broken->reason() : "this worker was dropped");
+    members->links().fail(now.broken->reason());
     members->check();
   }
 
   void regroup(const WaitLimit& limit) override {
     if (!client_) fail<JobEnded>("this worker has left the job.");
+    // Messages of the last group may still be on their way.
+    if (carrier_ != nullptr)
+      fail<JobEnded>("{}, and a job cannot change its workers over MPI.",
+                     news().broken.value_or(wire::Broken()).reason());
     while (!try_to_regroup(limit)) {
     }
   }
@@ -153,7 +177,8 @@ class Membership final : public Job {
     // The coordinator hears of it before the connections close, so that it can say why they did.
     client.reset();
     stand_outside();
-    if (server_) server_->end("rank 0 left the job, and the coordinator with it");
+    if (server_)
+      server_->step_down(fmt::format("rank {} left the job, and the coordinator with it", placement_.rank));
     server_.reset();
   }
 
@@ -163,22 +188,16 @@ class Membership final : public Job {
     return news_;
   }
 
-  /// False if the new group has failed already, or this worker was evicted first.
+  /// False if the new group has failed already.
   bool try_to_regroup(const WaitLimit& limit) {
-    if (news().evicted && !news().ended) come_back(limit);
     const std::uint64_t last = news().group.generation();
     wire::Report report;
     wire::Ready& ready = *report.mutable_ready();
+    ready.set_generation(last);
     if (const int peer = last > 0 && group() ? group()->links().unreachable() : -1; peer >= 0)
       ready.set_unreachable(peer);
-    send(report);
-    const Notices offer = await([&](const Notices& now) { return now.group.generation() > last; }, limit,
-                                [&] {
-                                  const Notices now = news();
-                                  return fmt::format("the other workers: {} of {} are ready", now.waiting,
-                                                     last == 0 ? now.welcome->workers() : now.group.size());
-                                });
-    if (offer.evicted) return false;
+    send_and_keep(report);
+    const Notices offer = await_group(last, limit);
     const std::shared_ptr<LinkedGroup> next = open(offer.group);
     set_current_group(next);
     try {
@@ -187,6 +206,27 @@ class Membership final : public Job {
     } catch (const WorkerLost&) {
       return false;
     }
+  }
+
+  Notices await_group(std::uint64_t last, const WaitLimit& limit) {
+    const auto has_formed = [&](const Notices& now) { return now.group.generation() > last; };
+    const auto awaited = [&] {
+      const Notices now = news();
+      const std::vector<int> ranks(now.heartbeat.awaited().begin(), now.heartbeat.awaited().end());
+      const std::string who =
+          ranks.empty() ? "the other workers"
+                        : fmt::format("rank{} {}", ranks.size() > 1 ? "s" : "",
+                                      detail::join(ranks, [](int rank) { return std::to_string(rank); }));
+      return fmt::format("{}: {} of {} are ready", who, now.heartbeat.waiting(),
+                         last == 0 ? now.welcome->workers() : now.group.size());
+    };
+    try {
+      if (limit.timeout > kQuietWait) return await(has_formed, {kQuietWait, limit.cancellation}, awaited);
+    } catch (const DeadlineExceeded&) {
+      log_(fmt::format("Waiting up to {:g} s for {}.{}", limit.timeout.count(), awaited(),
+                       last == 0 ? why_others_are_expected(placement_) : ""));
+    }
+    return await(has_formed, limit, awaited);
   }
 
   void stand_outside() const {
@@ -202,43 +242,27 @@ class Membership final : public Job {
     if (client) client->send(report);
   }
 
-  /// Returns early if this worker is evicted, and throws if the job ends first.
+  /// Each new coordinator gets it again, unless a later one of its kind has replaced it or a group has
+  /// answered it.
+  void send_and_keep(const wire::Report& report) {
+    {
+      const std::lock_guard lock(mutex_);
+      kept_[report.kind_case()] = report;
+    }
+    send(report);
+  }
+
+  /// Throws if the job ends first.
   Notices await(FunctionRef<bool(const Notices&)> arrived, const WaitLimit& limit,
                 FunctionRef<std::string()> awaited) {
     const auto settled = [&] {
       const std::lock_guard lock(mutex_);
-      return arrived(news_) || news_.evicted || news_.ended;
+      return arrived(news_) || news_.ended;
     };
     changed_.wait(settled, limit, awaited);
     Notices now = news();
     if (now.ended && !arrived(now)) throw_ended(*now.ended);
     return now;
-  }
-
-  void attend(const WaitLimit& limit) {
-    auto client = std::make_shared<MembershipClient>(
-        address_, security_, hello_, [this](const wire::Notice& notice) { hear(notice); }, limit, log_);
-    {
-      const std::lock_guard lock(mutex_);
-      client_.swap(client);
-    }
-    const Notices now =
-        await([](const Notices& heard) { return heard.welcome.has_value(); }, limit,
-              [&] { return fmt::format("the coordinator at {} to answer", address_.text()); });
-    if (!now.welcome || (!id_.empty() && id_ != now.welcome->job_id()))
-      fail<JobEnded>("this worker sent no heartbeat for {:g} s, and its job is gone.", timeout_.count());
-    id_ = now.welcome->job_id();
-    founders_ = now.welcome->founders();
-  }
-
-  void come_back(const WaitLimit& limit) {
-    log_(fmt::format("This worker was dropped after {:g} s without a heartbeat. It joins again.",
-                     timeout_.count()));
-    {
-      const std::lock_guard lock(mutex_);
-      news_ = {};
-    }
-    attend({timeout_, limit.cancellation});
   }
 
   std::shared_ptr<LinkedGroup> open(const wire::Group& offer) {
@@ -250,7 +274,7 @@ class Membership final : public Job {
       send(broken);
     };
     auto group = std::make_shared<LinkedGroup>(Links::Options{
-        address_.local_end(), offer.index(), offer.size(), hello_.worker().rank(), timeout_, report});
+        offer.host(), offer.index(), offer.size(), hello_.worker().rank(), timeout_, report, carrier_});
     std::shared_ptr<LinkedGroup> old = group;
     {
       const std::lock_guard lock(mutex_);
@@ -263,38 +287,49 @@ class Membership final : public Job {
   }
 
   void connect(LinkedGroup& group, const wire::Group& offer, const WaitLimit& limit) {
-    if (offer.size() == 1) return;
     wire::Report report;
-    wire::Addresses& own = *report.mutable_addresses();
-    own.set_generation(offer.generation());
-    own.set_previous(group.links().address());
-    own.set_next(group.links().address());
+    report.mutable_address()->set_generation(offer.generation());
+    report.mutable_address()->set_address(group.links().address());
     send(report);
-    const auto introduced = [](const Notices& now) {
-      return now.addresses.has_previous() && now.addresses.has_next();
-    };
+    const auto introduced = [&](const Notices& now) { return offer.index() == 0 || now.parent; };
     const Notices now = await([&](const Notices& heard) { return introduced(heard) || heard.broken; }, limit,
                               [] { return std::string("the addresses of the other workers"); });
-    if (!introduced(now)) group.links().fail(now.broken ? now.broken->reason() : "this worker was dropped");
+    if (!introduced(now)) group.links().fail(now.broken->reason());
     group.check();
-    group.links().connect(now.addresses.previous(), now.addresses.next(), limit);
+    group.links().connect(now.parent.value_or(""), limit);
   }
 
   void hear(const wire::Notice& notice) {
+    if (server_) server_->overhear(notice);
+    if (notice.has_evicted())
+      log_(fmt::format("This worker was dropped after {:g} s without a heartbeat. It joins again.",
+                       timeout_.count()));
+    std::map<wire::Report::KindCase, wire::Report> repeated;
     {
       const std::lock_guard lock(mutex_);
-      if (notice.has_welcome()) news_.welcome = notice.welcome();
-      if (notice.has_heartbeat()) news_.waiting = notice.heartbeat().waiting();
-      if (notice.has_group()) news_ = {news_.welcome, notice.group(), {}, {}, false, 0, false, {}};
-      if (notice.has_addresses()) news_.addresses.MergeFrom(notice.addresses());
+      if (notice.has_welcome()) {
+        news_.welcome = notice.welcome();
+        repeated = kept_;
+      }
+      if (notice.has_heartbeat()) news_.heartbeat = notice.heartbeat();
+      if (notice.has_group()) {
+        news_ = {news_.welcome, {}, news_.ended, notice.group()};
+        kept_.erase(wire::Report::kReady);
+      }
+      if (notice.has_address()) news_.parent = notice.address().address();
       if (notice.has_broken()) news_.broken = notice.broken();
+      if (notice.has_coordinator_lost() && (!news_.broken || !notice.coordinator_lost().orderly()))
+        news_.broken = notice.coordinator_lost();
+      if (notice.has_evicted())
+        news_.broken.emplace().set_reason("this worker sent no heartbeat for too long");
       if (notice.broken().orderly()) left_generation_ = notice.broken().generation();
       if (notice.has_servers()) servers_ = addresses_in(notice.servers());
       if (notice.has_newcomer()) news_.newcomer = true;
       if (notice.has_finished()) ++news_.finishes;
-      if (notice.has_evicted()) news_.evicted = true;
       if (notice.has_ended() && !news_.ended) news_.ended = notice.ended();
     }
+    // `ready` has to come last, since it may form a group.
+    for (const auto& [kind, report] : std::views::reverse(repeated)) send(report);
     if (!notice.has_heartbeat()) pass_on_failure();
     changed_.notify();
   }
@@ -310,7 +345,6 @@ class Membership final : public Job {
     const auto pass_on = [&](const std::string& reason, bool orderly) {
       orderly ? links.explain(reason) : links.abort(reason);
     };
-    if (now.evicted) pass_on("this worker sent no heartbeat for too long", false);
     if (now.broken) pass_on(now.broken->reason(), now.broken->orderly());
     if (now.ended) pass_on(now.ended->reason(), now.ended->cause() == wire::Ended::ORDERLY);
   }
@@ -320,8 +354,9 @@ class Membership final : public Job {
   Seconds timeout_;
   Log log_;
   wire::Hello hello_;
-  std::string id_;
-  int founders_ = 0;
+  Placement placement_;
+  /// Null with Gloo.
+  Transport* carrier_;
   std::unique_ptr<MembershipServer> server_;
   /// Calls of `finish` in the present group.
   int finishes_ = 0;
@@ -329,6 +364,7 @@ class Membership final : public Job {
   mutable std::mutex mutex_;
   Signal changed_;
   Notices news_;
+  std::map<wire::Report::KindCase, wire::Report> kept_;
   std::vector<std::string> servers_;
   std::optional<std::uint64_t> left_generation_;
   std::shared_ptr<LinkedGroup> group_;

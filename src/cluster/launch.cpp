@@ -80,10 +80,9 @@ class JobLauncher {
         min_workers_(min_workers_from(options.min_workers)),
         address_(NetworkAddress::resolve(options.coordinator.empty() ? "127.0.0.1:0" : options.coordinator)) {
     const int nodes = options.coordinator.empty() ? 1 : options.nodes;
-    if (nodes > 1 && address_.is_loopback() && address_.host != address_.numeric &&
-        address_.host != "localhost") {
+    if (nodes > 1 && address_.is_own_host_name() && security_.token.empty()) {
       log_(fmt::format(
-          "warning: here {} stands for {}, which other hosts cannot reach. Pass its network address.",
+          "warning: here {} stands for {}. Other hosts get in only with a token: set SHOAL_TOKEN on all.",
           address_.host, address_.numeric));
     }
     // A launcher that can check a certificate but has none leaves the hosting to another.
@@ -92,35 +91,45 @@ class JobLauncher {
       server_ = MembershipServer::start(address_, security_, {.nodes = nodes});
     if (!server_ && options.coordinator.empty())
       fail<Error>("launch: cannot listen on loopback. Bring it up.");
+    const bool hosts = server_ != nullptr;
+    if (!hosts) server_ = MembershipServer::stand_by(address_, security_);
     wire::Hello hello;
+    if (server_) hello.set_standby_port(server_->address().port);
     hello.set_workers(options.workers);
     hello.set_servers(options.servers);
     hello.set_nodes(nodes);
-    // It stays for the verdict, so it is slower to give up than its workers.
-    hello.set_timeout_seconds(2 * timeout_.count());
+    hello.set_timeout_seconds(timeout_.count());
+    const auto hear_on_any_thread = [this](const wire::Notice& notice) {
+      if (server_) server_->overhear(notice);
+      inbox_.post(notice);
+    };
     // Signals act as usual until the coordinator is there.
-    client_.emplace(
-        address_, security_, hello, [this](const wire::Notice& notice) { inbox_.post(notice); }, options.wait,
-        log_);
+    client_.emplace(MembershipClient::Options{address_, security_, log_}, hello, hear_on_any_thread,
+                    options.wait);
     inbox_.catch_signals();
-    log_(fmt::format("{} the coordinator at {}{}.", server_ ? "Hosting" : "Joined", address_.text(),
+    log_(fmt::format("{} the coordinator at {}{}.", hosts ? "Hosting" : "Joined", address_.text(),
                      nodes > 1 ? fmt::format(", for {} nodes", nodes) : ""));
   }
 
   ~JobLauncher() {
     client_.reset();
-    if (server_) server_->end("the launcher that hosts the coordinator has stopped");
+    if (server_) server_->step_down("the launcher that hosts the coordinator has stopped");
   }
 
   int run() {
     const Clock::time_point began = Clock::now();
-    while (!welcome_) {
+    for (bool told = false; !welcome_;) {
       if (ended_) throw_ended(*ended_);
       if (stop_signal_ != 0) return kSignalled + stop_signal_;
       if (Clock::now() - began >= options_.wait.timeout) {
         fail<DeadlineExceeded>(
             "waited {:g} s for the other nodes to join at {}. Start `shoal launch` on each.",
             options_.wait.timeout.count(), address_.text());
+      }
+      if (Clock::now() - began >= kQuietWait && !std::exchange(told, true)) {
+        log_(fmt::format(
+            "Waiting up to {:g} s for the other nodes to join at {}, since --nodes asks for them.",
+            options_.wait.timeout.count(), address_.text()));
       }
       take_turn();
     }
@@ -162,6 +171,7 @@ class JobLauncher {
   [[nodiscard]] Child::Options options_in_job(std::string prefix) const {
     return {options_.command,
             {{"SHOAL_COORDINATOR", address_.text()},
+             {"SHOAL_STANDBY", server_ ? server_->address().numeric_text() : coordinator_},
              {"SHOAL_RANK", "0"},
              {"SHOAL_WORKERS", std::to_string(welcome_->workers())},
              {"SHOAL_RESTARTS", "0"},
@@ -198,7 +208,8 @@ class JobLauncher {
     };
     // The workers of other hosts need the coordinator and the servers for as long as they train.
     return std::ranges::all_of(starts_, is_over) &&
-           ((!server_ && options_.servers == 0) || ended_ || coordinator_gone_ || stop_signal_ != 0);
+           ((!(server_ && server_->leads()) && options_.servers == 0) || ended_ || coordinator_gone_ ||
+            stop_signal_ != 0);
   }
 
   void take_turn() {
@@ -277,19 +288,36 @@ class JobLauncher {
     start.child.signal(signal);
   }
 
+  void hear_welcome(const wire::Welcome& welcome) {
+    const bool has_moved = std::exchange(coordinator_, welcome.coordinator()) != welcome.coordinator();
+    if (has_moved && coordinator_ != address_.numeric_text())
+      log_(fmt::format("The coordinator is now at {}.", coordinator_));
+    if (!welcome_) {
+      welcome_ = welcome;
+      return;
+    }
+    // This coordinator knows nothing of what the last was told.
+    supply_ = {-1, -1};
+    for (Start& start : starts_) {
+      start.attends = false;
+      if (start.status && !start.exit_noted) report_exit(start, start.replaced);
+    }
+  }
+
   void hear(const wire::Notice& notice) {
-    if (notice.has_welcome()) welcome_ = notice.welcome();
+    if (notice.has_welcome()) hear_welcome(notice.welcome());
+    if (notice.has_succession()) generation_ = notice.succession().generation();
     if (notice.has_needs_all()) needs_all_ = true;
     if (notice.has_working()) working_ = notice.working();
     if (notice.has_shortage() || notice.has_group()) shortage_ = notice.has_shortage();
-    if (notice.has_group()) generation_ = notice.group().generation();
     if (notice.has_servers()) servers_.hear_addresses(addresses_in(notice.servers()));
     if (notice.has_ended() && !ended_) ended_ = notice.ended();
     if (ended_) servers_.retire();
-    if (notice.has_evicted() || notice.ended().connection_closed()) {
+    if (notice.ended().connection_closed()) {
       coordinator_gone_ = true;
-      // Workers in the job exit by themselves, unless they are frozen.
-      if (notice.ended().cause() != wire::Ended::ORDERLY && !deadline_) deadline_ = Clock::now() + kGrace;
+      // Workers in the job come to the same end by themselves, unless they are frozen.
+      if (notice.ended().cause() != wire::Ended::ORDERLY && !deadline_)
+        deadline_ = Clock::now() + kGrace + std::chrono::duration_cast<Clock::duration>(timeout_);
     }
     for (Start& start : starts_) {
       if (notice.has_exit_noted() && start.is(notice.exit_noted())) start.exit_noted = true;
@@ -322,21 +350,26 @@ class JobLauncher {
     start(failed.rank, failed.restarts + 1);
   }
 
-  void bury(Start& start) {
-    const int status = *(start.status = start.child.reap());
-    if (!start.departure) start.order = ++ends_;
-    guard_running();
+  void report_exit(const Start& start, bool is_replaced) {
     wire::Report report;
     wire::Exit& exit = *report.mutable_exited();
     exit.mutable_worker()->set_rank(start.rank);
     exit.mutable_worker()->set_restarts(start.restarts);
-    exit.set_replaced(may_replace(start, needs_all_));
+    exit.set_replaced(is_replaced);
     client_->send(report);
+  }
+
+  void bury(Start& start) {
+    const int status = *(start.status = start.child.reap());
+    if (!start.departure) start.order = ++ends_;
+    guard_running();
+    const bool is_replaced = may_replace(start, needs_all_);
+    report_exit(start, is_replaced);
     if (!has_failed(start)) return;
     log_(status > 0 ? fmt::format("Rank {} exited with status {}.", start.rank, status)
                     : fmt::format("Rank {} was killed by signal {} ({}).", start.rank, -status,
                                   ::strsignal(-status)));
-    if (is_founding() && !exit.replaced() && !deadline_) {
+    if (is_founding() && !is_replaced && !deadline_) {
       // With no group, nothing tells the others.
       for (Start& other : starts_) terminate(other, SIGTERM);
       deadline_ = Clock::now() + kGrace;
@@ -381,7 +414,9 @@ class JobLauncher {
   std::unique_ptr<MembershipServer> server_;
   std::optional<MembershipClient> client_;
 
+  /// The first, which has dealt the ranks.
   std::optional<wire::Welcome> welcome_;
+  std::string coordinator_;
   std::uint64_t generation_ = 0;
   std::optional<wire::Ended> ended_;
   bool coordinator_gone_ = false, needs_all_ = false, working_ = false, shortage_ = false;

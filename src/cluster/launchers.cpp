@@ -5,6 +5,7 @@
 #include <map>
 
 #include <nlohmann/json.hpp>
+#include <sys/socket.h>
 
 #include "base/environment.h"
 #include "base/fail.h"
@@ -20,8 +21,8 @@ constexpr Seconds kDefaultTimeout{30};
 /// Nothing unless both variables are set.
 Found from_variables(const char* launcher, const char* rank, const char* workers, const char* local_workers) {
   if (environment(rank).empty() || environment(workers).empty()) return std::nullopt;
-  return Placement{launcher, environment_count(rank, 0).value(), environment_count(workers, 1).value(),
-                   environment_count(local_workers, 1).value_or(0)};
+  return Placement{launcher, workers, environment_count(rank, 0).value(),
+                   environment_count(workers, 1).value(), environment_count(local_workers, 1).value_or(0)};
 }
 
 /// For launchers that name no port: one that all ranks of the job arrive at, below those that Linux hands
@@ -42,6 +43,7 @@ Found from_shoal() {
   const std::optional<int> restarts = environment_count("SHOAL_RESTARTS", 0);
   found->hosted = restarts.has_value();
   found->restarts = restarts.value_or(0);
+  found->entry = environment("SHOAL_STANDBY");
   found->server = environment_count("SHOAL_SERVER", 0);
   return found;
 }
@@ -64,15 +66,19 @@ Found from_tf_config() {
     const auto config = nlohmann::json::parse(text);
     if (!config.contains("cluster")) return std::nullopt;
     using Hosts = std::vector<std::string>;
-    Hosts hosts = config.at("cluster").value("chief", Hosts());
+    // Older programs call the chief "master".
+    const std::string chief = config.at("cluster").contains("chief") ? "chief" : "master";
+    Hosts hosts = config.at("cluster").value(chief, Hosts());
     const auto chiefs = static_cast<int>(hosts.size());
     for (std::string& host : config.at("cluster").value("worker", Hosts())) hosts.push_back(std::move(host));
     const std::string type = config.at("task").at("type");
     const int index = config.at("task").at("index");
+    if (type == "evaluator")
+      return Placement{.launcher = "TF_CONFIG", .size_variable = "TF_CONFIG", .is_evaluator = true};
     const Hosts servers = config.at("cluster").value("ps", Hosts());
     const auto workers = static_cast<int>(hosts.size());
     const std::map<std::string, std::int64_t> counts{
-        {"chief", chiefs}, {"worker", workers - chiefs}, {"ps", std::ssize(servers)}};
+        {chief, chiefs}, {"worker", workers - chiefs}, {"ps", std::ssize(servers)}};
     if (index < 0 || !counts.contains(type) || index >= counts.at(type) || hosts.empty()) {
       fail(
           "TF_CONFIG makes this process {} {}, which is not among its cluster's chief, workers and their ps. "
@@ -80,6 +86,7 @@ Found from_tf_config() {
           type, index);
     }
     Placement placement{.launcher = "TF_CONFIG",
+                        .size_variable = "TF_CONFIG",
                         .workers = workers,
                         .coordinator = hosts.front(),
                         .servers = static_cast<int>(servers.size())};
@@ -103,6 +110,23 @@ Found from_mpirun() {
   if (!found) return found;
   found->job = environment("PMIX_NAMESPACE") + environment("OMPI_MCA_ess_base_jobid");
   if (on_one_host(*found)) found->coordinator = address_for_job(*found, "127.0.0.1");
+  return found;
+}
+
+Found from_mpich() {
+  // srun sets the first two as well, but knows more of the job.
+  if (environment("MPI_LOCALNRANKS").empty() && !environment("SLURM_STEP_NUM_TASKS").empty())
+    return std::nullopt;
+  Found found = from_variables("mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS");
+  if (!found || !on_one_host(*found)) return found;
+  // The variables name no job, but the ranks of a host all talk to one process manager.
+  ucred manager{};
+  socklen_t length = sizeof manager;
+  if (::getsockopt(environment_count("PMI_FD", 0).value_or(-1), SOL_SOCKET, SO_PEERCRED, &manager, &length) !=
+      0)
+    return found;
+  found->job = fmt::format("pmi{}", manager.pid);
+  found->coordinator = address_for_job(*found, "127.0.0.1");
   return found;
 }
 
@@ -137,12 +161,12 @@ std::optional<Placement> find_placement(const distributed::JobOptions& options) 
   if (options.rank.has_value() != options.workers.has_value())
     fail("initialize: only one of rank and workers is set. Set both, or leave both to the launcher.");
   Found found;
-  if (options.rank) found = Placement{"initialize", *options.rank, *options.workers};
+  if (options.rank) found = Placement{"initialize", "", *options.rank, *options.workers};
   // Launchers that can run inside another come first.
-  for (Found (*read)() : {from_shoal, from_torchrun, from_tf_config, from_mpirun, from_srun}) {
+  for (Found (*read)() : {from_shoal, from_torchrun, from_tf_config, from_mpirun, from_mpich, from_srun}) {
     if (!found) found = read();
   }
-  if (!found) return found;
+  if (!found || found->is_evaluator) return found;
   if (found->rank < 0 || found->rank >= found->workers) {
     fail("{} gives this process rank {} of {} workers. Count ranks from 0.", found->launcher, found->rank,
          found->workers);
@@ -158,6 +182,17 @@ std::optional<Placement> find_placement(const distributed::JobOptions& options) 
         found->launcher, found->workers);
   }
   return found;
+}
+
+std::string why_others_are_expected(const Placement& placement) {
+  if (placement.hosted) return "";
+  if (placement.size_variable.empty())
+    return fmt::format(" The program asked for {} workers.", placement.workers);
+  return fmt::format(
+      " {0} says that {1} has started {2} workers, of which this is rank {3}. To train alone, unset {0}.",
+      placement.size_variable,
+      placement.size_variable == placement.launcher ? "the cluster" : placement.launcher, placement.workers,
+      placement.rank);
 }
 
 distributed::Security security_from(distributed::Security given) {

@@ -1,11 +1,13 @@
 #include "cluster/lockstep.h"
 
 #include <algorithm>
+#include <map>
 
 #include <membership.pb.h>
 
 #include "base/fail.h"
 #include "base/log.h"
+#include "base/text.h"
 #include "cluster/collectives.h"
 #include "cluster/job.h"
 #include "io/file.h"
@@ -99,8 +101,9 @@ bool Lockstep::try_to_synchronize() {
     if (group->index() != model) continue;
     if (!difference.empty()) log_(fmt::format("warning: rank {} may not join: {}.", rank(index), difference));
     if (all[index].fresh() && all[index].processor() != all[model].processor()) {
-      log_(fmt::format("warning: rank {} has {} and rank {} has {}, which may round differently.",
-                       rank(index), all[index].processor(), rank(model), all[model].processor()));
+      log_(fmt::format("warning: rank {} has {} and rank {} has {}, which {}.", rank(index),
+                       all[index].processor(), rank(model), all[model].processor(),
+                       effect_on_rounding(all[index].processor(), all[model].processor())));
     }
   }
   if (!all_agree) return false;
@@ -110,7 +113,7 @@ bool Lockstep::try_to_synchronize() {
   recoveries_ = std::ranges::max(all, {}, &wire::Greeting::recoveries).recoveries() +
                 (std::ranges::any_of(all, &wire::Greeting::recovering) ? 1 : 0);
   bytes_sent_ = std::ranges::max(all, {}, &wire::Greeting::bytes_sent).bytes_sent();
-  if (!founding && (group->index() == model || fresh_)) {
+  if (!founding && !std::exchange(is_mending_, false) && (group->index() == model || fresh_)) {
     log_(fmt::format("{} {} go{} on after {}.",
                      loss_.empty() || fresh_ ? "A worker has joined." : "warning: " + loss_,
                      group->size() == 1 ? "1 worker" : fmt::format("{} workers", group->size()),
@@ -142,13 +145,15 @@ void Lockstep::equalize(bool founding, const std::vector<bool>& fresh) {
   }
   if (behind.empty()) return;
   with_processes("copying the state", {}, wait_, [&](const Channel& channel) {
-    if (channel.index() == leader) send_weights(channel, behind, replica_.save());
-    if (std::ranges::count(behind, channel.index()) > 0) replica_.load(receive_weights(channel, leader));
+    if (channel.index() == leader) broadcast_weights(channel, leader, behind, replica_.save());
+    if (std::ranges::count(behind, channel.index()) > 0)
+      replica_.load(broadcast_weights(channel, leader, behind, {}));
   });
 }
 
 void Lockstep::note_loss(const WorkerLost& loss) {
   if (loss_.empty()) loss_ = loss.what();
+  is_mending_ = false;
   job_->group()->abandon(loss.what());
   membership_ = Membership::without_group;
 }
@@ -167,25 +172,72 @@ bool Lockstep::attempt(FunctionRef<void()> round) {
   return membership_ == Membership::in_step;
 }
 
-std::vector<Lockstep::Vote> Lockstep::poll(const std::string& occasion, unsigned requests, bool admits) {
-  if (job_ == nullptr) return {{0, requests}};
+Note Lockstep::own_vote(unsigned requests, bool admits) {
   const TrafficCounters before = std::exchange(voted_traffic_, traffic_counters());
   const auto since = std::exchange(voted_at_, std::chrono::steady_clock::now());
-  const Note own{static_cast<double>(
-                     requests | (admits && !replica_.is_split() && job_->has_newcomer() ? kAdmitRequest : 0)),
-                 std::chrono::duration<double>(voted_at_ - since).count(),
-                 voted_traffic_.seconds_waited - before.seconds_waited,
-                 static_cast<double>(voted_traffic_.bytes_sent - before.bytes_sent)};
+  return {static_cast<double>(requests |
+                              (admits && !replica_.is_split() && job_->has_newcomer() ? kAdmitRequest : 0)),
+          std::chrono::duration<double>(voted_at_ - since).count(),
+          voted_traffic_.seconds_waited - before.seconds_waited,
+          static_cast<double>(voted_traffic_.bytes_sent - before.bytes_sent)};
+}
+
+std::vector<Lockstep::Vote> Lockstep::votes_in(const std::vector<Note>& notes) {
   const std::shared_ptr<LinkedGroup> group = job_->group();
   std::vector<Vote> votes;
-  for (const Note& note : gather_notes(occasion, own, wait_)) {
+  for (const Note& note : notes) {
     votes.push_back({group->links().rank(static_cast<int>(votes.size())), static_cast<unsigned>(note[0]),
                      note[1], note[2]});
     bytes_sent_ += static_cast<std::int64_t>(note[3]);
   }
+  return votes;
+}
+
+std::vector<Lockstep::Vote> Lockstep::poll(const std::string& occasion, unsigned requests, bool admits) {
+  if (job_ == nullptr) return {{0, requests}};
+  std::vector<Vote> votes = votes_in(gather_notes(occasion, own_vote(requests, admits), wait_));
   if ((all_requests(votes) & kAdmitRequest) == 0) return votes;
   membership_ = Membership::without_group;
   return {};
+}
+
+void Lockstep::cast_vote(const std::string& occasion, unsigned requests) {
+  job_->group()->piggyback(occasion, own_vote(requests, true));
+}
+
+std::vector<Lockstep::Vote> Lockstep::count_votes() { return votes_in(job_->group()->piggybacked(wait_)); }
+
+bool Lockstep::compare_copies(const NamedArrays& arrays) {
+  const std::string own = checksum_of_copies(arrays);
+  if (own.empty()) return true;
+  const std::vector<Note> notes = gather_notes("comparing checksums after " + replica_.position(),
+                                               {static_cast<double>(std::stoul(own, nullptr, 16))}, wait_);
+  std::map<Note, int> holders;
+  for (const Note& note : notes) ++holders[note];
+  if (holders.size() == 1) return true;
+  const auto [usual, count] =
+      *std::ranges::max_element(holders, {}, [](const auto& entry) { return entry.second; });
+  std::vector<int> odd;
+  for (int index = 0; index < std::ssize(notes); ++index) {
+    if (notes[index] != usual) odd.push_back(job_->group()->links().rank(index));
+  }
+  const std::string finding = fmt::format(
+      "after {}, the weights of rank {} differ from those of rank {}, as they would with faulty memory",
+      replica_.position(),
+      join(
+          odd, [](int rank) { return std::to_string(rank); }, " and rank "),
+      job_->group()->links().rank(static_cast<int>(std::ranges::find(notes, usual) - notes.begin())));
+  if (2 * count <= std::ssize(notes))
+    fail<DataLoss>(
+        "{}. No majority tells which are right. Check those hosts, and resume from the last checkpoint.",
+        finding);
+  fresh_ = notes[process_index()] != usual;
+  if (process_index() == 0)
+    log_(fmt::format("warning: {}. {} the majority's state.", finding,
+                     odd.size() == 1 ? "It takes" : "They take"));
+  membership_ = Membership::out_of_step;
+  is_mending_ = true;
+  return false;
 }
 
 std::string Lockstep::checksum_of_copies(const NamedArrays& arrays) const {
@@ -194,6 +246,14 @@ std::string Lockstep::checksum_of_copies(const NamedArrays& arrays) const {
 
 void Lockstep::finish() {
   if (job_ != nullptr) job_->finish(wait_);
+}
+
+std::string effect_on_rounding(const std::string& one, const std::string& other) {
+  const auto has_portable_f32 = [](const std::string& device) {
+    return device.ends_with(", AVX2") || device.ends_with(", AVX-512") || device.ends_with(", NEON");
+  };
+  return has_portable_f32(one) && has_portable_f32(other) ? "may round differently in bf16, but not in f32"
+                                                          : "may round differently";
 }
 
 unsigned all_requests(const std::vector<Lockstep::Vote>& votes) {

@@ -66,6 +66,15 @@ class Lockstep {
   /// to return. A split replica takes in none here. No process gets two votes ahead of another.
   std::vector<Vote> poll(const std::string& occasion, unsigned requests, bool admits = true);
 
+  /// `poll` in two halves, for a round whose next meeting carries the vote. `count_votes` takes in no
+  /// newcomer, but shows that one waits by a request of its own.
+  void cast_vote(const std::string& occasion, unsigned requests);
+  std::vector<Vote> count_votes();
+
+  /// From a round in which all copies of `arrays` should be equal. If a majority's are, the others are named
+  /// and take their state: it then gives false, and the round has to return. Throws if there is no majority.
+  bool compare_copies(const NamedArrays& arrays);
+
   /// Ends the last round, after a vote. No process gets past it if process 0 is lost first, so that the
   /// program always has a process 0 to use the results.
   void finish();
@@ -81,6 +90,8 @@ class Lockstep {
  private:
   enum class Membership : std::uint8_t { in_step, out_of_step, without_group };
 
+  Note own_vote(unsigned requests, bool admits);
+  std::vector<Vote> votes_in(const std::vector<Note>& notes);
   /// False if the group has to change again.
   bool try_to_synchronize();
   void equalize(bool founding, const std::vector<bool>& fresh);
@@ -92,13 +103,19 @@ class Lockstep {
   Log log_;
   WaitLimit wait_;
   Membership membership_;
+  /// Its copy does not count: it is new, or was found to differ.
   bool fresh_ = true;
+  /// The same group gets in step again after such a finding.
+  bool is_mending_ = false;
   /// Why the last group failed, until the next is in step.
   std::string loss_;
   std::int64_t recoveries_ = 0, bytes_sent_ = 0;
   TrafficCounters voted_traffic_ = traffic_counters();
   std::chrono::steady_clock::time_point voted_at_ = std::chrono::steady_clock::now();
 };
+
+/// Ends a warning that a run has moved between devices of these two descriptions: "may round differently".
+std::string effect_on_rounding(const std::string& one, const std::string& other);
 
 /// The union of all requests.
 unsigned all_requests(const std::vector<Lockstep::Vote>& votes);

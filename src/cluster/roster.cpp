@@ -1,14 +1,22 @@
 #include "cluster/roster.h"
 
 #include <algorithm>
+#include <limits>
 #include <random>
 
 #include <fmt/core.h>
+
+#include "cluster/address.h"
+#include "comm/exchange_plan.h"
 
 namespace shoal::detail {
 namespace {
 
 constexpr double kSecondsToSayHello = 10;
+constexpr int kMostNamedRanks = 8;
+constexpr int kMostStandbysOfHost = 3;
+/// In the place of a member that has not come to a successor.
+constexpr Roster::Id kAbsent = std::numeric_limits<Roster::Id>::max();
 constexpr const char* kAllGone = "the job is over: all its workers are gone";
 
 wire::Notice notice_of(const wire::Ended& ended) {
@@ -16,6 +24,8 @@ wire::Notice notice_of(const wire::Ended& ended) {
   *notice.mutable_ended() = ended;
   return notice;
 }
+
+bool is_loopback(const std::string& host) { return NetworkAddress{host, host}.is_loopback(); }
 
 std::pair<int, int> key_of(const wire::WorkerName& name) { return {name.rank(), name.restarts()}; }
 
@@ -33,9 +43,36 @@ Roster::Roster(Outbox& outbox, Options options)
   job_id_ = fmt::format("{:08x}{:08x}", random(), random());
 }
 
+Roster::Roster(Outbox& outbox, const Mandate& mandate)
+    : outbox_(outbox),
+      options_{.workers = mandate.succession.founders(), .job = mandate.succession.job()},
+      job_id_(mandate.succession.job_id()),
+      servers_(mandate.succession.servers()),
+      next_rank_(mandate.succession.next_rank()),
+      min_workers_(mandate.succession.min_workers()),
+      fixed_size_(mandate.succession.fixed_size()),
+      generation_(mandate.succession.generation()),
+      awaited_(0),
+      working_(true),
+      succession_(mandate.succession),
+      terms_{{generation_, mandate.electorate, mandate.electorate.others_than(mandate.voters)}},
+      is_inherited_(true),
+      is_voting_(true) {
+  for (const auto& [host, count] : succession_.members_by_host())
+    members_.resize(members_.size() + count, kAbsent);
+  // The members know of it, and those who are about to end still need what was sent to them.
+  broken_.emplace().set_reason(mandate.reason);
+  broken_->set_orderly(true);
+}
+
+void Roster::close_the_vote() {
+  is_voting_ = false;
+  list_servers();
+}
+
 void Roster::open(Id id) { attendees_.try_emplace(id); }
 
-void Roster::lose(Id id) { depart(id, Exit::died); }
+void Roster::lose(Id id) { depart(id, Exit::vanished); }
 
 void Roster::hear(Id id, const wire::Report& report) {
   const auto found = attendees_.find(id);
@@ -47,9 +84,7 @@ void Roster::hear(Id id, const wire::Report& report) {
   }
   from.silence = 0;
   if (report.has_heartbeat()) {
-    wire::Notice answer;
-    answer.mutable_heartbeat()->set_waiting(static_cast<int>(ready_.size()));
-    outbox_.send(id, answer);
+    answer_heartbeat(id);
   } else if (report.has_goodbye()) {
     depart(id, Exit::left);
   } else if (report.has_exited() && !from.is_worker()) {
@@ -68,22 +103,80 @@ void Roster::hear(Id id, const wire::Report& report) {
     set_working(true);
   } else if (report.has_ready() && from.is_worker()) {
     wait_for_group(id, report.ready());
-  } else if (report.has_addresses() && from.index && report.addresses().generation() == generation_) {
-    forward(from, report.addresses());
+  } else if (report.has_address() && from.index && report.address().generation() == generation_) {
+    forward(from, report.address());
   } else if (report.has_broken() && from.index && report.broken().generation() == generation_) {
     from.broke_group = from.broke_group || !broken_;
     break_group(report.broken().reason(), /*orderly=*/false);
   }
 }
 
+void Roster::answer_heartbeat(Id id) {
+  wire::Notice notice;
+  wire::Heartbeat& answer = *notice.mutable_heartbeat();
+  answer.set_waiting(static_cast<int>(ready_.size()));
+  const int places = !ready_.contains(id) ? 0
+                     : generation_ == 0   ? options_.workers
+                                          : static_cast<int>(members_.size());
+  for (int place = 0; place < places && answer.awaited_size() < kMostNamedRanks; ++place) {
+    if (generation_ == 0) {
+      const auto start = workers_by_name_.lower_bound({place, 0});
+      if (start == workers_by_name_.end() || start->first.first != place) answer.add_awaited(place);
+    } else if (const Id member = members_[place]; attendees_.contains(member) && !ready_.contains(member)) {
+      answer.add_awaited(attendees_[member].rank());
+    }
+  }
+  outbox_.send(id, notice);
+}
+
 void Roster::tick(double seconds) {
   std::vector<Id> silent;
   for (auto& [id, attendee] : attendees_) {
     attendee.silence += seconds;
-    if (attendee.silence > (attendee.hello ? attendee.hello->timeout_seconds() : kSecondsToSayHello))
-      silent.push_back(id);
+    const double timeout = attendee.hello ? attendee.hello->timeout_seconds() : kSecondsToSayHello;
+    attendee.doubt = 2 * attendee.silence >= timeout ? timeout : attendee.doubt - seconds;
+    // A launcher stays to hear what has become of its workers.
+    const bool is_launcher = attendee.hello && !attendee.is_worker() && !attendee.is_server();
+    if (attendee.silence > (is_launcher ? 2 : 1) * timeout) silent.push_back(id);
   }
   for (const Id id : silent) depart(id, Exit::froze);
+}
+
+void Roster::note_pause(double seconds) {
+  for (auto& [id, attendee] : attendees_) {
+    if (attendee.hello && 2 * (attendee.silence + seconds) >= attendee.hello->timeout_seconds())
+      attendee.doubt = attendee.hello->timeout_seconds();
+  }
+}
+
+void Roster::step_down(const std::string& reason) {
+  if (working_ && remaining_ > 0 && !ended_ && !succession_.standbys().empty())
+    return resign(reason, /*leaves=*/true);
+  end(reason, wire::Ended::ORDERLY);
+}
+
+bool Roster::give_way_to(const wire::Hello& successor, const wire::Notice& notice) {
+  const bool expects_the_same = options_.workers == (options_.nodes == 0 ? successor.workers() : 0);
+  if (generation_ > 0 || ended_ || !expects_the_same || successor.job() != options_.job ||
+      successor.version() != job_version())
+    return false;
+  hang_up_on_all(notice);
+  return true;
+}
+
+void Roster::resign(const std::string& reason, bool leaves) {
+  wire::Notice notice;
+  notice.mutable_resigned()->set_reason(reason);
+  notice.mutable_resigned()->set_leaves(leaves);
+  hang_up_on_all(notice);
+  has_resigned_ = true;
+}
+
+void Roster::hang_up_on_all(const wire::Notice& notice) {
+  for (const auto& [id, attendee] : std::exchange(attendees_, {})) {
+    outbox_.send(id, notice);
+    outbox_.close(id);
+  }
 }
 
 void Roster::end(const std::string& reason, wire::Ended::Cause cause) {
@@ -109,6 +202,7 @@ std::string Roster::objection_to(const wire::Hello& hello) const {
     return fmt::format("{} is not among the job's {}. Give all the same cluster", who, servers_.size());
   }
   if (!hello.has_worker()) {
+    if (!hello.returning().succession().job_id().empty()) return "";
     if (hello.servers() < 0 || hello.servers() > kMostServers ||
         (hello.servers() > 0 && options_.workers > 0))
       return "parameter servers cannot join a job that has begun. Start them with it, and leave --ps out "
@@ -134,6 +228,14 @@ void Roster::greet(Id id, const wire::Hello& hello) {
                   "the coordinator at this port belongs to another job. Set SHOAL_COORDINATOR to a free one",
                   wire::Ended::BAD_INPUT);
   }
+  const wire::Succession& known = hello.returning().succession();
+  if (!known.job_id().empty() && known.job_id() != job_id_) {
+    wire::Notice notice;
+    notice.mutable_resigned()->set_reason("another job has the coordinator's address");
+    outbox_.send(id, notice);
+    attendees_.erase(id);
+    return outbox_.close(id);
+  }
   if (ended_) return refuse(id, ended_->reason(), std::max(ended_->cause(), wire::Ended::FAILURE));
   if (const std::string objection = objection_to(hello); !objection.empty()) {
     refuse(id, objection, wire::Ended::BAD_INPUT);
@@ -143,12 +245,23 @@ void Roster::greet(Id id, const wire::Hello& hello) {
   }
   attendees_[id].hello = hello;
   if (generation_ == 0) min_workers_ = std::max(min_workers_, hello.min_workers());
+  if (first_host_.empty() && !is_loopback(hello.first_host())) first_host_ = hello.first_host();
+  if (is_voting_ && known.generation() == generation_ && known.has_index() && known.index() >= 0 &&
+      known.index() < std::ssize(members_)) {
+    members_[known.index()] = id;
+    attendees_[id].index = known.index();
+    attendees_[id].member_since = generation_;
+    awaited_ = ++remaining_;
+  }
+  if (generation_ > 0) tell_succession(id);
   if (hello.has_server()) return admit_server(id);
   if (!hello.has_worker()) return admit_launcher(id);
   // A new start of a worker may be heard of before the end of the last.
   const auto last = workers_by_name_.find({hello.worker().rank(), hello.worker().restarts() - 1});
   if (last != workers_by_name_.end()) depart(last->second, Exit::died);
   workers_by_name_[key_of(hello.worker())] = id;
+  // The last coordinator may have dealt ranks since its last group.
+  if (generation_ > 0) next_rank_ = std::max(next_rank_, hello.worker().rank() + 1);
   wire::Notice notice;
   *notice.mutable_arrival() = hello.worker();
   tell_launchers(notice);
@@ -173,6 +286,14 @@ void Roster::admit_launcher(Id id) {
   if (fixed_size_) outbox_.send(id, notice);
   notice.set_working(true);
   if (working_) outbox_.send(id, notice);
+  if (!attendees_[id].hello->returning().succession().job_id().empty()) {
+    welcome(id, options_.workers);
+    for (const auto& [name, worker] : workers_by_name_) {
+      *notice.mutable_arrival() = attendees_[worker].hello->worker();
+      if (attendees_[worker].hello->host() == attendees_[id].hello->host()) outbox_.send(id, notice);
+    }
+    return;
+  }
   const auto deal_ranks = [&](Id launcher) {
     const wire::Hello& hello = *attendees_[launcher].hello;
     welcome(launcher, std::exchange(next_rank_, next_rank_ + hello.workers()),
@@ -193,11 +314,12 @@ void Roster::admit_server(Id id) {
   // A new start of a server may be heard of before the end of the last.
   if (servers_[index]) depart(*servers_[index], Exit::froze);
   servers_[index] = id;
+  welcome(id, options_.workers);
   list_servers();
 }
 
 void Roster::list_servers(std::optional<Id> to) {
-  if (servers_.empty()) return;
+  if (servers_.empty() || is_voting_) return;
   wire::Notice notice;
   for (const std::optional<Id>& id : servers_)
     notice.mutable_servers()->add_addresses(id ? attendees_[*id].hello->server().address() : "");
@@ -219,24 +341,27 @@ void Roster::welcome(Id id, int first_rank, int first_server) {
 }
 
 void Roster::wait_for_group(Id id, const wire::Ready& ready) {
-  if (ended_ || !ready_.insert(id).second) return;
   Attendee& worker = attendees_[id];
-  if (ready.has_unreachable() && ready.unreachable() >= 0 && ready.unreachable() < std::ssize(members_))
+  // It may say so twice, since it cannot know what has reached a new coordinator.
+  if (ended_ || (worker.index && ready.generation() < generation_ && !is_inherited_) ||
+      !ready_.insert(id).second)
+    return;
+  if (is_inherited_ && worker.index) break_group(broken_->reason(), /*orderly=*/false);
+  if (worker.index && ready.has_unreachable() && ready.unreachable() >= 0 &&
+      ready.unreachable() < std::ssize(members_))
     worker.unreachable = ready.unreachable();
   if (generation_ == 0 ? worker.rank() < options_.workers : worker.index.has_value()) --awaited_;
   try_to_form();
 }
 
-void Roster::forward(const Attendee& from, const wire::Addresses& addresses) {
-  const auto size = static_cast<int>(members_.size());
+void Roster::forward(const Attendee& from, const wire::Address& address) {
+  if (is_inherited_) return;
+  if (--unconfirmed_ == 0)
+    std::erase_if(terms_, [&](const Term& term) { return term.generation < generation_; });
   wire::Notice notice;
-  notice.mutable_addresses()->set_generation(generation_);
-  wire::Notice other = notice;
-  notice.mutable_addresses()->set_next(addresses.previous());
-  other.mutable_addresses()->set_previous(addresses.next());
-  for (const auto& [step, message] : {std::pair{size - 1, &notice}, {1, &other}}) {
-    if (const Id to = members_[(*from.index + step) % size]; attendees_.contains(to))
-      outbox_.send(to, *message);
+  *notice.mutable_address() = address;
+  for (const int child : children_in_broadcast(*from.index, static_cast<int>(members_.size()))) {
+    if (attendees_.contains(members_[child])) outbox_.send(members_[child], notice);
   }
 }
 
@@ -284,6 +409,9 @@ void Roster::depart(Id id, Exit exit) {
   notice.set_evicted(true);
   if (exit == Exit::froze) outbox_.send(id, notice);
   outbox_.close(id);
+  if (!gone.hello) return;
+  if (loses_majority_with(gone, exit))
+    return resign("the coordinator has lost touch with most hosts", /*leaves=*/false);
   if (gone.is_server()) {
     servers_[gone.hello->server().index()].reset();
     return list_servers();
@@ -307,8 +435,8 @@ void Roster::depart(Id id, Exit exit) {
 
   const std::string reason = fmt::format(
       "rank {} {}", gone.rank(),
-      exit == Exit::left    ? "left the job"
-      : exit == Exit::died  ? "died"
+      exit == Exit::left                             ? "left the job"
+      : exit == Exit::died || exit == Exit::vanished ? "died"
       : exit == Exit::froze ? fmt::format("sent no heartbeat for {:g} s", gone.hello->timeout_seconds())
                             : "is cut off from another worker");
   if (generation_ == 0 && gone.rank() < options_.workers) {
@@ -327,6 +455,68 @@ void Roster::depart(Id id, Exit exit) {
   try_to_form();
 }
 
+bool Roster::loses_majority_with(const Attendee& gone, Exit exit) {
+  if (!gone.index || gone.doubt <= 0 || (exit != Exit::vanished && exit != Exit::froze) || ended_)
+    return false;
+  const std::string host = host_of(gone);
+  // If another process there has been in touch all along, neither the network nor this process was at fault.
+  for (const auto& [id, other] : attendees_) {
+    if (other.hello && other.doubt <= 0 && host_of(other) == host) return false;
+  }
+  bool has_lost = false;
+  for (Term& term : terms_) {
+    if (term.generation < gone.member_since) continue;
+    ++term.doubtful[host];
+    has_lost = has_lost || term.electorate.is_majority(term.doubtful);
+  }
+  return has_lost;
+}
+
+std::string Roster::host_of(const Attendee& attendee) const {
+  return is_loopback(attendee.hello->host()) && !first_host_.empty() ? first_host_ : attendee.hello->host();
+}
+
+void Roster::plan_succession() {
+  succession_.Clear();
+  succession_.set_job_id(job_id_);
+  succession_.set_job(options_.job);
+  succession_.set_generation(generation_);
+  succession_.set_founders(options_.workers);
+  succession_.set_next_rank(next_rank_);
+  succession_.set_min_workers(min_workers_);
+  succession_.set_fixed_size(fixed_size_);
+  succession_.set_servers(static_cast<int>(servers_.size()));
+  for (const Id id : members_) ++(*succession_.mutable_members_by_host())[host_of(attendees_[id])];
+  HostCounts listed;
+  std::vector<NetworkAddress> standbys;
+  for (const auto& [id, attendee] : attendees_) {
+    if (!attendee.hello || attendee.hello->standby_port() == 0) continue;
+    const std::string host = host_of(attendee);
+    if (outbox_.is_own(*attendee.hello)) {
+      succession_.set_coordinator_host(host);
+      succession_.set_coordinator_is_member(attendee.index.has_value());
+    } else if (++listed[host] <= kMostStandbysOfHost) {
+      standbys.push_back({host, host, attendee.hello->standby_port()});
+    }
+  }
+  // Those of this host may well be lost with it.
+  std::ranges::stable_partition(standbys, [&](const NetworkAddress& standby) {
+    return standby.host != succession_.coordinator_host();
+  });
+  for (const NetworkAddress& standby : standbys) succession_.add_standbys(standby.text());
+  if (!standbys.empty()) terms_.push_back({generation_, Electorate(succession_)});
+  unconfirmed_ = static_cast<int>(members_.size());
+}
+
+void Roster::tell_succession(Id id) {
+  const Attendee& attendee = attendees_[id];
+  wire::Notice notice;
+  wire::Succession& succession = *notice.mutable_succession() = succession_;
+  succession.set_host(host_of(attendee));
+  attendee.index ? succession.set_index(*attendee.index) : succession.clear_index();
+  outbox_.send(id, notice);
+}
+
 void Roster::break_group(const std::string& reason, bool orderly) {
   if (broken_ && (orderly || !broken_->orderly())) return;
   if (!broken_) broken_.emplace().set_reason(reason);
@@ -338,7 +528,7 @@ void Roster::break_group(const std::string& reason, bool orderly) {
 }
 
 void Roster::try_to_form() {
-  if (ended_ || options_.workers == 0) return;
+  if (ended_ || has_resigned_ || is_voting_ || options_.workers == 0) return;
   if (awaited_ > 0) {
     const bool has_newcomer = generation_ > 0 && std::ssize(ready_) > remaining_ - awaited_;
     if (!has_newcomer || std::exchange(newcomer_announced_, true)) return;
@@ -395,7 +585,7 @@ void Roster::handle_shortage(int ready) {
 /// If all members are there and yet could not connect, the same group would fail again. One end of the broken
 /// link has to go, which is best told by two that blame each other.
 std::optional<Roster::Id> Roster::cut_off_member() const {
-  if (remaining_ < std::ssize(members_)) return std::nullopt;
+  if (remaining_ < std::ssize(members_) || is_inherited_) return std::nullopt;
   std::optional<Id> suspect;
   for (int index = static_cast<int>(members_.size()) - 1; index >= 0; --index) {
     const std::optional<int> blamed = attendees_.at(members_[index]).unreachable;
@@ -411,19 +601,28 @@ void Roster::form(std::vector<Id> ids) {
   members_ = std::move(ids);
   awaited_ = remaining_ = static_cast<int>(members_.size());
   broken_.reset();
-  newcomer_announced_ = finished_ = false;
+  newcomer_announced_ = finished_ = is_inherited_ = false;
   finishers_.clear();
-  wire::Notice notice;
-  notice.mutable_group()->set_generation(++generation_);
-  notice.mutable_group()->set_size(remaining_);
-  tell_launchers(notice);
+  ++generation_;
   for (int index = 0; index < remaining_; ++index) {
     Attendee& member = attendees_[members_[index]];
+    if (!member.index) member.member_since = generation_;
     member.index = index;
     member.unreachable.reset();
     member.broke_group = false;
     ready_.erase(members_[index]);
+  }
+  plan_succession();
+  for (const auto& [id, attendee] : attendees_) {
+    if (attendee.hello) tell_succession(id);
+  }
+  wire::Notice notice;
+  notice.mutable_group()->set_generation(generation_);
+  notice.mutable_group()->set_size(remaining_);
+  tell_launchers(notice);
+  for (int index = 0; index < remaining_; ++index) {
     notice.mutable_group()->set_index(index);
+    notice.mutable_group()->set_host(host_of(attendees_[members_[index]]));
     outbox_.send(members_[index], notice);
   }
   try_to_form();

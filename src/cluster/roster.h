@@ -10,10 +10,13 @@
 
 #include <membership.pb.h>
 
+#include "cluster/electorate.h"
+
 namespace shoal::detail {
 
 /// The coordinator's rules, with no network and no clock. It alone forms groups, and it forms the next only
 /// when every member of the last has either asked for it or been dropped, so a job never has two.
+/// It resigns as soon as the members that it has lost touch with could have chosen a successor.
 class Roster {
  public:
   /// Numbers a connection.
@@ -26,6 +29,8 @@ class Roster {
     virtual void send(Id to, const wire::Notice& notice) = 0;
     /// Hangs up once all is sent. The roster has forgotten the connection.
     virtual void close(Id id) = 0;
+    /// Whether the greeting is from this very process.
+    [[nodiscard]] virtual bool is_own(const wire::Hello& hello) const = 0;
   };
 
   /// The job starts with `workers` workers, or with those of `nodes` launchers.
@@ -37,7 +42,20 @@ class Roster {
     int servers = 0;
   };
 
+  /// What the members of a group have given a standby.
+  struct Mandate {
+    wire::Succession succession;
+    Electorate electorate;
+    HostCounts voters;
+    // See `wire::Return`.
+    std::string reason;
+    bool was_silent;
+  };
+
   Roster(Outbox& outbox, Options options);
+  /// A successor. The voters' greetings have to follow, and then `close_the_vote`.
+  Roster(Outbox& outbox, const Mandate& mandate);
+  void close_the_vote();
 
   void open(Id id);
   void hear(Id id, const wire::Report& report);
@@ -45,15 +63,37 @@ class Roster {
   void lose(Id id);
   /// Counts `seconds` of silence against everyone.
   void tick(double seconds);
-  /// No group is formed from here on. Only the first call counts.
-  void end(const std::string& reason, wire::Ended::Cause cause);
+  /// This process has not run for that long, so that others may have given up on it.
+  void note_pause(double seconds);
+  /// Hands the job on if its members are still at work and have standbys, and otherwise ends it.
+  void step_down(const std::string& reason);
+  /// If this roster has begun nothing, and is a new start of the job that `successor` speaks for, it hangs up
+  /// on everyone with `notice`.
+  bool give_way_to(const wire::Hello& successor, const wire::Notice& notice);
+
+  [[nodiscard]] bool has_ended() const { return ended_.has_value(); }
+  /// It has then hung up on everyone.
+  [[nodiscard]] bool has_resigned() const { return has_resigned_; }
 
  private:
-  enum class Exit : std::uint8_t { left, died, froze, cut_off };
+  /// `vanished` is a broken connection, and `died` a process that is known to have ended.
+  enum class Exit : std::uint8_t { left, died, vanished, froze, cut_off };
+
+  /// A group that could still choose a successor.
+  struct Term {
+    std::uint64_t generation;
+    Electorate electorate;
+    /// Those of its members that may be alive and out of reach.
+    HostCounts doubtful{};
+  };
 
   struct Attendee {
     std::optional<wire::Hello> hello;
     double silence = 0;
+    /// While it is above 0, the attendee may have given up on this coordinator. It wears off.
+    double doubt = 0;
+    /// The first of the groups that it has been in.
+    std::uint64_t member_since = 0;
     /// In the current group.
     std::optional<int> index;
     std::optional<int> unreachable;
@@ -67,6 +107,11 @@ class Roster {
     [[nodiscard]] int rank() const { return hello->worker().rank(); }
   };
 
+  /// No group is formed from here on. Only the first call counts.
+  void end(const std::string& reason, wire::Ended::Cause cause);
+  void resign(const std::string& reason, bool leaves);
+  void hang_up_on_all(const wire::Notice& notice);
+  void answer_heartbeat(Id id);
   void greet(Id id, const wire::Hello& hello);
   [[nodiscard]] std::string objection_to(const wire::Hello& hello) const;
   void refuse(Id id, const std::string& reason, wire::Ended::Cause cause);
@@ -76,12 +121,17 @@ class Roster {
   void list_servers(std::optional<Id> to = {});
   void welcome(Id id, int first_rank, int first_server = 0);
   void wait_for_group(Id id, const wire::Ready& ready);
-  void forward(const Attendee& from, const wire::Addresses& addresses);
+  void forward(const Attendee& from, const wire::Address& address);
   void insist_on_size();
   void set_working(bool working);
   void finish();
   void note_exit(Id launcher, const wire::Exit& exit);
   void depart(Id id, Exit exit);
+  /// Whether a majority of some group may now be with another coordinator.
+  bool loses_majority_with(const Attendee& gone, Exit exit);
+  [[nodiscard]] std::string host_of(const Attendee& attendee) const;
+  void plan_succession();
+  void tell_succession(Id id);
   void break_group(const std::string& reason, bool orderly);
   void try_to_form();
   void handle_shortage(int ready);
@@ -93,6 +143,8 @@ class Roster {
   Outbox& outbox_;
   Options options_;
   std::string job_id_;
+  /// The first coordinator's host, as the other hosts know it.
+  std::string first_host_;
   std::map<Id, Attendee> attendees_;
   std::map<std::pair<int, int>, Id> workers_by_name_;
   std::vector<Id> launchers_;
@@ -119,10 +171,26 @@ class Roster {
   /// The members that have reported so, until all have.
   std::set<Id> finishers_;
   std::optional<wire::Ended> ended_;
+
+  /// Of the current group.
+  wire::Succession succession_;
+  /// A group stays here until all members of a later one have confirmed that.
+  std::vector<Term> terms_;
+  int unconfirmed_ = 0;
+  /// The current group is the last coordinator's.
+  bool is_inherited_ = false;
+  bool is_voting_ = false, has_resigned_ = false;
 };
 
 /// Of one launcher.
 inline constexpr int kMostServers = 1024;
+
+inline constexpr double kLongestHeartbeatPause = 1;
+
+/// The seconds for which one who has lost the coordinator waits for a standby to answer.
+inline double patience_with_standbys(const wire::Hello& hello) {
+  return std::min(hello.timeout_seconds(), 5.0);
+}
 
 /// What `Hello.version` has to be.
 std::string job_version();

@@ -1,10 +1,13 @@
-// The operands lie end to end, the last one first, and buckets are ranges of that flat form. For each bucket,
-// a process adds up the whole subtrees that it holds and sends slice i of them to process i, which finishes
-// the tree for that slice and sends it to all. With one subtree each, that moves as many bytes as a ring.
+// The operands lie end to end, the last one first, and buckets are ranges of that flat form. A bucket goes up
+// the tree of exchange_plan.h. At each node a process adds up its share of all whole subtrees of the sum that
+// lie within the node, which are its *pieces*. So the order of the additions is that of the terms, however
+// the processes are grouped. The finished shares then go down the tree again. With one piece for each node,
+// that moves as many bytes as a ring.
 
 #include "comm/all_reduce.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include "base/numeric.h"
@@ -60,22 +63,55 @@ class FlatForm {
   std::size_t bytes_ = 0;
 };
 
+/// The pieces of a node's children, in order, and those of the node, which they add up to.
+struct Pieces {
+  /// By child: its first piece. Like `starts`, it ends with one entry more.
+  std::vector<int> first_of_child;
+  std::vector<std::int64_t> starts;
+  std::vector<TermRange> sums;
+
+  Pieces(const ExchangeLevel& level, std::span<const std::int64_t> terms) {
+    const auto within = [&](int first, int end) {
+      return subtrees_within({terms[first], terms[end]}, terms.back());
+    };
+    for (std::size_t child = 0; child + 1 < level.bounds.size(); ++child) {
+      first_of_child.push_back(static_cast<int>(starts.size()));
+      for (const TermRange& piece : within(level.bounds[child], level.bounds[child + 1]))
+        starts.push_back(piece.begin);
+    }
+    first_of_child.push_back(static_cast<int>(starts.size()));
+    starts.push_back(terms[level.bounds.back()]);
+    sums = within(level.bounds.front(), level.bounds.back());
+  }
+
+  [[nodiscard]] int count() const { return first_of_child.back(); }
+  [[nodiscard]] int count_of(int child) const { return first_of_child[child + 1] - first_of_child[child]; }
+};
+
+/// One span of the flat form for each of some pieces.
+struct Planes {
+  std::byte* data = nullptr;
+  Span span{};
+  std::size_t stride = span.size();
+
+  [[nodiscard]] std::span<std::byte> part(int piece, Span within) const {
+    if (within.size() == 0) return {};
+    return {data + piece * stride + (within.begin - span.begin), within.size()};
+  }
+};
+
 class Reducer {
  public:
   Reducer(const Channel& channel, const AllReduce& reduction)
-      : channel_(channel), reduction_(reduction), flat_(reduction.operands), self_(channel.index()) {
-    const std::int64_t terms = reduction.starts.back();
-    std::size_t most_pieces = 0;
-    for (int process = 0; process < channel.size(); ++process) {
-      first_piece_.push_back(static_cast<int>(piece_starts_.size()));
-      const auto pieces = subtrees_within({reduction.starts[process], reduction.starts[process + 1]}, terms);
-      for (const TermRange& piece : pieces) piece_starts_.push_back(piece.begin);
-      most_pieces = std::max(most_pieces, pieces.size());
-    }
-    first_piece_.push_back(static_cast<int>(piece_starts_.size()));
-    piece_starts_.push_back(terms);
-    // What is small goes whole to everyone, which takes one round.
-    in_slices_ = flat_.bytes() * (channel.size() - 1) * most_pieces > kBytesOfRound;
+      : channel_(channel),
+        reduction_(reduction),
+        flat_(reduction.operands),
+        own_pieces_(
+            subtrees_within({reduction.starts[channel.index()], reduction.starts[channel.index() + 1]},
+                            reduction.starts.back())),
+        in_shares_(flat_.bytes() * std::bit_width(static_cast<unsigned>(channel.size() - 1)) > kBytesOfRound),
+        levels_(in_shares_ ? channel.plan().halving : channel.plan().doubling) {
+    for (const ExchangeLevel& level : levels_) pieces_.emplace_back(level, reduction.starts);
   }
 
   std::vector<Buffer> run(OperandsReady ready) {
@@ -97,127 +133,199 @@ class Reducer {
   }
 
  private:
-  struct Bucket {
-    Span span;
-    /// Room for this process's slice of the others' pieces.
-    std::byte* inbox = nullptr;
-    Transfers arriving{};
+  /// A bucket at one level.
+  struct Stage {
+    /// This process's share of the children's pieces, and of the node's.
+    Planes inbox, sums;
+    /// On the way up, and on the way down.
+    Transfers terms{}, results{};
   };
 
-  [[nodiscard]] int pieces() const { return first_piece_.back(); }
-  [[nodiscard]] int own_pieces() const { return first_piece_[self_ + 1] - first_piece_[self_]; }
+  struct Bucket {
+    Span span;
+    std::vector<Stage> stages{};
 
-  /// The part of `bucket` whose tree `process` finishes.
-  [[nodiscard]] Span slice(const Bucket& bucket, int process) const {
-    if (!in_slices_) return bucket.span;
-    const std::size_t width = round_up(ceil_div(bucket.span.size(), channel_.size()), kSliceGranule);
-    const auto edge = [&](std::size_t index) {
-      return std::min(bucket.span.begin + index * width, bucket.span.end);
-    };
-    return {edge(process), edge(process + 1)};
+    [[nodiscard]] Span part(Share share) const {
+      const auto edge = [&](double position) {
+        const auto granules =
+            static_cast<std::size_t>(position * static_cast<double>(ceil_div(span.size(), kSliceGranule)));
+        return std::min(span.begin + granules * kSliceGranule, span.end);
+      };
+      return {edge(share.begin), edge(std::max(share.begin, share.end))};
+    }
+  };
+
+  /// Whether the share that a process keeps lies within the one that it held, so that its own pieces need no
+  /// room in the inbox. It does unless the children differ in size.
+  static bool keeps_its_own(const ExchangeLevel& level) {
+    return level.held.begin <= level.kept.begin && level.kept.end <= level.held.end;
   }
 
-  /// Where this process's slice of any process's `piece` lies.
-  [[nodiscard]] std::byte* place_of(int piece, const Bucket& bucket) const {
-    const Span own = slice(bucket, self_);
-    if (piece < first_piece_[self_]) return bucket.inbox + piece * own.size();
-    if (piece >= first_piece_[self_ + 1]) return bucket.inbox + (piece - own_pieces()) * own.size();
-    return outbox(piece) + own.begin;
+  [[nodiscard]] int pieces_in_inbox(std::size_t level) const {
+    return pieces_[level].count() -
+           (keeps_its_own(levels_[level]) ? pieces_[level].count_of(levels_[level].own_child) : 0);
+  }
+  [[nodiscard]] int place_in_inbox(std::size_t level, int piece) const {
+    const bool is_later = piece >= pieces_[level].first_of_child[levels_[level].own_child + 1];
+    return piece - (is_later ? pieces_[level].count() - pieces_in_inbox(level) : 0);
   }
 
-  [[nodiscard]] std::byte* outbox(int piece) const {
-    return outbox_.get() + (piece - first_piece_[self_]) * flat_.bytes();
+  /// The pieces that this process brings to a level.
+  [[nodiscard]] Planes held_for(const Bucket& bucket, std::size_t level) const {
+    return level == 0 ? Planes{outbox_.get(), {0, flat_.bytes()}} : bucket.stages[level - 1].sums;
+  }
+  [[nodiscard]] Planes result() const { return {result_.get(), {0, flat_.bytes()}}; }
+
+  /// A process's own pieces go out ahead of the earlier buckets' later levels, and so need a round of their
+  /// own.
+  static Round round_of(const ExchangeLevel& level, int child) {
+    return level.bounds[child + 1] - level.bounds[child] == 1 ? Round::first : Round::second;
   }
 
   void lay_out() {
     const std::size_t width =
         round_up(std::clamp<std::size_t>(reduction_.bucket_bytes, 1, flat_.bytes() + 1), kAlignment);
-    std::size_t own_slices = 0;
-    for (std::size_t begin = 0; begin < flat_.bytes(); begin += width) {
+    for (std::size_t begin = 0; begin < flat_.bytes(); begin += width)
       buckets_.push_back({{begin, std::min(begin + width, flat_.bytes())}});
-      own_slices += slice(buckets_.back(), self_).size();
+    outbox_ = host_device().allocate(own_pieces_.size() * flat_.bytes());
+    // A finished share arrives only after the part that it replaces has gone out.
+    result_ = (in_shares_ || levels_.empty()) && own_pieces_.size() == 1
+                  ? outbox_
+                  : host_device().allocate(flat_.bytes());
+    const auto inner_sums = [&](std::size_t level) {
+      return level + 1 < levels_.size() ? pieces_[level].sums.size() : 0;
+    };
+    std::size_t bytes = 0;
+    for (const Bucket& bucket : buckets_) {
+      for (std::size_t level = 0; level < levels_.size(); ++level)
+        bytes += (pieces_in_inbox(level) + inner_sums(level)) * bucket.part(levels_[level].kept).size();
     }
-    const std::size_t foreign_pieces = pieces() - own_pieces();
-    outbox_ = host_device().allocate(own_pieces() * flat_.bytes());
-    // A finished slice arrives only after the part that it replaces has gone out.
-    result_ = in_slices_ && own_pieces() == 1 ? outbox_ : host_device().allocate(flat_.bytes());
-    inbox_ = host_device().allocate(foreign_pieces * own_slices);
-    std::byte* next = inbox_.get();
-    for (Bucket& bucket : buckets_)
-      bucket.inbox = std::exchange(next, next + foreign_pieces * slice(bucket, self_).size());
-    // The gaps between operands travel too, and must not carry what the memory held before.
-    for (std::size_t operand = 0; operand < reduction_.operands.size(); ++operand) {
-      const std::size_t end = flat_.offset(operand) + reduction_.operands[operand].bytes();
-      const std::size_t gap = round_up(end, kAlignment) - end;
-      std::memset(result_.get() + end, 0, gap);
-      for (int piece = first_piece_[self_]; piece < first_piece_[self_ + 1]; ++piece)
-        std::memset(outbox(piece) + end, 0, gap);
-    }
-  }
-
-  void expect(Bucket& bucket) {
-    for (const int peer : channel_.peers()) {
-      for (int piece = first_piece_[peer]; piece < first_piece_[peer + 1]; ++piece)
-        channel_.receive(bucket.arriving, peer, {place_of(piece, bucket), slice(bucket, self_).size()});
-      if (!in_slices_) continue;
-      const Span theirs = slice(bucket, peer);
-      channel_.receive(others_, peer, {result_.get() + theirs.begin, theirs.size()}, Round::second);
-    }
-  }
-
-  void reduce_part(std::size_t operand, Span part, const ReductionSources& sources, std::byte* flat) const {
-    const DType dtype = reduction_.operands[operand].dtype;
-    reduce_pairwise(reduction_.kind, dtype, sources, static_cast<std::int64_t>(part.size() / size_of(dtype)),
-                    flat + part.begin);
-  }
-
-  void contribute(const Bucket& bucket) {
-    std::span<const Subtree> rest = reduction_.own;
-    for (int piece = first_piece_[self_]; piece < first_piece_[self_ + 1]; ++piece) {
-      const auto within = [&](const Subtree& subtree) {
-        return subtree.terms.end <= piece_starts_[piece + 1];
-      };
-      const auto count = static_cast<int>(std::ranges::partition_point(rest, within) - rest.begin());
-      const auto start = [&](int i) { return i < count ? rest[i].terms.begin : piece_starts_[piece + 1]; };
-      flat_.for_each_part(bucket.span, [&](std::size_t operand, Span part) {
-        const auto data = [&](int i) {
-          return rest[i].operands[operand] + (part.begin - flat_.offset(operand));
+    room_ = host_device().allocate(bytes);
+    std::byte* next = room_.get();
+    for (Bucket& bucket : buckets_) {
+      for (std::size_t level = 0; level < levels_.size(); ++level) {
+        const Span kept = bucket.part(levels_[level].kept);
+        const auto take = [&](std::size_t count) {
+          return Planes{std::exchange(next, next + count * kept.size()), kept};
         };
-        reduce_part(operand, part, {count, data, start}, outbox(piece));
-      });
-      rest = rest.subspan(count);
-      for (const int peer : channel_.peers()) {
-        const Span theirs = slice(bucket, peer);
-        channel_.send(others_, peer, {outbox(piece) + theirs.begin, theirs.size()});
+        bucket.stages.push_back(
+            {take(pieces_in_inbox(level)), level + 1 < levels_.size() ? take(inner_sums(level)) : result()});
       }
     }
   }
 
-  void complete(Bucket& bucket) {
-    channel_.finish(bucket.arriving);
-    const Span own = slice(bucket, self_);
-    std::vector<const std::byte*> places(pieces());
-    for (int piece = 0; piece < pieces(); ++piece) places[piece] = place_of(piece, bucket);
-    flat_.for_each_part(own, [&](std::size_t operand, Span part) {
-      const auto data = [&](int piece) { return places[piece] + (part.begin - own.begin); };
-      reduce_part(operand, part, {pieces(), data, [&](int piece) { return piece_starts_[piece]; }},
-                  result_.get());
+  void expect(Bucket& bucket) {
+    for (std::size_t level = 0; level < levels_.size(); ++level) {
+      Stage& stage = bucket.stages[level];
+      const std::vector<int>& first = pieces_[level].first_of_child;
+      for (const auto& [peer, child, share] : levels_[level].receives) {
+        for (int piece = first[child]; piece < first[child + 1]; ++piece)
+          channel_.receive(stage.terms, peer,
+                           stage.inbox.part(place_in_inbox(level, piece), bucket.part(share)),
+                           round_of(levels_[level], child));
+      }
+    }
+    for (std::size_t level = levels_.size(); in_shares_ && level-- > 0;) {
+      for (const auto& [peer, child, share] : levels_[level].sends)
+        channel_.receive(level > 0 ? bucket.stages[level].results : others_, peer,
+                         result().part(0, bucket.part(share)), Round::third);
+    }
+  }
+
+  /// Reduces `span` of `count` sources into a piece of `into`. data(source, operand, part) says where a part
+  /// starts.
+  void add_up(Span span, int count, FunctionRef<const std::byte*(int, std::size_t, Span)> data,
+              FunctionRef<std::int64_t(int)> start, const Planes& into, int piece) const {
+    flat_.for_each_part(span, [&](std::size_t operand, Span part) {
+      const DType dtype = reduction_.operands[operand].dtype;
+      std::byte* const sums = into.part(piece, part).data();
+      reduce_pairwise(reduction_.kind, dtype,
+                      {count, [&](int source) { return data(source, operand, part); }, start},
+                      static_cast<std::int64_t>(part.size() / size_of(dtype)), sums);
+      // The gaps between operands travel too, and must not carry what the memory held before.
+      std::memset(sums + part.size(), 0, round_up(part.end, kAlignment) - part.end);
     });
-    if (!in_slices_) return;
-    for (const int peer : channel_.peers())
-      channel_.send(others_, peer, {result_.get() + own.begin, own.size()}, Round::second);
+  }
+
+  void contribute(const Bucket& bucket) {
+    std::span<const Subtree> rest = reduction_.own;
+    for (int piece = 0; piece < std::ssize(own_pieces_); ++piece) {
+      const std::int64_t end = own_pieces_[piece].end;
+      const auto count =
+          static_cast<int>(std::ranges::partition_point(
+                               rest, [&](const Subtree& subtree) { return subtree.terms.end <= end; }) -
+                           rest.begin());
+      add_up(
+          bucket.span, count,
+          [&](int i, std::size_t operand, Span part) {
+            return rest[i].operands[operand] + (part.begin - flat_.offset(operand));
+          },
+          [&](int i) { return i < count ? rest[i].terms.begin : end; }, held_for(bucket, 0), piece);
+      rest = rest.subspan(count);
+    }
+    if (!levels_.empty()) send_up(bucket, 0);
+  }
+
+  void send_up(const Bucket& bucket, std::size_t level) {
+    for (const auto& [peer, child, share] : levels_[level].sends) {
+      for (int piece = 0; piece < pieces_[level].count_of(child); ++piece)
+        channel_.send(others_, peer, held_for(bucket, level).part(piece, bucket.part(share)),
+                      round_of(levels_[level], child));
+    }
+  }
+
+  void add_children(Bucket& bucket, std::size_t index) {
+    const ExchangeLevel& level = levels_[index];
+    const Pieces& pieces = pieces_[index];
+    Stage& stage = bucket.stages[index];
+    const Planes held = held_for(bucket, index);
+    const int first_own = pieces.first_of_child[level.own_child];
+    const int own_count = pieces.count_of(level.own_child);
+    const Span common =
+        bucket.part({std::max(level.held.begin, level.kept.begin), std::min(level.held.end, level.kept.end)});
+    for (int piece = 0; !keeps_its_own(level) && piece < own_count; ++piece)
+      std::ranges::copy(held.part(piece, common), stage.inbox.part(first_own + piece, common).begin());
+    channel_.finish(stage.terms);
+    const auto place_of = [&](int piece, Span part) {
+      const bool is_held = keeps_its_own(level) && piece >= first_own && piece < first_own + own_count;
+      return (is_held ? held.part(piece - first_own, part)
+                      : stage.inbox.part(place_in_inbox(index, piece), part))
+          .data();
+    };
+    for (int sum = 0, first = 0; sum < std::ssize(pieces.sums); ++sum) {
+      const auto end = static_cast<int>(std::ranges::lower_bound(pieces.starts, pieces.sums[sum].end) -
+                                        pieces.starts.begin());
+      add_up(
+          bucket.part(level.kept), end - first,
+          [&](int i, std::size_t /*operand*/, Span part) { return place_of(first + i, part); },
+          [&](int i) { return pieces.starts[first + i]; }, stage.sums, sum);
+      first = end;
+    }
+  }
+
+  void complete(Bucket& bucket) {
+    for (std::size_t level = 0; level < levels_.size(); ++level) {
+      if (level > 0) send_up(bucket, level);
+      add_children(bucket, level);
+    }
+    for (std::size_t level = levels_.size(); in_shares_ && level-- > 0;) {
+      for (const auto& [peer, child, share] : levels_[level].receives)
+        channel_.send(others_, peer, result().part(0, bucket.part(share)), Round::third);
+      channel_.finish(bucket.stages[level].results);
+    }
   }
 
   const Channel& channel_;
   const AllReduce& reduction_;
   FlatForm flat_;
-  int self_;
-  /// Pieces are the whole subtrees of all processes, in order. Both lists end with one entry more.
-  std::vector<int> first_piece_;
-  std::vector<std::int64_t> piece_starts_;
-  bool in_slices_ = false;
+  std::vector<TermRange> own_pieces_;
+  /// What is small goes whole to everyone, which takes half the rounds.
+  bool in_shares_;
+  const std::vector<ExchangeLevel>& levels_;
+  /// By level.
+  std::vector<Pieces> pieces_;
   // The memory comes before the transfers, which have to end first.
-  Buffer result_, outbox_, inbox_;
+  Buffer result_, outbox_, room_;
   std::vector<Bucket> buckets_;
   /// The transfers that nothing but the end waits for.
   Transfers others_;

@@ -14,13 +14,10 @@ namespace shoal::detail {
 /// One ordered series of collectives over the links. Channels with other numbers may be in use meanwhile.
 class Channel {
  public:
-  /// What follows a meeting travels in at most two rounds, which may overlap.
-  enum class Round : std::uint8_t { meeting, first, second };
+  /// What follows a meeting travels in up to three rounds, which may overlap.
+  enum class Round : std::uint8_t { meeting, first, second, third };
 
-  /// The processes `first`, `first + stride`, ..., which the channel numbers from 0.
-  struct Members {
-    int first, stride, count;
-  };
+  using Members = Links::Members;
 
   Channel(Links& links, int number, const WaitLimit& limit, std::string_view purpose)
       : Channel(links, {0, 1, links.size()}, number, limit, purpose) {}
@@ -29,11 +26,12 @@ class Channel {
 
   [[nodiscard]] int index() const { return (links_.index() - members_.first) / members_.stride; }
   [[nodiscard]] int size() const { return members_.count; }
-  /// The others, from the next one on, so that not everyone turns to the same process first.
-  [[nodiscard]] std::vector<int> peers() const;
+  [[nodiscard]] const ExchangePlan& plan() const { return links_.plan_for(members_); }
 
   /// See `ProcessGroup::meet`. The purpose is the fingerprint.
   [[nodiscard]] std::vector<Note> meet(const Note& note = {}) const;
+  /// The same with a second note, for which it gives everyone's too.
+  [[nodiscard]] std::array<std::vector<Note>, 2> meet(const Note& note, const Note& second) const;
 
   void send(Transfers& transfers, int peer, std::span<const std::byte> bytes,
             Round round = Round::first) const;
@@ -42,6 +40,8 @@ class Channel {
 
   /// `all` has one equal part per process, of which this one's is filled in.
   void all_gather(std::span<std::byte> all, Round round = Round::first) const;
+  /// Gives `receivers` the parts of `sender`, through a tree of them. Nobody else takes part.
+  void broadcast(int sender, std::vector<int> receivers, std::span<const std::span<std::byte>> parts) const;
   /// Everyone's text, of any length.
   [[nodiscard]] std::vector<std::string> all_gather(const std::string& own) const;
 

@@ -13,6 +13,7 @@
 #include <fcntl.h>
 #include <gloo/transport/context.h>
 #include <gloo/transport/tcp/device.h>
+#include <gloo/transport/unbound_buffer.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sched.h>
@@ -25,6 +26,8 @@ namespace {
 
 namespace tcp = gloo::transport::tcp;
 
+/// Gloo's waits end in an abort from outside, never by its own clock.
+constexpr std::chrono::milliseconds kGlooForever = std::chrono::hours(24) * 365;
 /// Another process would have to win a race of microseconds this often.
 constexpr int kMostPairings = 20;
 
@@ -123,18 +126,26 @@ int make_idle_pair(tcp::Device& device, gloo::transport::Context& context, int p
   throw Error("Gloo accepts no connection on loopback");
 }
 
+class GlooMessage final : public Message {
+ public:
+  GlooMessage(std::unique_ptr<gloo::transport::UnboundBuffer> buffer, int peer, int tag, bool is_outgoing)
+      : buffer_(std::move(buffer)), is_outgoing_(is_outgoing) {
+    is_outgoing ? buffer_->send(peer, tag) : buffer_->recv(peer, tag);
+  }
+
+  void wait() override { is_outgoing_ ? buffer_->waitSend(kGlooForever) : buffer_->waitRecv(kGlooForever); }
+  void abort() override { is_outgoing_ ? buffer_->abortWaitSend() : buffer_->abortWaitRecv(); }
+
+ private:
+  std::unique_ptr<gloo::transport::UnboundBuffer> buffer_;
+  bool is_outgoing_;
+};
+
 }  // namespace
 
 GlooContext::GlooContext(int index, int size)
-    : device_(start_device()), context_(device_->createContext(index, size)), descriptors_(size, -1) {
+    : device_(start_device()), context_(device_->createContext(index, size)) {
   context_->setTimeout(kGlooForever);
-  auto& device = dynamic_cast<tcp::Device&>(*device_);
-  const auto make_pairs = [&] {
-    for (int peer = 0; peer < size; ++peer) {
-      if (peer != index) descriptors_[peer] = make_idle_pair(device, *context_, peer);
-    }
-  };
-  DeviceTask::run(device, std::packaged_task<void()>(make_pairs));
 }
 
 void GlooContext::attach(int peer, const Descriptor& socket, std::chrono::duration<double> timeout) {
@@ -152,19 +163,30 @@ void GlooContext::attach(int peer, const Descriptor& socket, std::chrono::durati
   // A second more, so that a peer that froze with full buffers is named by the coordinator first.
   set(IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>((seconds + 1) * 1000));
   const std::lock_guard lock(mutex_);
-  if (descriptors_[peer] >= 0)
-    redirect(dynamic_cast<tcp::Device&>(*device_), *context_->getPair(peer), descriptors_[peer], socket);
+  if (is_closed_) return;
+  auto& device = dynamic_cast<tcp::Device&>(*device_);
+  const auto make_pair = [&] {
+    const int descriptor = make_idle_pair(device, *context_, peer);
+    attached_.push_back(peer);
+    redirect(device, *context_->getPair(peer), descriptor, socket);
+  };
+  DeviceTask::run(device, std::packaged_task<void()>(make_pair));
 }
 
-std::unique_ptr<gloo::transport::UnboundBuffer> GlooContext::buffer(void* data, std::size_t bytes) const {
-  return context_->createUnboundBuffer(data, bytes);
+std::unique_ptr<Message> GlooContext::send(int peer, int tag, std::span<const std::byte> bytes) {
+  return std::make_unique<GlooMessage>(
+      context_->createUnboundBuffer(const_cast<std::byte*>(bytes.data()), bytes.size()), peer, tag, true);
+}
+
+std::unique_ptr<Message> GlooContext::receive(int peer, int tag, std::span<std::byte> bytes) {
+  return std::make_unique<GlooMessage>(context_->createUnboundBuffer(bytes.data(), bytes.size()), peer, tag,
+                                       false);
 }
 
 void GlooContext::close() {
   const std::lock_guard lock(mutex_);
-  for (int peer = 0; peer < std::ssize(descriptors_); ++peer) {
-    if (std::exchange(descriptors_[peer], -1) >= 0) context_->getPair(peer)->close();
-  }
+  is_closed_ = true;
+  for (const int peer : std::exchange(attached_, {})) context_->getPair(peer)->close();
 }
 
 }  // namespace shoal::detail

@@ -10,7 +10,9 @@
 #include <vector>
 
 #include <netdb.h>
+#include <netinet/in.h>
 #include <poll.h>
+#include <sys/eventfd.h>
 
 #include "base/fail.h"
 #include "base/secret.h"
@@ -52,7 +54,8 @@ void await_socket(const Descriptor& socket, short event, FunctionRef<void()> che
 
 }  // namespace
 
-Handshake::Handshake(const std::string& host, int index, int size) : index_(index), size_(size) {
+Handshake::Handshake(const std::string& host, int index, int size, Admit admit)
+    : index_(index), size_(size), admit_(std::move(admit)), stop_(checked_call(::eventfd(0, EFD_CLOEXEC))) {
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
@@ -71,24 +74,35 @@ Handshake::Handshake(const std::string& host, int index, int size) : index_(inde
   std::random_device random;
   for (Key* key : {&own_.request, &own_.answer})
     std::ranges::generate(*key, [&] { return static_cast<char>(random()); });
+  doorkeeper_ = std::thread([this] {
+    while (answer_callers()) {
+    }
+  });
+}
+
+Handshake::~Handshake() {
+  ::eventfd_write(stop_.get(), 1);
+  doorkeeper_.join();
 }
 
 std::string Handshake::address() const { return std::string(text_of_bytes(own_)); }
 
-Descriptor Handshake::connect(int peer, const std::string& address, FunctionRef<void()> check) {
-  if (peer > index_) {
-    for (; !admitted_.contains(peer); answer_callers()) check();
-    return std::move(admitted_.extract(peer).mapped());
-  }
-  Address theirs{};
-  if (address.size() != sizeof theirs) throw Error("internal error: another worker sent a malformed address");
-  std::memcpy(&theirs, address.data(), sizeof theirs);
-  for (;; check()) {
-    if (Descriptor socket = call(theirs, check); socket.get() >= 0) return socket;
-  }
+Handshake::Address Handshake::parse(const std::string& address) {
+  Address parsed{};
+  if (address.size() != sizeof parsed) throw Error("internal error: another worker sent a malformed address");
+  std::memcpy(&parsed, address.data(), sizeof parsed);
+  return parsed;
 }
 
-Descriptor Handshake::call(const Address& peer, FunctionRef<void()> check) const {
+std::string Handshake::host_in(const std::string& address) {
+  sockaddr_storage socket = parse(address).socket;
+  // Both families have the port in this place.
+  reinterpret_cast<sockaddr_in&>(socket).sin_port = 0;
+  return std::string(text_of_bytes(socket));
+}
+
+Descriptor Handshake::call(const std::string& address, FunctionRef<void()> check) const {
+  const Address peer = parse(address);
   Descriptor socket(checked_call(::socket(peer.socket.ss_family, SOCK_STREAM | kSocketFlags, 0)));
   const int begun =
       ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&peer.socket), sizeof peer.socket);
@@ -108,14 +122,16 @@ Descriptor Handshake::call(const Address& peer, FunctionRef<void()> check) const
   return socket;
 }
 
-void Handshake::answer_callers() {
-  std::vector<pollfd> awaited{{listener_.get(), POLLIN, 0}};
+bool Handshake::answer_callers() {
+  std::vector<pollfd> awaited{{stop_.get(), POLLIN, 0}, {listener_.get(), POLLIN, 0}};
   for (const Caller& caller : callers_) awaited.push_back({caller.socket.get(), POLLIN, 0});
-  ::poll(awaited.data(), awaited.size(), kCheckMilliseconds);
+  ::poll(awaited.data(), awaited.size(), -1);
+  if (awaited.front().revents != 0) return false;
   if (Descriptor socket(::accept4(listener_.get(), nullptr, nullptr, kSocketFlags)); socket.get() >= 0) {
     callers_.push_back({std::move(socket)});
   } else if (errno == EMFILE || errno == ENFILE) {
-    checked_call(socket.get());
+    // The caller waits in the queue, until a descriptor is free or it gives up.
+    ::poll(awaited.data(), 1, kCheckMilliseconds);
   }
   for (Caller& caller : std::exchange(callers_, {})) {
     if (!hear(caller.socket, caller.said, sizeof(Request))) continue;
@@ -125,11 +141,12 @@ void Handshake::answer_callers() {
     }
     Request request{};
     std::memcpy(&request, caller.said.data(), sizeof request);
-    if (same_secret(text_of_bytes(request.key), text_of_bytes(own_.request)) &&
-        say(caller.socket, text_of_bytes(own_.answer)))
-      admitted_[request.index] = std::move(caller.socket);
+    if (same_secret(text_of_bytes(request.key), text_of_bytes(own_.request)) && request.index >= 0 &&
+        request.index < size_)
+      admit_(request.index, caller.socket, [&] { say(caller.socket, text_of_bytes(own_.answer)); });
   }
   if (std::ssize(callers_) > size_ + kMostStrangers) callers_.pop_front();
+  return true;
 }
 
 }  // namespace shoal::detail

@@ -4,8 +4,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
-#include <map>
+#include <functional>
 #include <string>
+#include <thread>
 
 #include <sys/socket.h>
 
@@ -18,15 +19,24 @@ namespace shoal::detail {
 /// those who were told the address get in, and any other connection to its port is dropped unheard.
 class Handshake {
  public:
-  /// Listens on a free port of `host`. Throws if it cannot.
-  Handshake(const std::string& host, int index, int size);
+  /// Told on another thread of each caller that has the key. It may turn the caller away, or else has to call
+  /// `answer` before it uses the socket. It throws nothing.
+  using Admit = std::function<void(int peer, const Descriptor& socket, FunctionRef<void()> answer)>;
+
+  /// Listens on a free port of `host` for as long as it lives. Throws if it cannot.
+  Handshake(const std::string& host, int index, int size, Admit admit);
+  Handshake(const Handshake&) = delete;
+  Handshake& operator=(const Handshake&) = delete;
+  ~Handshake();
 
   /// All addresses have one length.
   [[nodiscard]] std::string address() const;
+  /// The part of an address that is equal for the processes of one host.
+  static std::string host_in(const std::string& address);
 
-  /// A socket that does not block. The process with the higher index calls the other, so all have to take
-  /// their peers in ascending order. `check` is called every few milliseconds, and may throw to end the wait.
-  Descriptor connect(int peer, const std::string& address, FunctionRef<void()> check);
+  /// A socket that does not block, or none if the peer hung up without an answer. `check` is called every few
+  /// milliseconds, and may throw to end the wait.
+  [[nodiscard]] Descriptor call(const std::string& address, FunctionRef<void()> check) const;
 
  private:
   using Key = std::array<char, 16>;
@@ -48,16 +58,16 @@ class Handshake {
     std::string said{};
   };
 
-  /// None if the peer hung up without an answer.
-  [[nodiscard]] Descriptor call(const Address& peer, FunctionRef<void()> check) const;
-  void answer_callers();
+  static Address parse(const std::string& address);
+  /// False once the handshake is over.
+  bool answer_callers();
 
   int index_, size_;
+  Admit admit_;
   Address own_{};
-  Descriptor listener_;
+  Descriptor listener_, stop_;
   std::deque<Caller> callers_;
-  /// By index.
-  std::map<int, Descriptor> admitted_;
+  std::thread doorkeeper_;
 };
 
 }  // namespace shoal::detail

@@ -12,9 +12,19 @@ void LinkedGroup::abandon(const std::string& cause) {
   links_.fail(fmt::format("rank {} failed: {}", links_.rank(index()), sentence));
 }
 
+std::vector<Note> LinkedGroup::piggybacked(const WaitLimit& limit) {
+  if (piggyback_) meet("nothing else", {}, limit);
+  return piggybacked_;
+}
+
 std::vector<Note> LinkedGroup::meet(const std::string& fingerprint, const Note& note,
                                     const WaitLimit& limit) {
-  return channel(fingerprint, limit).meet(note);
+  const auto extra = std::exchange(piggyback_, std::nullopt);
+  if (!extra) return channel(fingerprint, limit).meet(note);
+  auto [notes, extras] =
+      channel(fmt::format("{} and {}", extra->first, fingerprint), limit).meet(note, extra->second);
+  piggybacked_ = std::move(extras);
+  return notes;
 }
 
 std::vector<Buffer> LinkedGroup::reduce(const AllReduce& reduction, OperandsReady ready,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <utility>
 
@@ -18,6 +19,12 @@ class LinkedGroup final : public ProcessGroup {
     return {links_, 0, limit, purpose};
   }
 
+  /// Has the next `meet` carry this note too, which saves it a meeting of its own. All processes do so
+  /// together.
+  void piggyback(std::string occasion, const Note& note) { piggyback_ = {std::move(occasion), note}; }
+  /// Everyone's such note. It has the processes meet if they have not yet.
+  std::vector<Note> piggybacked(const WaitLimit& limit);
+
   [[nodiscard]] int index() const override { return links_.index(); }
   [[nodiscard]] int size() const override { return links_.size(); }
   void check() const override { links_.check(); }
@@ -29,6 +36,8 @@ class LinkedGroup final : public ProcessGroup {
 
  private:
   Links links_;
+  std::optional<std::pair<std::string, Note>> piggyback_;
+  std::vector<Note> piggybacked_;
 };
 
 }  // namespace shoal::detail

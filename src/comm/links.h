@@ -9,34 +9,22 @@
 #include <string_view>
 #include <vector>
 
+#include "comm/exchange_plan.h"
+#include "comm/transport.h"
 #include "shoal/cancellation.h"
-
-namespace gloo::transport {
-class UnboundBuffer;
-}
 
 namespace shoal::detail {
 
-/// A message on its way. Its memory has to outlive it.
-class Transfer {
- public:
-  Transfer(Transfer&& other) noexcept;
-  Transfer& operator=(Transfer&& other) noexcept;
-  ~Transfer();
-
- private:
-  friend class Links;
-  Transfer(std::unique_ptr<gloo::transport::UnboundBuffer> buffer, int peer, bool outgoing);
-
-  std::unique_ptr<gloo::transport::UnboundBuffer> buffer_;
-  int peer_;
-  bool outgoing_;
+struct Transfer {
+  std::unique_ptr<Message> message;
+  int peer;
 };
 
 using Transfers = std::vector<Transfer>;
 
-/// One process's TCP connections to the others of its group, through Gloo. Safe on any thread. The first
-/// failure closes them all, and from then on every call throws WorkerLost with its reason.
+/// One process's TCP connections to the others of its group, through Gloo. Each is made when it is first
+/// needed. Safe on any thread. The first failure closes them all, and from then on every call throws
+/// WorkerLost with its reason.
 class Links {
  public:
   struct Options {
@@ -50,6 +38,15 @@ class Links {
     std::chrono::duration<double> timeout{};
     /// Told the reason when the failure starts here.
     std::function<void(const std::string&)> on_failure{};
+    /// If it is given, it carries the messages, between ranks. Gloo then only introduces the processes.
+    Transport* carrier = nullptr;
+  };
+
+  /// The processes `first`, `first + stride`, ..., numbered from 0.
+  struct Members {
+    int first, stride, count;
+
+    friend auto operator<=>(const Members&, const Members&) = default;
   };
 
   /// Starts to listen. From here on the process ignores SIGPIPE, unless it has a handler.
@@ -64,18 +61,23 @@ class Links {
 
   /// What another process needs to reach this one. It is a secret: whoever has it can connect as a peer.
   [[nodiscard]] const std::string& address() const;
-  /// Connects to both neighbours in the ring of indices, and through them to all others. So whoever
-  /// introduces the processes to each other gives each two addresses, however many there are.
-  void connect(const std::string& previous, const std::string& next, const WaitLimit& limit);
-  /// The index of the process that `connect` failed on, or -1.
+  /// Connects to the process that is `parent_in_broadcast`, and learns all addresses through that tree. So
+  /// whoever introduces the processes gives each one address, however many there are. Process 0 needs none.
+  void connect(const std::string& parent, const WaitLimit& limit);
+  /// The index of a process to which no connection could be made, or -1.
   [[nodiscard]] int unreachable() const;
+  /// For collectives among `members`, of which this process is one.
+  [[nodiscard]] const ExchangePlan& plan_for(Members members) const;
 
-  /// Messages from one process under one tag arrive in order. Both sides give the same size.
-  void send(Transfers& transfers, int peer, int tag, std::span<const std::byte> bytes);
-  void receive(Transfers& transfers, int peer, int tag, std::span<std::byte> bytes);
+  /// See Transport. The first message to or from a peer waits for the connection.
+  void send(Transfers& transfers, int peer, int tag, std::span<const std::byte> bytes,
+            const CancellationToken& cancellation);
+  void receive(Transfers& transfers, int peer, int tag, std::span<std::byte> bytes,
+               const CancellationToken& cancellation);
   /// Waits for all, and empties the list. `purpose` is for errors.
   void finish(Transfers& transfers, const WaitLimit& limit, std::string_view purpose);
 
+  [[nodiscard]] bool has_failed() const;
   void check() const;
   /// Fails the links here, and reports it.
   void fail(const std::string& reason);

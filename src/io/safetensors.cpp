@@ -11,6 +11,7 @@
 #include "base/fail.h"
 #include "base/numeric.h"
 #include "io/array_in_file.h"
+#include "ops/storage.h"
 #include "shoal/weights.h"
 
 namespace shoal {
@@ -261,12 +262,11 @@ void save_weights(const fs::path& file, const Weights& weights) {
     // The checksum has a fixed width, so the header is written again over itself once it is known.
     metadata[kChecksumKey] = checksum.hex();
     write_header(output, metadata, entries);
-    std::vector<std::byte> bytes;
     for (const Entry& entry : entries) {
-      bytes.resize(entry.end - entry.begin);
-      weights.arrays.at(entry.name).read(entry.dtype, bytes);
-      checksum.add(bytes);
-      output.write(bytes);
+      detail::read_in_order(weights.arrays.at(entry.name), [&](std::span<const std::byte> bytes) {
+        checksum.add(bytes);
+        output.write(bytes);
+      });
     }
     metadata[kChecksumKey] = checksum.hex();
     output.seek(0);
@@ -276,12 +276,9 @@ void save_weights(const fs::path& file, const Weights& weights) {
 
 std::string checksum_of(const NamedArrays& arrays) {
   Checksum checksum;
-  std::vector<std::byte> bytes;
   for (const auto& [name, x] : arrays) {
     checksum.add_text(fmt::format("{} {} {}", name, name_of(x.dtype()), to_string(x.shape())));
-    bytes.resize(x.nbytes());
-    x.read(x.dtype(), bytes);
-    checksum.add(bytes);
+    detail::read_in_order(x, [&](std::span<const std::byte> bytes) { checksum.add(bytes); });
   }
   return checksum.hex();
 }

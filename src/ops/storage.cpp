@@ -144,6 +144,22 @@ void read_elements(const Array& x, std::span<const ElementRun> runs, std::span<s
   copy_runs(contents(x).data.get(), size_of(x.dtype()), runs, destination);
 }
 
+void read_in_order(const Array& x, FunctionRef<void(std::span<const std::byte>)> use) {
+  constexpr std::size_t kBytesAtOnce = 4 << 20;
+  if (const auto* sharded = held_as<Sharded>(x); sharded != nullptr && sharded->fetched.defined())
+    return read_in_order(sharded->fetched, use);
+  const std::size_t width = size_of(x.dtype());
+  const std::int64_t most =
+      held_as<Deferred>(x) != nullptr ? static_cast<std::int64_t>(kBytesAtOnce / width) : x.size();
+  std::vector<std::byte> bytes;
+  for (std::int64_t first = 0; first < x.size(); first += most) {
+    const ElementRun run{first, std::min(most, x.size() - first)};
+    bytes.resize(run.count * width);
+    run.count == x.size() ? x.read(x.dtype(), bytes) : read_elements(x, {&run, 1}, bytes);
+    use(bytes);
+  }
+}
+
 void copy_runs(const std::byte* elements, std::size_t width, std::span<const ElementRun> runs,
                std::span<std::byte> destination) {
   auto next = destination.begin();

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/function_ref.h"
 #include "graph/graph.h"
 #include "runtime/backend.h"
 #include "shoal/array.h"
@@ -101,7 +102,10 @@ Stored within_reach(DeviceImpl& device, Stored stored, std::size_t bytes);
 /// Copies some elements of `x`, and takes no device's memory for the rest if it is read in parts.
 void read_elements(const Array& x, std::span<const ElementRun> runs, std::span<std::byte> destination);
 
-/// The same from dense elements of `width` bytes.
+/// Hands all bytes of `x` to `use`, in order. A deferred array is read a few megabytes at a time.
+void read_in_order(const Array& x, FunctionRef<void(std::span<const std::byte>)> use);
+
+/// The same as `read_elements` from dense elements of `width` bytes.
 void copy_runs(const std::byte* elements, std::size_t width, std::span<const ElementRun> runs,
                std::span<std::byte> destination);
 

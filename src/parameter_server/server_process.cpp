@@ -42,8 +42,9 @@ void serve_parameters(const Placement& placement, const distributed::JobOptions&
       last = notice;
       over.cancel();
     };
-    const MembershipClient client(coordinator, security_from(options.security), hello, hear, options.wait,
-                                  log_or_default(options.log));
+    const MembershipClient client(
+        {coordinator, security_from(options.security), log_or_default(options.log), placement.entry}, hello,
+        hear, options.wait);
     server->join(over);
   }
   if (last->has_evicted())

@@ -50,6 +50,10 @@ struct Usage {
   std::int64_t staging_bytes = 0;
 };
 
+/// A meeting, the halving of a sum and its spreading each take a round for every level of the tree of
+/// processes.
+double levels_among(std::int64_t processes) { return std::ceil(std::log2(processes)); }
+
 class CostModel {
  public:
   /// The ranks of one process form `block`, and `processes` of those the mesh.
@@ -96,10 +100,11 @@ class CostModel {
     if (hosts == 1) return;
     // A scatter's terms are not summed within a process first.
     const double terms = spec.op == "psum_scatter" ? static_cast<double>(block_[axis]) : 1;
-    usage.seconds += (sums_all ? 3 : 2) * kRoundSeconds +
+    usage.seconds += (sums_all ? 3 : 2) * levels_among(hosts) * kRoundSeconds +
                      terms * groups_along(axis) * sent_among(hosts) / scenario_.rates.network_bytes;
     if (spec.op != "all_gather" && spec.op != "ppermute") {
-      const double buffers = sums_all ? 2 + (whole < 0x1p16 ? hosts : 0) : terms;
+      const double buffers =
+          sums_all ? 2 + (whole < 0x1p16 ? 2 * levels_among(hosts) : 1 - 2.0 / hosts) : terms;
       usage.staging_bytes =
           std::max<std::int64_t>(usage.staging_bytes, std::llround(buffers * groups_along(axis) * whole));
     }
@@ -216,7 +221,7 @@ void forecast_replicas(const TrainStep& train_step, const Scenario& scenario, La
   layout.gradient_bytes = gradients * partial_sums;
   if (hosts > 1)
     layout.gradient_bytes +=
-        gradients * (pieces + (pieces > 1 ? 1 : 0)) + gradients * pieces * (hosts - 1) / hosts;
+        gradients * (pieces + (pieces > 1 ? 1 : 0)) + gradients * pieces * (2 * hosts - 3) / hosts;
   layout.activation_bytes = std::max(static_cast<std::int64_t>(pass.arena_bytes) + lanes * bytes_of(shard),
                                      gradients + added_by(update) - layout.gradient_bytes);
 
@@ -231,8 +236,9 @@ void forecast_replicas(const TrainStep& train_step, const Scenario& scenario, La
   const double sending =
       bytes * static_cast<double>((pieces + 1) * (hosts - 1)) / hosts / scenario.rates.network_bytes;
   layout.step_seconds =
-      computing +
-      (hosts > 1 ? 4 * kRoundSeconds + std::max(sending - kBackwardShare * shard_seconds, sending / 4) : 0);
+      computing + (hosts > 1 ? 3 * levels_among(hosts) * kRoundSeconds +
+                                   std::max(sending - kBackwardShare * shard_seconds, sending / 4)
+                             : 0);
   layout.bytes_per_step = 2 * gradients * (scenario.machines.devices() - 1) / scenario.machines.devices();
   set_saturation(scenario, computing, bytes, layout);
 }

@@ -25,6 +25,7 @@ Current& current() {
 }
 
 std::atomic<std::int64_t> bytes_sent = 0;
+std::atomic<std::int64_t> messages_sent = 0;
 std::atomic<double> seconds_waited = 0;
 
 void collect_subtrees(TermRange node, TermRange run, std::vector<TermRange>& found) {
@@ -70,6 +71,8 @@ void abandon_for_current_exception(ProcessGroup& group) {
 
 void count_bytes_sent(std::size_t bytes) { bytes_sent += static_cast<std::int64_t>(bytes); }
 
+void count_message_sent() { ++messages_sent; }
+
 void count_wait(std::chrono::steady_clock::time_point since) {
   seconds_waited += std::chrono::duration<double>(std::chrono::steady_clock::now() - since).count();
 }
@@ -86,6 +89,8 @@ int process_count() {
   return group ? group->size() : 1;
 }
 
-TrafficCounters traffic_counters() { return {detail::bytes_sent, detail::seconds_waited}; }
+TrafficCounters traffic_counters() {
+  return {detail::bytes_sent, detail::seconds_waited, detail::messages_sent};
+}
 
 }  // namespace shoal

@@ -87,6 +87,7 @@ void abandon_for_current_exception(ProcessGroup& group);
 
 // These feed `traffic_counters()`.
 void count_bytes_sent(std::size_t bytes);
+void count_message_sent();
 void count_wait(std::chrono::steady_clock::time_point since);
 
 }  // namespace shoal::detail

@@ -14,9 +14,9 @@ int process_of(const ShardLayout& layout, int rank) {
   return rank / static_cast<int>(layout.mesh.devices.size());
 }
 
-/// Fills `whole`, unless it is empty.
-void gather_one(const Channel& channel, const Array& x, const std::vector<int>& receivers,
-                std::span<std::byte> whole) {
+/// Writes each shard to its place in `file`, if there is one, where the array starts at `offset`.
+void gather_one(const Channel& channel, const Array& x, const std::vector<int>& receivers, File* file,
+                std::uint64_t offset) {
   const Sharded& sharded = *held_as<Sharded>(x);
   std::vector<std::byte> arriving;
   for (int rank = 0; rank < std::ssize(sharded.layout->indices); ++rank) {
@@ -31,12 +31,18 @@ void gather_one(const Channel& channel, const Array& x, const std::vector<int>& 
       for (const int receiver : receivers) {
         if (receiver != holder) channel.send(transfers, receiver, {own.get(), bytes});
       }
-    } else if (!whole.empty()) {
+    } else if (file != nullptr) {
       arriving.resize(bytes);
       channel.receive(transfers, holder, arriving);
     }
     channel.finish(transfers);
-    if (!whole.empty()) place_shard(type_of(x), cuts, own ? own.get() : arriving.data(), whole);
+    if (file == nullptr) continue;
+    const std::size_t width = size_of(x.dtype());
+    const std::byte* next = own ? own.get() : arriving.data();
+    for (const ElementRun& run : runs_of(x.shape(), cuts)) {
+      file->seek(offset + run.first * width);
+      file->write({std::exchange(next, next + run.count * width), run.count * width});
+    }
   }
 }
 
@@ -79,15 +85,11 @@ Arrays gather_variables(const spmd::Runner& runner, Arrays variables, bool recei
   with_processes("gathering the weights", {}, wait, [&](const Channel& channel) {
     const std::shared_ptr<File> file = receives ? std::make_shared<File>(File::open_scratch()) : nullptr;
     std::uint64_t offset = 0;
-    std::vector<std::byte> whole;
     for (Array& x : variables) {
-      whole.resize(receives ? x.nbytes() : 0);
-      gather_one(channel, x, receivers, whole);
+      gather_one(channel, x, receivers, file.get(), offset);
       if (!receives) continue;
-      file->write(whole);
       Sharded sharded = *held_as<Sharded>(x);
-      sharded.fetched =
-          array_in_file(file, std::exchange(offset, offset + whole.size()), x.dtype(), x.shape());
+      sharded.fetched = array_in_file(file, std::exchange(offset, offset + x.nbytes()), x.dtype(), x.shape());
       x = make_array(type_of(x), std::move(sharded));
     }
   });

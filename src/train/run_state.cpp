@@ -8,10 +8,8 @@
 #include "base/text.h"
 #include "cluster/job.h"
 #include "ops/rules.h"
-#include "ops/storage.h"
 #include "run/prefixes.h"
 #include "shoal/detail/batch_stream.h"
-#include "shoal/math.h"
 #include "step/digest.h"
 #include "step/objective.h"
 #include "train/identity.h"
@@ -78,7 +76,15 @@ RunState::RunState(const TrainingInputs& inputs, const TrainerOptions& options, 
 double RunState::train(bool validates) {
   if (BatchStream* stream = train_step_.batches().stream())
     stream->release_before(strategy_->steps_held(step_));
-  const Evaluation figures = strategy_->train(step_);
+  return finish_step(strategy_->train(step_), validates);
+}
+
+std::optional<double> RunState::train(bool validates, FunctionRef<bool()> may_update) {
+  const std::optional<Evaluation> figures = strategy_->train_with_vote(step_, may_update);
+  return figures ? std::optional(finish_step(*figures, validates)) : std::nullopt;
+}
+
+double RunState::finish_step(const Evaluation& figures, bool validates) {
   if (!std::isfinite(figures.loss)) return figures.loss;
   report_ = report_of(train_step_.batches(), ++step_, figures);
   needs_merge_ = strategy_->drifts() && strategy_->meets_after(step_);
@@ -209,26 +215,12 @@ void RunState::deal_out() {
   report_.reset();
 }
 
-std::optional<std::string> RunState::find_non_finite() const {
-  const auto is_bad = [](const Array& x, bool may_be_infinite) {
-    if (is_read_in_parts(x) && x.dtype() == DType::f32) {
-      // No device need have room for all of it.
-      return std::ranges::any_of(x.to_vector<float>(), [&](float value) {
-        return may_be_infinite ? std::isnan(value) : !std::isfinite(value);
-      });
-    }
-    return is_floating(x.dtype()) && any(may_be_infinite ? isnan(x) : ~isfinite(x)).item<bool>();
-  };
-  // What is not trained may be infinite on purpose, as a mask or a running maximum is.
-  const NamedArrays parameters =
-      train_step_.name_parameters(selected(train_step_.leaves(), train_step_.trained()));
-  for (const auto& [name, x] : to_store(train_step_.weights())) {
-    if (is_bad(x, !parameters.contains(name))) return name;
-  }
-  for (const auto& [name, x] : train_step_.optimizer_state()) {
-    if (is_bad(x, false)) return name;
-  }
-  return std::nullopt;
+std::set<std::string> RunState::parameter_names() const {
+  std::set<std::string> names;
+  for (const auto& [name, x] :
+       train_step_.name_parameters(selected(train_step_.leaves(), train_step_.trained())))
+    names.insert(name);
+  return names;
 }
 
 }  // namespace shoal::detail

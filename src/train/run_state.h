@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -30,6 +31,9 @@ class RunState {
 
   /// Returns the loss. If that is not finite, nothing has changed.
   double train(bool validates);
+  /// The same for a strategy that `carries_vote`. It gives nothing, and changes nothing, if `may_update` says
+  /// no.
+  std::optional<double> train(bool validates, FunctionRef<bool()> may_update);
   [[nodiscard]] bool needs_merge() const { return needs_merge_; }
   void merge();
   [[nodiscard]] bool needs_validation() const { return needs_validation_; }
@@ -73,10 +77,12 @@ class RunState {
   [[nodiscard]] Weights save() const;
   void load(Weights saved);
 
-  /// The name of an array that is not finite, if there is one.
-  [[nodiscard]] std::optional<std::string> find_non_finite() const;
+  /// The weights that are trained. The others may be infinite on purpose, as a mask or a running maximum is.
+  [[nodiscard]] std::set<std::string> parameter_names() const;
 
  private:
+  double finish_step(const Evaluation& figures, bool validates);
+
   const TrainerOptions& options_;
   MetricGoal goal_;
   Metadata identity_;

@@ -7,6 +7,7 @@
 #include "cluster/collectives.h"
 #include "cluster/job.h"
 #include "train/identity.h"
+#include "train/snapshot.h"
 
 namespace shoal::detail {
 namespace {
@@ -41,6 +42,7 @@ void RunWriter::elect_lock_holders() {
 }
 
 std::optional<Checkpoint> RunWriter::elect(bool founding, const FlatModel* given) {
+  await_checkpoint();
   if (!writes()) {
     folder_.reset();
     saved_step_.reset();
@@ -91,6 +93,8 @@ bool RunWriter::wants_checkpoint() const {
 }
 
 void RunWriter::record(const RunState& state, bool is_last) {
+  if (pending_.valid() && pending_.wait_for(std::chrono::seconds(0)) == std::future_status::ready)
+    await_checkpoint();
   const std::optional<StepReport>& report = state.report();
   if (!report || !is_logged(*report, is_last)) return;
   if (writes()) return folder_->record(*report, is_last);
@@ -99,18 +103,42 @@ void RunWriter::record(const RunState& state, bool is_last) {
     unwritten_.pop_front();
 }
 
-void RunWriter::save_checkpoint(const RunState& state) {
+void RunWriter::save_checkpoint(const RunState& state, Pause pause) {
+  await_checkpoint();
   if (!state.can_checkpoint()) return;
-  if (saved_step_ != state.step()) {
-    write([&] {
-      check_finite(state);
-      const bool has_frozen = !options_.frozen.empty() && !options_.adapters_only;
-      folder_->save_checkpoint(state.checkpoint(),
-                               has_frozen ? state.train_step().fixed_paths() : std::vector<std::string>());
-      saved_step_ = state.step();
-    });
+  if (saved_step_ != state.step() && writes()) {
+    Checkpoint checkpoint = state.checkpoint();
+    if (pause == Pause::briefly && suits_a_snapshot(checkpoint, options_.devices)) {
+      pending_ = std::async(std::launch::async, saving(state, snapshot_of(std::move(checkpoint))));
+    } else {
+      pending_ = std::async(std::launch::deferred, saving(state, std::move(checkpoint)));
+      await_checkpoint();
+    }
   }
   saved_at_ = Clock::now();
+}
+
+std::function<std::optional<std::string>()> RunWriter::saving(const RunState& state, Checkpoint checkpoint) {
+  pending_step_ = checkpoint.step;
+  const bool has_frozen = !options_.frozen.empty() && !options_.adapters_only;
+  return [this, checkpoint = std::move(checkpoint), parameters = state.parameter_names(),
+          fixed = has_frozen ? state.train_step().fixed_paths() : std::vector<std::string>()]() mutable {
+    // The arrays go as soon as they are written, and not with the future.
+    Checkpoint own = std::move(checkpoint);
+    std::optional<std::string> spoilt = find_non_finite(own, parameters);
+    if (!spoilt) folder_->save_checkpoint(std::move(own), fixed);
+    return spoilt;
+  };
+}
+
+void RunWriter::await_checkpoint() {
+  if (!pending_.valid()) return;
+  std::future<std::optional<std::string>> ended = std::move(pending_);
+  ended.wait();
+  write([&] {
+    if (const std::optional<std::string> spoilt = ended.get()) not_finite(*spoilt, pending_step_);
+    saved_step_ = pending_step_;
+  });
 }
 
 void RunWriter::save_results(NamedArrays weights, const TrainingSummary& summary,
@@ -131,12 +159,18 @@ void RunWriter::write(FunctionRef<void()> save) {
 }
 
 void RunWriter::check_finite(const RunState& state) {
-  if (const auto name = state.find_non_finite())
-    diverged(fmt::format("\"{}\" is not finite after step {}", *name, state.step()));
+  const Checkpoint present{.model = {state.to_store(state.train_step().weights()), {}},
+                           .optimizer = state.train_step().optimizer_state()};
+  if (const auto name = find_non_finite(present, state.parameter_names())) not_finite(*name, state.step());
+}
+
+void RunWriter::not_finite(const std::string& name, std::int64_t step) {
+  diverged(fmt::format("\"{}\" is not finite after step {}", name, step));
 }
 
 void RunWriter::check_loss(const RunState& state, double loss, const std::string& which) {
   if (std::isfinite(loss)) return;
+  await_checkpoint();
   if (saved_step_ == state.step() && writes()) saved_step_ = folder_->roll_back_from(state.step());
   diverged(fmt::format("the {} is {}", which, loss));
 }

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
+#include <future>
 #include <optional>
 #include <string>
 
@@ -17,6 +18,10 @@ namespace shoal::detail {
 /// without a folder, its functions do nothing.
 class RunWriter {
  public:
+  /// How long a checkpoint holds training up. `briefly`, a large one is written while training goes on, and
+  /// its failure shows in a later call.
+  enum class Pause : std::uint8_t { until_written, briefly };
+
   explicit RunWriter(const TrainerOptions& options)
       : options_(options),
         path_(options.out.empty() ? options.out : std::filesystem::absolute(options.out)) {}
@@ -29,7 +34,7 @@ class RunWriter {
   /// roll back a run that this job did not write.
   void begin(const RunState& state);
 
-  /// The newest checkpoint of the folder that this worker holds.
+  /// The newest checkpoint of the folder that this worker holds. Call `elect` first.
   [[nodiscard]] std::optional<Checkpoint> newest() const {
     return folder_ ? folder_->load_checkpoint(options_.log) : std::nullopt;
   }
@@ -48,7 +53,7 @@ class RunWriter {
   /// Writes the line of the last step, if that is logged.
   void record(const RunState& state, bool is_last);
   /// Throws Diverged rather than save what is not finite.
-  void save_checkpoint(const RunState& state);
+  void save_checkpoint(const RunState& state, Pause pause = Pause::until_written);
   void save_results(NamedArrays weights, const TrainingSummary& summary,
                     std::optional<std::int64_t> planned_steps);
 
@@ -72,6 +77,12 @@ class RunWriter {
   void elect_lock_holders();
   /// Runs `save` if this worker writes.
   void write(FunctionRef<void()> save);
+  /// Writes `checkpoint` on the thread that calls the result, which gives the name of an array that is not
+  /// finite.
+  [[nodiscard]] std::function<std::optional<std::string>()> saving(const RunState& state,
+                                                                   Checkpoint checkpoint);
+  void await_checkpoint();
+  [[noreturn]] void not_finite(const std::string& name, std::int64_t step);
   [[noreturn]] void diverged(const std::string& symptom);
 
   const TrainerOptions& options_;
@@ -84,6 +95,9 @@ class RunWriter {
   /// While another worker writes: the latest lines, in case it dies before it has written them.
   std::deque<StepReport> unwritten_;
   Clock::time_point saved_at_ = Clock::now();
+  /// The checkpoint that is being written. Nothing else touches the folder's checkpoints meanwhile.
+  std::future<std::optional<std::string>> pending_;
+  std::int64_t pending_step_ = 0;
 };
 
 }  // namespace shoal::detail

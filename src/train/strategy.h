@@ -23,6 +23,13 @@ class Strategy {
   /// Trains on the batch of `step`, counted from 0, and returns its loss and metrics. A loss that is not
   /// finite, or an exception from the data, the loss or a wait, leaves everything as it was.
   virtual Evaluation train(std::int64_t step) = 0;
+  /// Whether a step begins with a meeting of all workers and changes nothing before its update, so that the
+  /// vote can travel with that meeting.
+  [[nodiscard]] virtual bool carries_vote() const { return false; }
+  /// For such a strategy: `train`, which asks before the update, and gives nothing if the answer is no.
+  virtual std::optional<Evaluation> train_with_vote(std::int64_t step, FunctionRef<bool()> may_update) {
+    return may_update() ? std::optional(train(step)) : std::nullopt;
+  }
   /// Whether the workers' weights are equal after that many steps, once `merge` is done if it is needed.
   [[nodiscard]] virtual bool meets_after(std::int64_t /*steps*/) const { return true; }
   /// Whether the workers' weights differ between meetings, so that a meeting takes a `merge`.

@@ -23,6 +23,15 @@ class SyncStrategy final : public ReplicatedStrategy {
   }
 
   Evaluation train(std::int64_t step) override {
+    return train_with_vote(step, [] { return true; }).value();
+  }
+
+  /// A stream is read before the step, and cannot take a batch back.
+  [[nodiscard]] bool carries_vote() const override {
+    return !options_.compress.has_error_feedback() && train_step_.batches().stream() == nullptr;
+  }
+
+  std::optional<Evaluation> train_with_vote(std::int64_t step, FunctionRef<bool()> may_update) override {
     // With error feedback, each worker compresses its own sum. Otherwise the shards are added in the fixed
     // order.
     const bool has_feedback = options_.compress.has_error_feedback();
@@ -32,6 +41,7 @@ class SyncStrategy final : public ReplicatedStrategy {
       own_gradients.swap(sums.gradients);
       sums = distributed::all_sum(sums, options_.wait);
     }
+    if (!may_update()) return std::nullopt;
     Evaluation figures = train_step_.figures_of(sums);
     if (!std::isfinite(figures.loss)) return figures;
     if (has_feedback) {

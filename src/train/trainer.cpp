@@ -26,7 +26,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr unsigned kStopRequest = 1;
+/// From a worker that is about to leave, and from a writer whose interval has passed.
 constexpr unsigned kSaveRequest = 2;
+constexpr unsigned kPeriodicSaveRequest = 4;
 
 StrategyType strategy_type(const TrainerOptions& options) {
   for (const StrategyMatcher match : registered_strategies()) {
@@ -103,9 +105,9 @@ class FlatTrainer::State final : private Replica {
     return *summary;
   }
 
-  void save_checkpoint() {
+  void save_checkpoint(RunWriter::Pause pause = RunWriter::Pause::until_written) {
     while (needs_gathering()) attempt([&] { gather(); });
-    writer_.save_checkpoint(*run_);
+    writer_.save_checkpoint(*run_, pause);
   }
 
   [[nodiscard]] Evaluation evaluate(const Objective& objective, const EvaluationOptions& how) const {
@@ -168,6 +170,9 @@ class FlatTrainer::State final : private Replica {
     if (RunFolder* folder = writer_.writable(); folder != nullptr && Job::current() != nullptr)
       folder->record_group(run_->step(), process_count(), lockstep_->recoveries());
     bottlenecks_.reset();
+    has_requests_ = true;
+    // Some may be past this step's checkpoint, and others before it.
+    compared_ = run_->step();
   }
 
   void resume(const Checkpoint& checkpoint) {
@@ -214,9 +219,9 @@ class FlatTrainer::State final : private Replica {
     repeat_lost_validation();
     if (const std::string processor = options_.devices.front().description();
         checkpoint.processor != processor) {
-      options_.log(
-          fmt::format("warning: the run comes from {} and goes on with {}, which may round differently.",
-                      checkpoint.processor, processor));
+      options_.log(fmt::format("warning: the run comes from {} and goes on with {}, which {}.",
+                               checkpoint.processor, processor,
+                               effect_on_rounding(checkpoint.processor, processor)));
     }
   }
 
@@ -269,12 +274,28 @@ class FlatTrainer::State final : private Replica {
 
   void train(bool validates, bool may_stop) {
     if (options_.wait.cancellation.cancelled()) throw Cancelled("cancelled");
-    if (run_->strategy().meets_after(run_->step()) && (!vote(may_stop) || !has_batch(may_stop))) return;
-    if (RunFolder* folder = writer_.writable()) folder->mark_unfinished();
-    final_leaves_.clear();
-    const double loss = run_->train(validates);
-    if (!std::isfinite(loss))
-      writer_.check_loss(*run_, loss, fmt::format("loss of step {}", run_->step() + 1));
+    const bool carries_vote = process_count() > 1 && run_->strategy().carries_vote() && !has_requests_;
+    if (carries_vote) {
+      lockstep_->cast_vote(fmt::format("the vote after step {}", run_->step()), own_requests(may_stop));
+    } else if (run_->strategy().meets_after(run_->step()) && (!vote(may_stop) || !has_batch(may_stop))) {
+      return;
+    }
+    const auto begin_update = [&] {
+      if (RunFolder* folder = writer_.writable()) folder->mark_unfinished();
+      final_leaves_.clear();
+    };
+    if (!carries_vote) begin_update();
+    // Only a stop cannot wait. All other requests are put to a vote of their own, before the next step.
+    const auto may_update = [&] {
+      const unsigned requests = consider(lockstep_->count_votes());
+      has_requests_ = requests != 0;
+      if ((requests & kStopRequest) == 0) begin_update();
+      return (requests & kStopRequest) == 0;
+    };
+    const std::optional<double> loss =
+        carries_vote ? run_->train(validates, may_update) : run_->train(validates);
+    if (loss && !std::isfinite(*loss))
+      writer_.check_loss(*run_, *loss, fmt::format("loss of step {}", run_->step() + 1));
   }
 
   /// 0 if the steps decide.
@@ -297,20 +318,43 @@ class FlatTrainer::State final : private Replica {
     return false;
   }
 
+  [[nodiscard]] unsigned own_requests(bool may_stop) const {
+    return (may_stop && stop_wanted_ ? kStopRequest : 0) |
+           (writer_.wants_checkpoint() ? kPeriodicSaveRequest : 0);
+  }
+
+  /// Gives all their requests.
+  unsigned consider(const std::vector<Lockstep::Vote>& votes) {
+    if (const auto advice = bottlenecks_.consider(votes); advice && process_index() == 0)
+      options_.log(*advice);
+    return all_requests(votes);
+  }
+
   /// Whether the workers go on to the next step.
   bool vote(bool may_stop) {
     const bool leaving = request_.cancelled();
     const std::vector<Lockstep::Vote> votes =
         lockstep_->poll(fmt::format("the vote after step {}", run_->step()),
-                        (may_stop && stop_wanted_ ? kStopRequest : 0) |
-                            (leaving || writer_.wants_checkpoint() ? kSaveRequest : 0));
+                        own_requests(may_stop) | (leaving ? kSaveRequest : 0));
     if (votes.empty()) return false;
-    if (const auto advice = bottlenecks_.consider(votes); advice && process_index() == 0)
-      options_.log(*advice);
-    if ((all_requests(votes) & kSaveRequest) != 0) save_together();
-    run_->set_stopped((all_requests(votes) & kStopRequest) != 0);
+    const unsigned requests = consider(votes);
+    if ((requests & kSaveRequest) != 0) {
+      save_together(RunWriter::Pause::until_written);
+    } else if ((requests & kPeriodicSaveRequest) != 0) {
+      if (!compare_weights()) return false;
+      save_together(RunWriter::Pause::briefly);
+    }
+    run_->set_stopped((requests & kStopRequest) != 0);
+    has_requests_ = run_->stopped();
     if (leaving && !run_->stopped()) throw Cancelled("cancelled");
     return !run_->stopped();
+  }
+
+  /// Keeps a copy that has gone bad out of checkpoints and results. False if the round has to return.
+  bool compare_weights() {
+    if (!drifts() && !lockstep_->compare_copies(run_->train_step().weights())) return false;
+    compared_ = run_->step();
+    return true;
   }
 
   [[nodiscard]] bool needs_gathering() const { return run_->needs_gathering(writer_.job_has_folder()); }
@@ -318,9 +362,9 @@ class FlatTrainer::State final : private Replica {
     if (needs_gathering()) run_->gather(writer_.folder().has_value());
   }
 
-  void save_together() {
+  void save_together(RunWriter::Pause pause) {
     gather();
-    writer_.save_checkpoint(*run_);
+    writer_.save_checkpoint(*run_, pause);
   }
 
   void record(const StepReport& done, bool is_last) {
@@ -339,7 +383,10 @@ class FlatTrainer::State final : private Replica {
     const StepReport done = *run_->report();
     record(done, done.step == total_steps_);
     // Saving may form a new group, which may bring the next step or go back to a checkpoint.
-    if (is_due(options_.checkpoint_every)) save_checkpoint();
+    if (is_due(options_.checkpoint_every)) {
+      while (compared_ != run_->step()) attempt([&] { compare_weights(); });
+      save_checkpoint(RunWriter::Pause::briefly);
+    }
     if (!run_->report()) return;
     for (const auto& callback : callbacks_) callback(done);
   }
@@ -367,7 +414,8 @@ class FlatTrainer::State final : private Replica {
   /// The last round, which can be repeated. Sets `written` once the results are in the folders.
   void conclude(const Objective* validation, std::optional<TrainingSummary>& written) {
     final_leaves_.clear();
-    save_together();
+    if (!compare_weights()) return;
+    save_together(RunWriter::Pause::until_written);
     if (!writer_.job_has_folder() && run_->strategy().is_readable()) writer_.check_finite(*run_);
     // Early stopping ends with the best weights anyway.
     if (options_.patience == 0) writer_.check_extension(*run_);
@@ -436,6 +484,10 @@ class FlatTrainer::State final : private Replica {
   /// A loop around `step` keeps no history, since it may run for ever.
   std::vector<StepReport> history_;
   bool keeps_history_ = false, stop_wanted_ = false;
+  // These two are the same on all workers: whether the next vote needs a meeting of its own, and the last
+  // step after which the weights were compared.
+  bool has_requests_ = true;
+  std::int64_t compared_ = 0;
   double step_seconds_ = 0, waiting_seconds_ = 0;
 };
 

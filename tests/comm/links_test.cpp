@@ -1,11 +1,13 @@
 // Groups whose processes are threads here, over real sockets on loopback.
 
 #include <array>
+#include <bit>
 #include <csignal>
 #include <cstring>
 #include <future>
 #include <numeric>
 #include <random>
+#include <set>
 #include <thread>
 
 #include <sys/socket.h>
@@ -24,18 +26,19 @@ using namespace std::chrono_literals;
 
 class Groups {
  public:
-  /// `meanwhile` is called for each member once it listens.
-  explicit Groups(int size, const std::function<void(const Links&)>& meanwhile = {}) {
-    for (int index = 0; index < size; ++index)
-      members_.push_back(
-          std::make_unique<LinkedGroup>(Links::Options{"127.0.0.1", index, size, 10 + index, 60s}));
+  /// `meanwhile` is called for each member once it listens. `hosts` numbers the members' addresses on
+  /// loopback.
+  explicit Groups(int size, const std::function<void(const Links&)>& meanwhile = {},
+                  const std::vector<int>& hosts = {}) {
+    for (int index = 0; index < size; ++index) {
+      const std::string host = "127.0.0." + std::to_string(hosts.empty() ? 1 : hosts[index]);
+      members_.push_back(std::make_unique<LinkedGroup>(Links::Options{host, index, size, 10 + index, 60s}));
+    }
     for (const auto& member : members_) {
       if (meanwhile) meanwhile(member->links());
     }
     each([&](LinkedGroup& group) {
-      const int index = group.index();
-      group.links().connect(members_[(index + size - 1) % size]->links().address(),
-                            members_[(index + 1) % size]->links().address(), {});
+      group.links().connect(members_[parent_in_broadcast(group.index())]->links().address(), {});
     });
   }
 
@@ -52,16 +55,27 @@ class Groups {
   std::vector<std::unique_ptr<LinkedGroup>> members_;
 };
 
-TEST(Links, AnyDealOfTermsAndAnyBucketGiveTheSameBits) {
-  constexpr int kProcesses = 5;
-  Groups groups(kProcesses);
+class Layouts : public ::testing::TestWithParam<std::vector<int>> {};
+INSTANTIATE_TEST_SUITE_P(Hosts, Layouts,
+                         ::testing::ValuesIn(std::vector<std::vector<int>>{
+                             {1},
+                             {1, 2},
+                             {1, 1, 1, 1, 1},
+                             {1, 1, 2, 2, 3, 3, 4, 4},
+                             {1, 1, 1, 2, 3, 3},
+                             {1, 2, 1, 3, 3, 3, 3, 3, 4, 5, 6}}));
+
+TEST_P(Layouts, AnyDealOfTermsAndAnyBucketGiveTheSameBits) {
+  const std::size_t processes = GetParam().size();
+  Groups groups(static_cast<int>(processes), {}, GetParam());
   std::minstd_rand random(7);
   for (int round = 0; round < 12; ++round) {
     const auto terms = static_cast<int>(1 + random() % 13);
-    const Types types{
-        {DType::f32, {static_cast<std::int64_t>(random() % 30000)}}, {DType::f32, {0}}, {DType::f32, {3}}};
+    const Types types{{DType::f32, {static_cast<std::int64_t>(random() % (round % 2 == 0 ? 3000 : 200000))}},
+                      {DType::f32, {0}},
+                      {DType::f32, {3}}};
     std::vector<std::int64_t> starts{0, terms};
-    while (starts.size() <= kProcesses) starts.push_back(static_cast<std::int64_t>(random() % (terms + 1)));
+    while (starts.size() <= processes) starts.push_back(static_cast<std::int64_t>(random() % (terms + 1)));
     std::ranges::sort(starts);
     std::vector<std::vector<float>> values(terms, std::vector<float>(types[0].size() + 3));
     std::vector<std::vector<const std::byte*>> pointers;
@@ -90,6 +104,37 @@ TEST(Links, AnyDealOfTermsAndAnyBucketGiveTheSameBits) {
       EXPECT_TRUE(std::ranges::equal(want.last(types[2].bytes()), std::span(sums[2].get(), types[2].bytes())))
           << round;
     });
+  }
+}
+
+TEST_P(Layouts, AMeetingGivesEveryNoteToAll) {
+  Groups groups(static_cast<int>(GetParam().size()), {}, GetParam());
+  groups.each([](LinkedGroup& group) {
+    group.piggyback("a vote", {-1.0 * group.index()});
+    const std::vector<Note> notes = group.meet("barrier", {1.0 * group.index()}, {});
+    for (int index = 0; index < group.size(); ++index) {
+      EXPECT_EQ(notes[index][0], index);
+      EXPECT_EQ(group.piggybacked({})[index][0], -index);
+    }
+  });
+}
+
+TEST(ExchangePlan, PartnersGrowWithTheLogarithmAndHostsAddUpFirst) {
+  for (const auto& [hosts, each] : {std::pair{16, 8}, {32, 8}, {128, 1}, {13, 3}}) {
+    std::vector<int> layout;
+    for (int host = 0; host < hosts; ++host) layout.insert(layout.end(), each, host);
+    for (int self = 0; self < std::ssize(layout); ++self) {
+      std::set<int> partners;
+      double leaves_host = 0;
+      for (const ExchangeLevel& level : plan_exchange(layout, self).halving) {
+        for (const ExchangeLevel::Edge& edge : level.sends) {
+          partners.insert(edge.peer);
+          if (layout[edge.peer] != layout[self]) leaves_host += edge.share.end - edge.share.begin;
+        }
+      }
+      EXPECT_LE(partners.size(), 2 * std::bit_width(layout.size())) << hosts << " " << self;
+      EXPECT_LE(leaves_host * each, 1.25) << hosts << " " << self;
+    }
   }
 }
 
@@ -145,7 +190,6 @@ TEST(Links, StrayConnectionsHaveNoEffect) {
   groups.each([](LinkedGroup& group) {
     const std::vector<Note> notes = group.meet("barrier", {1.0 * group.index()}, {10s});
     for (int index = 0; index < group.size(); ++index) EXPECT_EQ(notes[index][0], index);
-    EXPECT_LT(connection_to(group.links()).get(), 0) << "the port is still open";
   });
   char byte = 0;
   for (const Descriptor& stray : held) EXPECT_LE(::recv(stray.get(), &byte, 1, MSG_DONTWAIT), 0);

@@ -13,4 +13,4 @@ target_compile_definitions(distributed_test PRIVATE
 # The roster's messages are compiled into the library already.
 target_include_directories(distributed_test SYSTEM PRIVATE ${PROJECT_BINARY_DIR}/protocols)
 target_link_libraries(distributed_test PRIVATE protobuf::libprotobuf)
-add_dependencies(distributed_test shoal_cli test_worker test_client test_soak)
+add_dependencies(distributed_test shoal_cli test_worker test_client test_soak ${SHOAL_MPI_PLUGINS})

@@ -168,23 +168,32 @@ TEST_F(Faults, BelowTheMinimumAllExitAndTheResumeIsExact) {
   EXPECT_TRUE(matches_one_process());
 }
 
-TEST_F(Faults, WithoutTheCoordinatorAllExitAndTheResumeIsExact) {
-  for (const int signal : {SIGKILL, SIGSTOP}) {
-    const std::string rest =
-        " WORLD_SIZE=3 MASTER_ADDR=127.0.0.1 SHOAL_TIMEOUT=2 MASTER_PORT=" + std::to_string(free_port()) +
-        " worker train save=5";
-    std::vector<std::unique_ptr<Process>> ranks;
-    for (const char* rank : {"env RANK=0", "env RANK=1", "env RANK=2"}) ranks.push_back(start(rank + rest));
-    await_progress(*ranks[0]);
-    ranks[0]->send(signal);
-    for (const int rank : {1, 2}) {
-      const Outcome outcome = ranks[rank]->finish();
-      EXPECT_EQ(outcome.status, 1);
-      EXPECT_THAT(outcome.err, HasSubstr("the coordinator at"));
-    }
-    ranks.clear();
-    complete("shoal launch -n 2 -- worker train resume=1 steps=" + std::to_string(steps_of() + 3));
-    EXPECT_TRUE(matches_one_process());
+TEST_F(Faults, AWorkerWithOtherWeightsIsNamedAndTakesTheMajoritys) {
+  complete("worker embed steps=20 rows=4096 out=alone");
+  for (const auto& [rank, step] : {std::pair{"0", "10"}, {"2", "20"}}) {
+    EXPECT_THAT(complete(std::string("shoal launch -n 3 -- worker embed steps=20 rows=4096 save=5 spoil") +
+                         rank + "=" + step)
+                    .err,
+                HasSubstr(std::string("the weights of rank ") + rank + " differ"));
+    EXPECT_TRUE(same_file("model.safetensors", "run", "alone"));
+    std::filesystem::remove_all(folder / "run");
+  }
+  EXPECT_THAT(start("shoal launch -n 2 -- worker embed steps=20 rows=4096 save=5 spoil0=10")->finish().err,
+              HasSubstr("No majority"));
+  complete("worker embed steps=20 rows=4096 resume=1");
+  EXPECT_TRUE(same_file("model.safetensors", "run", "alone"));
+}
+
+TEST_F(Faults, ALargeCheckpointHoldsItsOwnStepThoughTrainingGoesOn) {
+  // The table has 16 MiB, and each step changes it.
+  const std::string embed = "worker embed rows=262144 steps=12 ";
+  complete(embed + "out=alone");
+  for (const std::string layout : {"", "zero=parameters "}) {
+    complete("shoal launch -n 2 -- " + embed + layout + "save=3");
+    for (const char* file : {"checkpoints/step-000000012.safetensors", "model.safetensors", "summary.json"})
+      ASSERT_TRUE(std::filesystem::remove(folder / "run" / file)) << file;
+    EXPECT_THAT(complete(embed + "resume=1").err, HasSubstr("after step 9")) << layout;
+    EXPECT_TRUE(same_file("model.safetensors", "run", "alone")) << layout;
     std::filesystem::remove_all(folder / "run");
   }
 }

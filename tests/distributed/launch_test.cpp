@@ -95,17 +95,42 @@ TEST_F(Launch, TheCommandHasTheBitsOfOneProcess) {
 }
 
 TEST_F(Launch, ThirtyTwoWorkersTrain) {
-  complete("shoal launch -n 32 -- worker train steps=5 shards=32 batch=64");
+  const std::string lead = "] at most ";
+  int reports = 0;
+  for (const std::string& line :
+       lines_of(complete("shoal launch -n 32 -- worker train steps=5 shards=32 batch=64 traffic=1").err)) {
+    if (line.find(lead) == std::string::npos) continue;
+    // Five partners, and the coordinator.
+    EXPECT_EQ(std::stoi(line.substr(line.find(lead) + lead.size())), 6) << line;
+    ++reports;
+  }
+  EXPECT_EQ(reports, 32);
   EXPECT_EQ(summary("workers"), 32);
   EXPECT_EQ(summary("recoveries"), 0);
   EXPECT_TRUE(matches_one_process("shards=32 batch=64"));
 }
 
-TEST_F(Launch, RunsUnderMpirun) {
-  complete(
-      "mpirun --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo -n 3 worker train steps=20");
-  EXPECT_EQ(summary("workers"), 3);
-  EXPECT_TRUE(matches_one_process());
+TEST_F(Launch, RunsUnderBothMpisOverBothTransports) {
+  for (const std::string mpirun :
+       {"mpirun.openmpi --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo --mca btl self,vader",
+        "mpirun.mpich -hosts 127.0.0.1"}) {
+    for (const std::string transport : {"gloo", "mpi"}) {
+      complete("env UCX_TLS=self,sm SHOAL_TRANSPORT=" + transport + " " + mpirun +
+               " -n 3 worker train steps=20 width=2048");
+      EXPECT_EQ(summary("workers"), 3) << mpirun << transport;
+      EXPECT_TRUE(matches_one_process("width=2048")) << mpirun << transport;
+      std::filesystem::remove_all(folder / "run");
+    }
+  }
+  EXPECT_THAT(complete("env SHOAL_TRANSPORT=mpi shoal launch -n 2 -- worker loop", 2).err,
+              HasSubstr("no MPI has started"));
+}
+
+TEST_F(Launch, TensorFlowsEvaluatorHasNothingToDo) {
+  const std::string config =
+      R"(TF_CONFIG={"cluster":{"master":["localhost:1"],"worker":["localhost:2"]},"task":{"index":0,"type":"evaluator"}})";
+  EXPECT_THAT(complete("env " + config + " worker train").err, HasSubstr("nothing to do"));
+  EXPECT_FALSE(std::filesystem::exists(folder / "run"));
 }
 
 TEST_F(Launch, RunsUnderTheVariablesOfOtherLaunchers) {
@@ -122,6 +147,11 @@ TEST_F(Launch, RunsUnderTheVariablesOfOtherLaunchers) {
         return R"(TF_CONFIG={"cluster":{"chief":["localhost:)" + port +
                R"("],"worker":["localhost:1"]},"task":{"index":0,"type":")" +
                (rank == "0" ? "chief" : "worker") + "\"}}";
+      },
+      [&](const std::string& rank) {
+        return R"(TF_CONFIG={"cluster":{"master":["localhost:)" + port +
+               R"("],"worker":["localhost:1"]},"task":{"index":0,"type":")" +
+               (rank == "0" ? "master" : "worker") + "\"}}";
       }};
   for (const auto& style : styles) {
     const auto second = start("env " + style("1") + " worker train steps=10");

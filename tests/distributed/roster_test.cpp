@@ -9,7 +9,7 @@ using detail::Roster;
 
 /// A roster with all that it has sent.
 struct Recorded final : Roster::Outbox {
-  explicit Recorded(int workers) : roster(*this, {.workers = workers}), size(workers) {}
+  explicit Recorded(int workers) : roster(*this, Roster::Options{.workers = workers}), size(workers) {}
 
   void send(Roster::Id to, const wire::Notice& notice) override {
     bytes += notice.ByteSizeLong();
@@ -17,6 +17,7 @@ struct Recorded final : Roster::Outbox {
     last[to] = notice;
   }
   void close(Roster::Id /*id*/) override {}
+  [[nodiscard]] bool is_own(const wire::Hello& /*hello*/) const override { return false; }
 
   void greet(int id, int rank, const std::string& version = detail::job_version()) {
     wire::Report report;
@@ -32,17 +33,17 @@ struct Recorded final : Roster::Outbox {
   /// The first `count` form a group, and connect.
   void regroup(int count) {
     wire::Report report;
-    report.mutable_ready();
+    report.mutable_ready()->set_generation(generation);
     for (int id = 0; id < count; ++id) roster.hear(id, report);
-    report.mutable_addresses()->set_generation(last[0].group().generation());
-    report.mutable_addresses()->set_previous(std::string(128, 'p'));
-    report.mutable_addresses()->set_next(std::string(128, 'n'));
+    report.mutable_address()->set_generation(++generation);
+    report.mutable_address()->set_address(std::string(128, 'a'));
     for (int id = 0; id < count; ++id) roster.hear(id, report);
-    ASSERT_TRUE(last[count - 1].has_addresses());
+    ASSERT_TRUE(last[count - 1].has_address());
   }
 
   Roster roster;
   int size;
+  std::uint64_t generation = 0;
   std::size_t notices = 0, bytes = 0;
   std::map<Roster::Id, wire::Notice> last;
 };

@@ -10,6 +10,7 @@
 #include <map>
 #include <thread>
 
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include "shoal/shoal.h"
@@ -65,6 +66,20 @@ nn::Loss loss(Classifier& model, const Points& batch, nn::Pass& pass) {
       model.output(model.dropout(relu(model.norm(model.input(batch.positions), pass)), pass)), batch.sides);
 }
 
+/// The connected sockets of this process.
+int connections() {
+  int count = 0;
+  for (const auto& file : std::filesystem::directory_iterator("/proc/self/fd")) {
+    sockaddr_storage peer{};
+    socklen_t length = sizeof peer;
+    const int descriptor = std::stoi(file.path().filename());
+    if (::getpeername(descriptor, reinterpret_cast<sockaddr*>(&peer), &length) == 0 &&
+        peer.ss_family != AF_UNIX)
+      ++count;
+  }
+  return count;
+}
+
 /// Trains for `steps`, or until the file "stop" appears.
 template <class Model, class Loss, class Batch>
 void fit(const Arguments& arguments, const Model& model, const Loss& objective,
@@ -98,14 +113,28 @@ void fit(const Arguments& arguments, const Model& model, const Loss& objective,
                                arguments.number("replicas", 1), arguments.number("snapshot", 200)}});
   std::ofstream("in-step-" + std::to_string(::getpid())).put('\n');
   const bool spared = arguments.number("once") != 0 && std::string_view(std::getenv("SHOAL_RESTARTS")) != "0";
+  std::int64_t messages = 0, most_messages = 0;
+  int most_connections = 0;
   trainer.on_step([&](const StepReport& report) {
+    if (arguments.number("traffic") != 0) {
+      // The first step's count includes the start of the job.
+      const std::int64_t before = std::exchange(messages, traffic_counters().messages_sent);
+      if (report.step > 1) most_messages = std::max(most_messages, messages - before);
+      most_connections = std::max(most_connections, connections());
+    }
     if (report.step == arguments.own("die") && !spared) std::raise(SIGKILL);
     if (report.step == arguments.own("freeze") && !spared) std::raise(SIGSTOP);
+    // As faulty memory would. On a CPU, the model shares the memory of the Trainer's.
+    if (report.step == arguments.own("spoil"))
+      const_cast<std::byte*>(tree_leaves(trainer.model()).front().memory().get())[3] ^= std::byte{1};
     if (report.step == arguments.own("pause")) std::this_thread::sleep_for(2500ms);
     if (process_index() == 0 && std::filesystem::exists("stop")) trainer.stop();
   });
   trainer.fit(data::from_arrays(validation));
   std::cerr << "read " << shards_read << " shards\n";
+  if (most_messages > 0)
+    std::cerr << "at most " + std::to_string(most_connections) + " connections and " +
+                     std::to_string(most_messages) + " messages a step\n";
 }
 
 void train(const Arguments& arguments) {
