@@ -249,7 +249,15 @@ def efficiency(options: argparse.Namespace) -> None:
 
 
 def scale(options: argparse.Namespace) -> None:
-    train = [program(options, "test_worker"), "train", "batch=256", "shards=128", "steps=12", "validate=0"]
+    train = [
+        program(options, "test_worker"),
+        "train",
+        "examples=1024",
+        "batch=256",
+        "shards=128",
+        "steps=12",
+        "validate=0",
+    ]
     rows = []
     with scratch() as (_, folder):
         subprocess.run([*train, "out=alone"], cwd=folder, check=True, capture_output=True)
@@ -380,7 +388,9 @@ def launchers(options: argparse.Namespace) -> None:
         torchrun = (
             f"{options.torchrun} --nproc-per-node 3 --max-restarts 1 --master-addr 127.0.0.1 --no-python"
         )
-        noting = ["sh", "-c", 'echo $$ > rank$RANK && exec "$@"', "sh"]
+        # torchrun would take a dollar sign among the arguments for a macro of its own.
+        (folder / "note_process").write_text('echo $$ > "rank$RANK" && exec "$@"')
+        noting = ["sh", "note_process"]
         compare(
             "torchrun, with a restart",
             [*torchrun.split(), *noting, *train.split()],
@@ -400,7 +410,17 @@ def launchers(options: argparse.Namespace) -> None:
                     os.kill(int(process), signal.SIGKILL)
 
         script = ROOT / "examples/cluster/train.sbatch"
-        sbatch = [*head, "SHOAL_TIMEOUT=5", "sbatch", "--wait", "--nodes", "3", str(script), options.data]
+        sbatch = [
+            *head,
+            "env",
+            "SHOAL_TIMEOUT=5",
+            "sbatch",
+            "--wait",
+            "--nodes",
+            "3",
+            str(script),
+            options.data,
+        ]
         compare(
             "The sbatch example, which loses the coordinator's node", sbatch, lose_last_node, "--steps 2000"
         )

@@ -19,6 +19,7 @@ class Slurm:
         for host in range(hosts.count):
             addresses = [hosts.address(other) for other in range(hosts.count)]
             addresses[host] = "127.0.1.1"
+            (folder / f"spool-node{host}").mkdir()
             lines = [f"{address} {name}" for address, name in zip(addresses, names, strict=True)]
             (folder / f"hosts{host}").write_text("\n".join(["127.0.0.1 localhost", *lines, ""]))
         settings = f"""ClusterName=bench SlurmctldHost=node{self.head}({hosts.address(self.head)}) SlurmUser=root
@@ -29,6 +30,8 @@ class Slurm:
         nodes = [f"NodeName=node{host} NodeAddr={hosts.address(host)} CPUs=2" for host in range(self.head)]
         partition = "PartitionName=all Nodes=ALL Default=YES"
         (folder / "slurm.conf").write_text("\n".join([*settings.split(), *nodes, partition, ""]))
+        # Version 2 would want a daemon's own group, and nothing here uses any.
+        (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         for host in reversed(range(hosts.count)):
             daemon = ["slurmctld", "-D"] if host == self.head else ["slurmd", "-D", "-N", names[host]]
             process = stack.enter_context(subprocess.Popen(self.on(host) + daemon, stderr=subprocess.DEVNULL))

@@ -9,6 +9,7 @@
 #include <thread>
 
 #include "base/fail.h"
+#include "base/topology.h"
 
 namespace shoal::detail {
 namespace {
@@ -45,7 +46,10 @@ void run_on_spare_thread(std::function<void()> work) {
     const std::lock_guard lock(spare.mutex);
     if (spare.idle == spare.waiting.size()) {
       try {
-        std::thread([] { spare.serve(); }).detach();
+        std::thread([] {
+          unpin_this_thread();
+          spare.serve();
+        }).detach();
       } catch (const std::system_error& error) {
         fail<Error>("cannot start a thread: {}. Run less at once.", error.what());
       }

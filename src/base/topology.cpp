@@ -6,6 +6,7 @@
 
 #include <hwloc.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include "base/fail.h"
 
@@ -89,6 +90,12 @@ void pin_this_thread(const CpuSet& cpus) {
   cpu_set_t mask{};
   for (const int cpu : cpus) CPU_SET(cpu, &mask);
   sched_setaffinity(0, sizeof mask, &mask);
+}
+
+void unpin_this_thread() {
+  // The main thread has the process's id, and is never pinned.
+  if (cpu_set_t mask{}; sched_getaffinity(getpid(), sizeof mask, &mask) == 0)
+    sched_setaffinity(0, sizeof mask, &mask);
 }
 
 }  // namespace shoal::detail

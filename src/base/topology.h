@@ -51,5 +51,8 @@ class Topology {
 
 /// Keeps the calling thread to `cpus`, if the system allows it.
 void pin_this_thread(const CpuSet& cpus);
+/// For a new thread that runs the user's code. A pinned one may have started it, and whatever it starts in
+/// turn would inherit that one core.
+void unpin_this_thread();
 
 }  // namespace shoal::detail

@@ -79,9 +79,8 @@ void Candidate::overhear(const wire::Notice& notice) {
   if (notice.has_welcome()) coordinator_ = notice.welcome().coordinator();
   if (notice.has_succession()) succession_ = notice.succession();
   if (notice.has_coordinator_lost() || notice.has_evicted()) coordinator_.clear();
-  // A process that has been dismissed does not speak for the job.
   if (notice.ended().connection_closed()) coordinator_.clear();
-  if (notice.ended().vacant()) ended_ = notice.ended();
+  if (!ended_ && (notice.ended().vacant() || notice.ended().connection_closed())) ended_ = notice.ended();
   answer_callers();
 }
 
@@ -127,7 +126,7 @@ void Candidate::answer_callers() {
     if (!coordinator_.empty() &&
         (!has_lost_one || is_overdue || caller.generation() < succession_.generation())) {
       answers.emplace_back(id, moved_to(coordinator_));
-    } else if (ended_) {
+    } else if (ended_ && (ended_->vacant() || !has_lost_one)) {
       *answers.emplace_back(id, wire::Notice()).second.mutable_ended() = *ended_;
     } else if (is_overdue) {
       answers.emplace_back(id, wire::Notice()).second.set_no_majority(true);
@@ -152,17 +151,16 @@ std::optional<Roster::Mandate> Candidate::mandate() const {
   std::uint64_t generation = succession_.generation();
   for (const wire::Return& one : returns) generation = std::max(generation, one.succession().generation());
   std::optional<Roster::Mandate> mandate;
-  bool coordinator_has_ended = false;
+  HostCounts ended;
   for (const wire::Return& one : returns) {
     const wire::Succession& succession = one.succession();
     if (succession.generation() != generation || !succession.has_index()) continue;
     if (!mandate) mandate = {succession, Electorate(succession), {}, one.reason(), one.was_silent()};
     ++mandate->voters[succession.host()];
-    coordinator_has_ended = coordinator_has_ended || one.coordinator_has_ended();
+    for (const auto& [host, count] : one.ended_by_host()) ended[host] = std::max(ended[host], count);
   }
   if (!mandate) return std::nullopt;
-  if (coordinator_has_ended && mandate->succession.coordinator_is_member())
-    mandate->electorate.strike_off(mandate->succession.coordinator_host());
+  mandate->electorate.strike_off(ended);
   return mandate->electorate.is_majority(mandate->voters) ? mandate : std::nullopt;
 }
 

@@ -17,10 +17,10 @@ class Electorate {
   explicit Electorate(const wire::Succession& succession)
       : members_(succession.members_by_host().begin(), succession.members_by_host().end()) {}
 
-  /// For a member whose process is known to have ended, so that it cannot be on any side.
-  void strike_off(const std::string& host) {
-    if (const auto found = members_.find(host); found != members_.end() && --found->second == 0)
-      members_.erase(found);
+  /// For members that are known to have ended, so that they cannot be on any side.
+  void strike_off(const HostCounts& ended) {
+    members_ = others_than(ended);
+    std::erase_if(members_, [](const auto& host) { return host.second <= 0; });
   }
 
   /// Whether these are more than half of the members on more than half of the hosts. Two sets with no member

@@ -94,19 +94,16 @@ class Membership final : public Job {
   ~Membership() override { leave(); }
 
   void enter(const WaitLimit& limit) {
-    auto client = std::make_shared<MembershipClient>(
+    auto client = std::make_unique<MembershipClient>(
         MembershipClient::Options{address_, security_, log_, placement_.entry,
                                   why_others_are_expected(placement_)},
         hello_, [this](const wire::Notice& notice) { hear(notice); }, limit);
-    {
-      const std::lock_guard lock(mutex_);
-      client_.swap(client);
-    }
+    exchange_client(std::move(client));
     await([](const Notices& heard) { return heard.welcome.has_value(); }, limit,
           [&] { return fmt::format("the coordinator at {} to answer", address_.text()); });
     stand_outside();
     // A first group that fails is not replaced here: most programs cannot do with fewer workers.
-    if (news().welcome->founder()) try_to_regroup(limit);
+    if (news().welcome->founder()) try_to_regroup(limit, /*founding=*/true);
   }
 
   [[nodiscard]] std::string id() const override { return news().welcome->job_id(); }
@@ -117,7 +114,7 @@ class Membership final : public Job {
   }
   [[nodiscard]] bool has_newcomer() const override {
     const std::lock_guard lock(mutex_);
-    return news_.newcomer;
+    return news_.newcomer && carrier_ == nullptr;
   }
   [[nodiscard]] bool was_left() const override {
     const std::lock_guard lock(mutex_);
@@ -162,20 +159,18 @@ class Membership final : public Job {
     if (carrier_ != nullptr)
       fail<JobEnded>("{}, and a job cannot change its workers over MPI.",
                      news().broken.value_or(wire::Broken()).reason());
-    while (!try_to_regroup(limit)) {
+    while (!try_to_regroup(limit, /*founding=*/false)) {
     }
   }
 
   void leave() override {
-    std::shared_ptr<MembershipClient> client;
     std::shared_ptr<LinkedGroup> group;
     {
       const std::lock_guard lock(mutex_);
-      client.swap(client_);
       group.swap(group_);
     }
     // The coordinator hears of it before the connections close, so that it can say why they did.
-    client.reset();
+    exchange_client(nullptr);
     stand_outside();
     if (server_)
       server_->step_down(fmt::format("rank {} left the job, and the coordinator with it", placement_.rank));
@@ -188,16 +183,19 @@ class Membership final : public Job {
     return news_;
   }
 
-  /// False if the new group has failed already.
-  bool try_to_regroup(const WaitLimit& limit) {
+  /// False if the new group has failed already, or if a founder turns out to have come to a job that has
+  /// begun.
+  bool try_to_regroup(const WaitLimit& limit, bool founding) {
     const std::uint64_t last = news().group.generation();
     wire::Report report;
     wire::Ready& ready = *report.mutable_ready();
     ready.set_generation(last);
+    ready.set_founding(founding);
     if (const int peer = last > 0 && group() ? group()->links().unreachable() : -1; peer >= 0)
       ready.set_unreachable(peer);
     send_and_keep(report);
-    const Notices offer = await_group(last, limit);
+    const Notices offer = await_group(last, founding, limit);
+    if (offer.group.generation() == last) return false;
     const std::shared_ptr<LinkedGroup> next = open(offer.group);
     set_current_group(next);
     try {
@@ -208,8 +206,10 @@ class Membership final : public Job {
     }
   }
 
-  Notices await_group(std::uint64_t last, const WaitLimit& limit) {
-    const auto has_formed = [&](const Notices& now) { return now.group.generation() > last; };
+  Notices await_group(std::uint64_t last, bool founding, const WaitLimit& limit) {
+    const auto has_formed = [&](const Notices& now) {
+      return now.group.generation() > last || (founding && !now.welcome->founder());
+    };
     const auto awaited = [&] {
       const Notices now = news();
       const std::vector<int> ranks(now.heartbeat.awaited().begin(), now.heartbeat.awaited().end());
@@ -235,11 +235,15 @@ class Membership final : public Job {
     set_current_group(std::make_shared<NoGroup>(size - 1, size));
   }
 
+  /// Gives the old one, which has to be destroyed outside the lock, since its thread may be in `send`.
+  std::unique_ptr<MembershipClient> exchange_client(std::unique_ptr<MembershipClient> next) {
+    const std::lock_guard lock(client_mutex_);
+    return std::exchange(client_, std::move(next));
+  }
+
   void send(const wire::Report& report) const {
-    std::unique_lock lock(mutex_);
-    const std::shared_ptr<MembershipClient> client = client_;
-    lock.unlock();
-    if (client) client->send(report);
+    const std::lock_guard lock(client_mutex_);
+    if (client_) client_->send(report);
   }
 
   /// Each new coordinator gets it again, unless a later one of its kind has replaced it or a group has
@@ -369,7 +373,8 @@ class Membership final : public Job {
   std::optional<std::uint64_t> left_generation_;
   std::shared_ptr<LinkedGroup> group_;
   std::uint64_t group_generation_ = 0;
-  std::shared_ptr<MembershipClient> client_;
+  mutable std::mutex client_mutex_;
+  std::unique_ptr<MembershipClient> client_;
 };
 
 Job* the_job = nullptr;

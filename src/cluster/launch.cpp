@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <deque>
+#include <thread>
 
 #include <poll.h>
 
@@ -92,6 +93,9 @@ class JobLauncher {
     if (!server_ && options.coordinator.empty())
       fail<Error>("launch: cannot listen on loopback. Bring it up.");
     const bool hosts = server_ != nullptr;
+    // This host may be starting again, in a job that others have joined and taken over. Alone, it would begin
+    // at once.
+    if (hosts && nodes == 1 && !options.coordinator.empty()) std::this_thread::sleep_for(kWordOfSuccessor);
     if (!hosts) server_ = MembershipServer::stand_by(address_, security_);
     wire::Hello hello;
     if (server_) hello.set_standby_port(server_->address().port);

@@ -125,6 +125,7 @@ class MembershipClient::State {
     call_ = std::make_unique<Call>(peer, options_.security);
     call_->stream->Write(report);
     silent_beats_ = 0;
+    has_given_up_ = false;
     is_open_ = true;
   }
 
@@ -163,9 +164,9 @@ class MembershipClient::State {
     {
       const std::lock_guard lock(mutex_);
       is_open_ = false;
+      parting.was_silent = has_given_up_;
     }
     changed_.notify_all();
-    parting.was_silent = silent();
     parting.status = call_->stream->Finish();
     return parting;
   }
@@ -240,7 +241,9 @@ class MembershipClient::State {
     // Between hosts, a firewall can break a connection too.
     const bool has_died = !parting.was_silent && notice.kind_case() == wire::Notice::KIND_NOT_SET &&
                           succession.host() == succession.coordinator_host();
-    returning.set_coordinator_has_ended(has_died || notice.resigned().leaves());
+    *returning.mutable_ended_by_host() = notice.resigned().ended_by_host();
+    if (has_died && succession.coordinator_is_member())
+      (*returning.mutable_ended_by_host())[succession.host()] = 1;
     if (notice.has_evicted()) return succession.clear_index();
     if (succession.standbys().empty()) return;
     wire::Notice lost;
@@ -288,7 +291,8 @@ class MembershipClient::State {
     while (!changed_.wait_for(lock, pause(), [this] { return leaving_.load(); })) {
       if (!is_open_) continue;
       ++silent_beats_;
-      if (silent()) {
+      has_given_up_ = has_given_up_ || silent();
+      if (has_given_up_) {
         call_->context.TryCancel();
       } else {
         call_->stream->Write(report);
@@ -305,11 +309,11 @@ class MembershipClient::State {
 
   const Seconds timeout_;
   Listener listener_;
-  /// Guards writes, `is_open_` and changes of `call_`.
+  /// Guards writes, the two flags below and changes of `call_`.
   std::mutex mutex_;
   std::condition_variable changed_;
   std::unique_ptr<Call> call_;
-  bool is_open_ = false;
+  bool is_open_ = false, has_given_up_ = false;
   std::atomic<bool> leaving_ = false;
   std::atomic<int> silent_beats_ = 0;
   std::jthread reader_, heart_;

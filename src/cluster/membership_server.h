@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
 
@@ -8,6 +9,9 @@
 #include "shoal/distributed.h"
 
 namespace shoal::detail {
+
+/// A successor makes itself known within this time to a server that starts at the job's first address.
+inline constexpr std::chrono::milliseconds kWordOfSuccessor{1200};
 
 /// The coordinator of a job, or a standby: a Candidate behind gRPC. Safe on any thread.
 class MembershipServer {

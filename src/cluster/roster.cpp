@@ -13,6 +13,9 @@ namespace shoal::detail {
 namespace {
 
 constexpr double kSecondsToSayHello = 10;
+/// What was sent before a connection broke has arrived by then.
+constexpr double kSecondsInFlight = 0.2;
+constexpr double kSuccessorsGrace = 3;
 constexpr int kMostNamedRanks = 8;
 constexpr int kMostStandbysOfHost = 3;
 /// In the place of a member that has not come to a successor.
@@ -56,6 +59,7 @@ Roster::Roster(Outbox& outbox, const Mandate& mandate)
       working_(true),
       succession_(mandate.succession),
       terms_{{generation_, mandate.electorate, mandate.electorate.others_than(mandate.voters)}},
+      seconds_of_grace_(kSuccessorsGrace),
       is_inherited_(true),
       is_voting_(true) {
   for (const auto& [host, count] : succession_.members_by_host())
@@ -83,6 +87,11 @@ void Roster::hear(Id id, const wire::Report& report) {
                               : refuse(id, "it did not start with a greeting", wire::Ended::BAD_INPUT);
   }
   from.silence = 0;
+  const auto is_explained = [&](const Missing& member) {
+    if (report.has_exited()) return key_of(report.exited().worker()) == key_of(member.name);
+    return member.seconds >= kSecondsInFlight && from.doubt <= 0 && host_of(from) == member.host;
+  };
+  std::erase_if(missing_, is_explained);
   if (report.has_heartbeat()) {
     answer_heartbeat(id);
   } else if (report.has_goodbye()) {
@@ -140,6 +149,12 @@ void Roster::tick(double seconds) {
     if (attendee.silence > (is_launcher ? 2 : 1) * timeout) silent.push_back(id);
   }
   for (const Id id : silent) depart(id, Exit::froze);
+  seconds_of_grace_ -= seconds;
+  for (Missing& member : std::exchange(missing_, {})) {
+    member.seconds += seconds;
+    member.seconds > 2 * kLongestHeartbeatPause ? doubt(member) : missing_.push_back(member);
+  }
+  if (std::exchange(is_put_off_, false)) try_to_form();
 }
 
 void Roster::note_pause(double seconds) {
@@ -168,6 +183,7 @@ void Roster::resign(const std::string& reason, bool leaves) {
   wire::Notice notice;
   notice.mutable_resigned()->set_reason(reason);
   notice.mutable_resigned()->set_leaves(leaves);
+  notice.mutable_resigned()->mutable_ended_by_host()->insert(ended_members_.begin(), ended_members_.end());
   hang_up_on_all(notice);
   has_resigned_ = true;
 }
@@ -342,6 +358,7 @@ void Roster::welcome(Id id, int first_rank, int first_server) {
 
 void Roster::wait_for_group(Id id, const wire::Ready& ready) {
   Attendee& worker = attendees_[id];
+  if (ready.founding() && generation_ > 0) return;
   // It may say so twice, since it cannot know what has reached a new coordinator.
   if (ended_ || (worker.index && ready.generation() < generation_ && !is_inherited_) ||
       !ready_.insert(id).second)
@@ -410,8 +427,8 @@ void Roster::depart(Id id, Exit exit) {
   if (exit == Exit::froze) outbox_.send(id, notice);
   outbox_.close(id);
   if (!gone.hello) return;
-  if (loses_majority_with(gone, exit))
-    return resign("the coordinator has lost touch with most hosts", /*leaves=*/false);
+  if (gone.index) account_for(gone, exit);
+  if (has_resigned_) return;
   if (gone.is_server()) {
     servers_[gone.hello->server().index()].reset();
     return list_servers();
@@ -455,21 +472,34 @@ void Roster::depart(Id id, Exit exit) {
   try_to_form();
 }
 
-bool Roster::loses_majority_with(const Attendee& gone, Exit exit) {
-  if (!gone.index || gone.doubt <= 0 || (exit != Exit::vanished && exit != Exit::froze) || ended_)
-    return false;
-  const std::string host = host_of(gone);
-  // If another process there has been in touch all along, neither the network nor this process was at fault.
-  for (const auto& [id, other] : attendees_) {
-    if (other.hello && other.doubt <= 0 && host_of(other) == host) return false;
+void Roster::account_for(const Attendee& gone, Exit exit) {
+  const Missing member{host_of(gone), gone.hello->worker(), gone.member_since, generation_};
+  if (exit != Exit::vanished && exit != Exit::froze) {
+    ++ended_members_[member.host];
+    return;
   }
-  bool has_lost = false;
-  for (Term& term : terms_) {
-    if (term.generation < gone.member_since) continue;
-    ++term.doubtful[host];
-    has_lost = has_lost || term.electorate.is_majority(term.doubtful);
-  }
-  return has_lost;
+  // If a process of its host has been in touch all along, neither a silent network nor this process was at
+  // fault.
+  const bool is_in_touch =
+      gone.doubt <= 0 || std::ranges::any_of(attendees_, [&](const auto& other) {
+        return other.second.hello && other.second.doubt <= 0 && host_of(other.second) == member.host;
+      });
+  if (!is_in_touch) return doubt(member);
+  if (exit == Exit::vanished && member.host != succession_.coordinator_host()) missing_.push_back(member);
+}
+
+bool Roster::has_lost_majority(const std::vector<Missing>& more) const {
+  return std::ranges::any_of(terms_, [&](const Term& term) {
+    HostCounts doubtful = term.doubtful;
+    for (const Missing& member : more) doubtful[member.host] += member.was_in(term) ? 1 : 0;
+    return term.electorate.is_majority(doubtful);
+  });
+}
+
+void Roster::doubt(const Missing& member) {
+  for (Term& term : terms_) term.doubtful[member.host] += member.was_in(term) ? 1 : 0;
+  if (!ended_ && !has_resigned_ && has_lost_majority({}))
+    resign("the coordinator has lost touch with most hosts", /*leaves=*/false);
 }
 
 std::string Roster::host_of(const Attendee& attendee) const {
@@ -536,6 +566,8 @@ void Roster::try_to_form() {
     notice.set_newcomer(true);
     return tell_members(notice);
   }
+  is_put_off_ = has_lost_majority(missing_);
+  if (is_put_off_) return;
   if (const std::optional<Id> id = cut_off_member()) {
     wire::Ended ended;
     ended.set_cause(wire::Ended::FAILURE);
@@ -556,7 +588,8 @@ void Roster::try_to_form() {
     ids.resize(min_workers_);
   }
   if (std::ssize(ids) >= min_workers_) return form(std::move(ids));
-  handle_shortage(static_cast<int>(ids.size()));
+  is_put_off_ = is_inherited_ && seconds_of_grace_ > 0;
+  if (!is_put_off_) handle_shortage(static_cast<int>(ids.size()));
 }
 
 /// Ends the job, unless the launchers can still make up its minimum.
@@ -603,6 +636,7 @@ void Roster::form(std::vector<Id> ids) {
   broken_.reset();
   newcomer_announced_ = finished_ = is_inherited_ = false;
   finishers_.clear();
+  ended_members_.clear();
   ++generation_;
   for (int index = 0; index < remaining_; ++index) {
     Attendee& member = attendees_[members_[index]];

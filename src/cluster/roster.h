@@ -87,6 +87,18 @@ class Roster {
     HostCounts doubtful{};
   };
 
+  /// A member of the groups from `first` to `last` that has gone without a word.
+  struct Missing {
+    std::string host;
+    wire::WorkerName name;
+    std::uint64_t first, last;
+    double seconds = 0;
+
+    [[nodiscard]] bool was_in(const Term& term) const {
+      return first <= term.generation && term.generation <= last;
+    }
+  };
+
   struct Attendee {
     std::optional<wire::Hello> hello;
     double silence = 0;
@@ -127,8 +139,11 @@ class Roster {
   void finish();
   void note_exit(Id launcher, const wire::Exit& exit);
   void depart(Id id, Exit exit);
-  /// Whether a majority of some group may now be with another coordinator.
-  bool loses_majority_with(const Attendee& gone, Exit exit);
+  /// Notes whether a member that has departed could be with another coordinator.
+  void account_for(const Attendee& gone, Exit exit);
+  /// Whether a majority of some group may be with another coordinator, if these are doubtful too.
+  [[nodiscard]] bool has_lost_majority(const std::vector<Missing>& more) const;
+  void doubt(const Missing& member);
   [[nodiscard]] std::string host_of(const Attendee& attendee) const;
   void plan_succession();
   void tell_succession(Id id);
@@ -177,8 +192,17 @@ class Roster {
   /// A group stays here until all members of a later one have confirmed that.
   std::vector<Term> terms_;
   int unconfirmed_ = 0;
+  /// Members of other hosts whose connections have broken. They have died if their host is still heard from,
+  /// and are otherwise doubtful, since a firewall may be the cause.
+  std::vector<Missing> missing_;
+  /// The members of the current group that have certainly ended.
+  HostCounts ended_members_;
+  /// For which a successor still waits for latecomers, before it ends a job that has too few.
+  double seconds_of_grace_ = 0;
   /// The current group is the last coordinator's.
   bool is_inherited_ = false;
+  /// The next group waits for word of the missing, or for latecomers.
+  bool is_put_off_ = false;
   bool is_voting_ = false, has_resigned_ = false;
 };
 

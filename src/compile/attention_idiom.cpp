@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 
 #include "compile/idiom.h"
 #include "ops/rules.h"
@@ -120,6 +121,8 @@ struct Attention {
   Matrices scores{}, weights{};
   double scale = 1;
   bool has_bias = false, has_mask = false;
+  /// The mask gives hidden keys a score of minus infinity, and not just a very low one.
+  bool hides_for_good = false;
   /// Whether the mask is true where it hides.
   bool mask_hides = false;
   bool is_rounded = false;
@@ -155,11 +158,10 @@ struct Attention {
     if (has_mask) {
       const Array given = as_planes(operands.back(), planes);
       const Array visible = mask_hides ? ~given : given;
-      // Where all keys are hidden, their scores are equal, and depend on nothing.
+      // Where all keys are hidden, their scores are equal, and depend on nothing. Infinite ones give NaN.
       const Array sees_any = any(visible, 3, true);
       options.mask = visible | ~sees_any;
-      q = where(swapaxes(sees_any, 1, 2), q, 0);
-      if (has_bias) options.bias = where(sees_any, options.bias, 0);
+      q = where(swapaxes(sees_any, 1, 2), q, hides_for_good ? std::numeric_limits<double>::quiet_NaN() : 0.0);
     }
     const Closure attend =
         trace({}, [&](const Arrays& /*none*/) { return Arrays{attention(q, k, v, options)}; });
@@ -261,6 +263,8 @@ class AttentionMatcher {
     // The op adds its bias to scores that are already scaled, and masks them last.
     if (!is_in_frame || found_.scale != 1 || found_.has_bias) return std::nullopt;
     if (node.op == "add") {
+      // A bias that hides keys too could put the visible ones as low as the hidden.
+      if (found_.has_mask && !found_.hides_for_good) return std::nullopt;
       const bool is_first = !comes_from_product(in[0]);
       found_.has_bias = true;
       bias_ = index_.before(in[is_first ? 0 : 1], {"broadcast"});
@@ -268,7 +272,9 @@ class AttentionMatcher {
     }
     if (node.op != "where" || found_.has_mask) return std::nullopt;
     found_.mask_hides = index_.number(in[1]).has_value();
-    if (!(index_.number(in[found_.mask_hides ? 1 : 2]).value_or(0) <= kHiddenScore)) return std::nullopt;
+    const double hidden = index_.number(in[found_.mask_hides ? 1 : 2]).value_or(0);
+    if (!(hidden <= kHiddenScore)) return std::nullopt;
+    found_.hides_for_good = std::isinf(hidden);
     found_.has_mask = true;
     mask_ = index_.before(in[0], {"broadcast"});
     return in[found_.mask_hides ? 2 : 1];

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/team.h"
+#include "base/topology.h"
 #include "shoal/evaluation.h"
 
 namespace shoal::detail {
@@ -11,6 +12,7 @@ namespace {
 
 Arrays read_abandonably(std::function<Arrays()> read, const CancellationToken& token) {
   std::packaged_task<Arrays()> task([read = std::move(read)] {
+    unpin_this_thread();
     Arrays examples;
     // As a part of a launch, a pmap in `read` is refused, and does not wait for the devices that wait for it.
     run_together({}, {}, [&](int /*task*/) { examples = read(); });

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/fail.h"
+#include "base/log.h"
 #include "cluster/collectives.h"
 #include "cluster/job.h"
 #include "train/identity.h"
@@ -15,6 +16,15 @@ namespace {
 constexpr std::chrono::minutes kDefaultCheckpointInterval{1};
 
 }  // namespace
+
+RunWriter::~RunWriter() {
+  try {
+    await_checkpoint();
+  } catch (const std::exception& error) {
+    log_or_default({})(
+        fmt::format("warning: the checkpoint of step {} was not saved: {}", pending_step_, error.what()));
+  }
+}
 
 void RunWriter::elect_lock_holders() {
   const std::string job = Job::current() != nullptr ? Job::current()->id() : "";

@@ -25,6 +25,10 @@ class RunWriter {
   explicit RunWriter(const TrainerOptions& options)
       : options_(options),
         path_(options.out.empty() ? options.out : std::filesystem::absolute(options.out)) {}
+  RunWriter(const RunWriter&) = delete;
+  RunWriter& operator=(const RunWriter&) = delete;
+  /// Waits for a checkpoint that is being written, and logs its failure.
+  ~RunWriter();
 
   /// All workers call it in each new group. Gives the newest checkpoint of a folder that this worker has just
   /// opened, unless the job wrote it and still has a newer state in memory, which a `founding` group has not.

@@ -117,18 +117,30 @@ TEST(Idioms, AttentionWithScalesBiasesAndMasks) {
   };
   EXPECT_TRUE(with("attention", scores_of));
   EXPECT_TRUE(with("attention", [](const Arrays& x) { return x[3] + scores_of(x) / std::sqrt(8.0); }));
-  EXPECT_TRUE(with("attention",
-                   [](const Arrays& x) { return where(causal(35, 37), 0.3 * scores_of(x) + x[3], -1e30); }));
+  EXPECT_TRUE(with("attention", [](const Arrays& x) {
+    return where(causal(35, 37), 0.3 * scores_of(x) + x[3], -INFINITY);
+  }));
   EXPECT_TRUE(with("attention", [](const Arrays& x) {
     return where(~causal(35, 37), -std::numeric_limits<double>::infinity(), scores_of(x));
   }));
   // The first queries see no key, and so weigh all values alike.
   EXPECT_TRUE(with("attention", [](const Arrays& x) {
-    return where(causal(35, 37) & (arange(37) > 3), scores_of(x) + x[3], -1e9);
+    return where(causal(35, 37) & (arange(37) > 3), scores_of(x), -1e9);
   }));
+  // A bias could be as low as the hidden scores.
+  EXPECT_TRUE(with("", [](const Arrays& x) { return where(causal(35, 37), scores_of(x) + x[3], -1e9); }));
   EXPECT_TRUE(with("", [](const Arrays& x) { return where(causal(35, 37), scores_of(x), -5.0); }));
   EXPECT_TRUE(with("", [](const Arrays& x) { return (scores_of(x) + x[3]) * 0.5; }));
   EXPECT_TRUE(with("", [](const Arrays& x) { return scores_of(x) * -1.0; }));
+}
+
+TEST(Idioms, AQueryWhoseKeysAreAllAtMinusInfinityStaysNaN) {
+  const auto loss = [](const Arrays& x) {
+    return sum(matmul(softmax(where(causal(35, 37) & (arange(37) > 3), scores_of(x), -INFINITY), -1), x[2]));
+  };
+  const Arrays inputs = random_inputs({{2, 3, 35, 8}, {2, 3, 37, 8}, {2, 3, 37, 5}});
+  EXPECT_TRUE(std::isnan(loss(inputs).item<float>()));
+  EXPECT_TRUE(std::isnan(shoal::value_and_grad(loss)(inputs).first.item<float>()));
 }
 
 TEST(Idioms, AttentionInTheLayoutsThatEinsumGives) {

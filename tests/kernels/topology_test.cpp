@@ -6,6 +6,7 @@
 #include <deque>
 #include <latch>
 #include <set>
+#include <thread>
 
 #include <gmock/gmock.h>
 #include <sched.h>
@@ -119,6 +120,23 @@ TEST(Team, WakesEveryHelperOfALargeTeam) {
     in_launch.arrive_and_wait();
   });
   EXPECT_EQ(numbers, kHelpers * (kHelpers + 1) / 2);
+}
+
+TEST(Topology, AThreadGetsRidOfAnInheritedPin) {
+  const auto allowed = [] {
+    cpu_set_t mask{};
+    sched_getaffinity(0, sizeof mask, &mask);
+    return CPU_COUNT(&mask);
+  };
+  const int all = allowed();
+  std::jthread([&] {
+    detail::pin_this_thread({detail::Topology::of_this_process().cores().front().cpus.front()});
+    std::jthread([&] {
+      EXPECT_EQ(allowed(), 1);
+      detail::unpin_this_thread();
+      EXPECT_EQ(allowed(), all);
+    }).join();
+  }).join();
 }
 
 }  // namespace

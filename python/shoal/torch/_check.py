@@ -38,9 +38,7 @@ def _loss_in_torch(module: torch.nn.Module, loss: Callable[..., Any], batch: Tre
     try:
         for part, own in buffers:
             part._buffers.update({name: x.clone() for name, x in own.items() if x is not None})
-        # No backward pass follows, so the activations need not be kept.
-        forgetting = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
-        with TORCH_LOCK, torch.random.fork_rng([]), torch.enable_grad(), forgetting, FixedDrawsInTorch():
+        with TORCH_LOCK, torch.random.fork_rng([]), torch.enable_grad(), FixedDrawsInTorch():
             value = _value_of(loss(module, tensors))
     finally:
         for part, own in buffers:

@@ -68,7 +68,10 @@ using Cores = std::vector<Topology::Core>;
 
 std::optional<int> home_node(const Cores& cores) {
   if (cores.empty() || !Topology::of_this_process().has_several_nodes()) return std::nullopt;
-  return cores.front().node;
+  // A device that spans nodes has its pages where they are first touched.
+  const bool has_one =
+      std::ranges::all_of(cores, [&](const Topology::Core& core) { return core.node == cores.front().node; });
+  return has_one ? std::optional(cores.front().node) : std::nullopt;
 }
 
 class CpuDevice final : public DeviceImpl {
@@ -132,7 +135,8 @@ std::vector<std::unique_ptr<DeviceImpl>> make_devices(const CpuOptions& options)
          kMostThreads);
   }
   // Processes that each took some of the cores would all choose the same ones.
-  const bool pins = owns_its_cores() && count * threads == usable_cores();
+  const bool pins =
+      owns_its_cores() && count * threads == usable_cores() && environment_count("SHOAL_CPU_PIN", 0) != 0;
   const std::vector<Cores> places =
       pins ? Topology::of_this_process().place(count, threads) : std::vector<Cores>(count);
   std::vector<std::unique_ptr<DeviceImpl>> made;

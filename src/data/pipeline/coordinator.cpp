@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/text.h"
+#include "base/topology.h"
 #include "base/waiting.h"
 #include "data/pipeline/cursor.h"
 
@@ -52,6 +53,7 @@ void Coordinator::spawn(std::string name, std::function<void(const WaitLimit&)> 
   std::list<State::Member> added;
   State::Member& member = added.emplace_back(State::Member{std::move(name)});
   member.thread = std::thread([this, &member, work = std::move(work)]() mutable {
+    detail::unpin_this_thread();
     try {
       std::exchange(work, nullptr)(state_->limit);
     } catch (const OutOfRange&) {

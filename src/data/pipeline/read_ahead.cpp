@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/topology.h"
 #include "base/waiting.h"
 #include "data/pipeline/cursor.h"
 
@@ -150,7 +151,10 @@ class ReadAhead final : public Cursor {
     check_cancelled(limit);
     // Not before, since a position may be restored first.
     while (std::ssize(threads_) < thread_count_)
-      threads_.emplace_back([buffer = buffer_] { buffer->serve(); });
+      threads_.emplace_back([buffer = buffer_] {
+        detail::unpin_this_thread();
+        buffer->serve();
+      });
     return buffer_->next(limit);
   }
   void archive(Archive& archive) override { buffer_->archive(archive); }

@@ -144,7 +144,7 @@ void train(const Arguments& arguments) {
                          nn::BatchNorm::init(width),
                          {.rate = 0.1}};
   fit(arguments, model, loss, optim::adamw(0.003 * (1 + arguments.own("rate"))),
-      points(1 + arguments.own("data"), 200), points(9, 100), 7);
+      points(1 + arguments.own("data"), arguments.number("examples", 200)), points(9, 100), 7);
 }
 
 /// The loss is linear, so the weights show how often each example was trained on, in whatever order.
