@@ -347,7 +347,7 @@ def launchers(options: argparse.Namespace) -> None:
     shoal = program(options, "shoal")
     # The settings are those of the example for sbatch.
     train = f"{shoal} train mlp --data {options.data} --shards 8 --resume --out"
-    rows = []
+    rows: list[list[str]] = []
     with scratch() as (stack, folder):
         os.environ["PATH"] += f":{Path(shoal).parent}"
 
@@ -431,5 +431,14 @@ if __name__ == "__main__":
     extra = argparse.ArgumentParser(add_help=False)
     extra.add_argument("--faults", type=int, default=1000, help="of the soak (default: 1000)")
     extra.add_argument("--torchrun", default=str(ROOT / ".cache/venv/bench/bin/torchrun"))
-    parts = [launchers, hosts_in_turn, soak, efficiency, scale, bandwidth, transports, checkpoint]
+    parts: list[Callable[[argparse.Namespace], None]] = [
+        launchers,
+        hosts_in_turn,
+        soak,
+        efficiency,
+        scale,
+        bandwidth,
+        transports,
+        checkpoint,
+    ]
     run_parts(__doc__, parts, with_namespaces=[part.__name__ for part in parts[:6]], extra=extra)

@@ -22,11 +22,13 @@ class Slurm:
             (folder / f"spool-node{host}").mkdir()
             lines = [f"{address} {name}" for address, name in zip(addresses, names, strict=True)]
             (folder / f"hosts{host}").write_text("\n".join(["127.0.0.1 localhost", *lines, ""]))
-        settings = f"""ClusterName=bench SlurmctldHost=node{self.head}({hosts.address(self.head)}) SlurmUser=root
+        settings = f"""
+            ClusterName=bench SlurmctldHost=node{self.head}({hosts.address(self.head)}) SlurmUser=root
             AuthType=auth/none CredType=cred/none ProctrackType=proctrack/linuxproc TaskPlugin=task/none
             MpiDefault=none SlurmdTimeout=10 SlurmdParameters=config_overrides MailProg=/bin/true
-            StateSaveLocation={folder} SlurmdSpoolDir={folder}/spool-%n SlurmctldPidFile={folder}/controller.pid
-            SlurmdPidFile={folder}/%n.pid SlurmctldLogFile={folder}/controller.log SlurmdLogFile={folder}/%n.log"""
+            StateSaveLocation={folder} SlurmdSpoolDir={folder}/spool-%n
+            SlurmctldPidFile={folder}/controller.pid SlurmdPidFile={folder}/%n.pid
+            SlurmctldLogFile={folder}/controller.log SlurmdLogFile={folder}/%n.log"""
         nodes = [f"NodeName=node{host} NodeAddr={hosts.address(host)} CPUs=2" for host in range(self.head)]
         partition = "PartitionName=all Nodes=ALL Default=YES"
         (folder / "slurm.conf").write_text("\n".join([*settings.split(), *nodes, partition, ""]))

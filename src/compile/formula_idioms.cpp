@@ -130,7 +130,7 @@ class Expansion {
       return is_of_rows || shape == index_.shape(node.inputs[0]) ? expand(node.inputs[0], steps)
                                                                  : std::nullopt;
     }
-    const Result a = operand(node.inputs[0], shape, steps);
+    Result a = operand(node.inputs[0], shape, steps);
     if (!a || node.op == "cast" || node.op == "broadcast") return a;
     if (node.op == "negate") return *a * -1.0;
     if (node.op == "square") return *a * *a;

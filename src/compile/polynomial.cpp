@@ -38,7 +38,8 @@ Polynomial operator*(const Polynomial& a, const Polynomial& b) {
     for (const auto& [right, right_coefficient] : b.terms_) {
       Polynomial::Powers powers = left;
       for (const auto& [symbol, power] : right) {
-        if ((powers[symbol] += power) == 0) powers.erase(symbol);
+        powers[symbol] += power;
+        if (powers[symbol] == 0) powers.erase(symbol);
       }
       product.add_term(powers, left_coefficient * right_coefficient);
     }

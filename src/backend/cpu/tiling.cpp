@@ -30,6 +30,8 @@ Tiling Tiling::for_team(const Team& team, std::int64_t repeats, std::int64_t dep
       cut.columns = finer(cut.columns, column_multiple);
     } else if (height > 2 * row_multiple) {
       cut.rows = finer(cut.rows, row_multiple);
+    } else if (width > fewest_columns) {
+      cut.columns = finer(cut.columns, fewest_columns);
     } else {
       break;
     }

@@ -13,6 +13,9 @@ struct Tiling {
   /// Finer tiles have multiples of these, which by default are whole tiles of the micro-kernel.
   std::int64_t row_multiple = 12;
   std::int64_t column_multiple = 64;
+  /// A tile of few rows spends its time on fetching the right operand. So the last cuts make it as narrow as
+  /// this.
+  std::int64_t fewest_columns = 16;
 
   [[nodiscard]] std::int64_t count() const { return rows.count() * columns.count(); }
   [[nodiscard]] Range rows_of(std::int64_t tile) const { return rows[tile / columns.count()]; }

@@ -204,6 +204,7 @@ class Convolution final : public Kernel {
     const Tiling tiling = Tiling{{tiles_.count(), kTilesAtOnce, kRowsOfKernel},
                                  Ranges::whole(result_.channels()),
                                  kRowsOfKernel,
+                                 kPanel,
                                  kPanel}
                               .for_team(team, 1, kPoints * source_.channels());
     team.parallel_for(tiling.count(), [&](std::int64_t task) {
