@@ -66,6 +66,16 @@ HWY_INLINE V log_of_one_more(P parameter, V x) {
   return hn::IfThenElse(hn::Gt(x, all(1e30)), log(d, x), call_library<SHOAL_SLEEF(log1p)>(parameter, x));
 }
 
+/// SLEEF's own multiplies by a reciprocal, which is flushed to zero near the largest floats, and keeps
+/// rounding errors that are flushed near the smallest. A power of two moves the point away from both, and
+/// keeps its angle.
+HWY_INLINE V angle_of(P parameter, V y, V x) {
+  const V longer = hn::Max(hn::Abs(y), hn::Abs(x));
+  const V scale = hn::IfThenElse(hn::Gt(longer, all(0x1p100)), all(0x1p-32),
+                                 hn::IfThenElse(hn::Lt(longer, all(0x1p-32)), all(0x1p64), all(1)));
+  return call_library<SHOAL_SLEEF(atan2)>(parameter, hn::Mul(y, scale), hn::Mul(x, scale));
+}
+
 Instruction library_instruction(std::string_view op) {
   static constexpr auto kInstructions = std::to_array<std::pair<std::string_view, Instruction>>({
       {"sin", loop<call_library<SHOAL_SLEEF(sin), V>, 1>},
@@ -75,7 +85,7 @@ Instruction library_instruction(std::string_view op) {
       {"log1p", loop<log_of_one_more, 1>},
       {"erf", loop<call_library<SHOAL_SLEEF(erf), V>, 1>},
       {"pow", loop<call_library<SHOAL_SLEEF(pow), V, V>, 2>},
-      {"atan2", loop<call_library<SHOAL_SLEEF(atan2), V, V>, 2>},
+      {"atan2", loop<angle_of, 2>},
   });
   const auto* const found =
       std::ranges::find(kInstructions, op, &std::pair<std::string_view, Instruction>::first);
