@@ -58,10 +58,11 @@ Roster::Roster(Outbox& outbox, const Mandate& mandate)
       awaited_(0),
       working_(true),
       succession_(mandate.succession),
-      terms_{{generation_, mandate.electorate, mandate.electorate.others_than(mandate.voters)}},
+
       seconds_of_grace_(kSuccessorsGrace),
       is_inherited_(true),
       is_voting_(true) {
+  terms_.begin(generation_, mandate.electorate, mandate.electorate.others_than(mandate.voters));
   for (const auto& [host, count] : succession_.members_by_host())
     members_.resize(members_.size() + count, kAbsent);
   // The members know of it, and those who are about to end still need what was sent to them.
@@ -87,11 +88,11 @@ void Roster::hear(Id id, const wire::Report& report) {
                               : refuse(id, "it did not start with a greeting", wire::Ended::BAD_INPUT);
   }
   from.silence = 0;
-  const auto is_explained = [&](const Missing& member) {
-    if (report.has_exited()) return key_of(report.exited().worker()) == key_of(member.name);
+  const auto has_died = [&](const Terms::Absentee& member) {
+    if (report.has_exited()) return key_of(report.exited().worker()) == member.name;
     return member.seconds >= kSecondsInFlight && from.doubt <= 0 && host_of(from) == member.host;
   };
-  std::erase_if(missing_, is_explained);
+  terms_.explain(has_died);
   if (report.has_heartbeat()) {
     answer_heartbeat(id);
   } else if (report.has_goodbye()) {
@@ -150,10 +151,8 @@ void Roster::tick(double seconds) {
   }
   for (const Id id : silent) depart(id, Exit::froze);
   seconds_of_grace_ -= seconds;
-  for (Missing& member : std::exchange(missing_, {})) {
-    member.seconds += seconds;
-    member.seconds > 2 * kLongestHeartbeatPause ? doubt(member) : missing_.push_back(member);
-  }
+  terms_.tick(seconds, 2 * kLongestHeartbeatPause);
+  resign_if_outvoted();
   if (std::exchange(is_put_off_, false)) try_to_form();
 }
 
@@ -373,8 +372,7 @@ void Roster::wait_for_group(Id id, const wire::Ready& ready) {
 
 void Roster::forward(const Attendee& from, const wire::Address& address) {
   if (is_inherited_) return;
-  if (--unconfirmed_ == 0)
-    std::erase_if(terms_, [&](const Term& term) { return term.generation < generation_; });
+  if (--unconfirmed_ == 0) terms_.end_before(generation_);
   wire::Notice notice;
   *notice.mutable_address() = address;
   for (const int child : children_in_broadcast(*from.index, static_cast<int>(members_.size()))) {
@@ -473,7 +471,7 @@ void Roster::depart(Id id, Exit exit) {
 }
 
 void Roster::account_for(const Attendee& gone, Exit exit) {
-  const Missing member{host_of(gone), gone.hello->worker(), gone.member_since, generation_};
+  const Terms::Absentee member{host_of(gone), key_of(gone.hello->worker()), gone.member_since, generation_};
   if (exit != Exit::vanished && exit != Exit::froze) {
     ++ended_members_[member.host];
     return;
@@ -484,21 +482,15 @@ void Roster::account_for(const Attendee& gone, Exit exit) {
       gone.doubt <= 0 || std::ranges::any_of(attendees_, [&](const auto& other) {
         return other.second.hello && other.second.doubt <= 0 && host_of(other.second) == member.host;
       });
-  if (!is_in_touch) return doubt(member);
-  if (exit == Exit::vanished && member.host != succession_.coordinator_host()) missing_.push_back(member);
+  if (!is_in_touch) {
+    terms_.doubt(member);
+    return resign_if_outvoted();
+  }
+  if (exit == Exit::vanished && member.host != succession_.coordinator_host()) terms_.miss(member);
 }
 
-bool Roster::has_lost_majority(const std::vector<Missing>& more) const {
-  return std::ranges::any_of(terms_, [&](const Term& term) {
-    HostCounts doubtful = term.doubtful;
-    for (const Missing& member : more) doubtful[member.host] += member.was_in(term) ? 1 : 0;
-    return term.electorate.is_majority(doubtful);
-  });
-}
-
-void Roster::doubt(const Missing& member) {
-  for (Term& term : terms_) term.doubtful[member.host] += member.was_in(term) ? 1 : 0;
-  if (!ended_ && !has_resigned_ && has_lost_majority({}))
+void Roster::resign_if_outvoted() {
+  if (!ended_ && !has_resigned_ && terms_.has_lost_majority())
     resign("the coordinator has lost touch with most hosts", /*leaves=*/false);
 }
 
@@ -534,7 +526,7 @@ void Roster::plan_succession() {
     return standby.host != succession_.coordinator_host();
   });
   for (const NetworkAddress& standby : standbys) succession_.add_standbys(standby.text());
-  if (!standbys.empty()) terms_.push_back({generation_, Electorate(succession_)});
+  if (!standbys.empty()) terms_.begin(generation_, Electorate(succession_));
   unconfirmed_ = static_cast<int>(members_.size());
 }
 
@@ -566,7 +558,7 @@ void Roster::try_to_form() {
     notice.set_newcomer(true);
     return tell_members(notice);
   }
-  is_put_off_ = has_lost_majority(missing_);
+  is_put_off_ = terms_.may_lose_majority();
   if (is_put_off_) return;
   if (const std::optional<Id> id = cut_off_member()) {
     wire::Ended ended;

@@ -10,7 +10,7 @@
 
 #include <membership.pb.h>
 
-#include "cluster/electorate.h"
+#include "cluster/terms.h"
 
 namespace shoal::detail {
 
@@ -79,26 +79,6 @@ class Roster {
   /// `vanished` is a broken connection, and `died` a process that is known to have ended.
   enum class Exit : std::uint8_t { left, died, vanished, froze, cut_off };
 
-  /// A group that could still choose a successor.
-  struct Term {
-    std::uint64_t generation;
-    Electorate electorate;
-    /// Those of its members that may be alive and out of reach.
-    HostCounts doubtful{};
-  };
-
-  /// A member of the groups from `first` to `last` that has gone without a word.
-  struct Missing {
-    std::string host;
-    wire::WorkerName name;
-    std::uint64_t first, last;
-    double seconds = 0;
-
-    [[nodiscard]] bool was_in(const Term& term) const {
-      return first <= term.generation && term.generation <= last;
-    }
-  };
-
   struct Attendee {
     std::optional<wire::Hello> hello;
     double silence = 0;
@@ -141,9 +121,7 @@ class Roster {
   void depart(Id id, Exit exit);
   /// Notes whether a member that has departed could be with another coordinator.
   void account_for(const Attendee& gone, Exit exit);
-  /// Whether a majority of some group may be with another coordinator, if these are doubtful too.
-  [[nodiscard]] bool has_lost_majority(const std::vector<Missing>& more) const;
-  void doubt(const Missing& member);
+  void resign_if_outvoted();
   [[nodiscard]] std::string host_of(const Attendee& attendee) const;
   void plan_succession();
   void tell_succession(Id id);
@@ -189,12 +167,9 @@ class Roster {
 
   /// Of the current group.
   wire::Succession succession_;
-  /// A group stays here until all members of a later one have confirmed that.
-  std::vector<Term> terms_;
+  Terms terms_;
+  /// Members that have yet to confirm the current group.
   int unconfirmed_ = 0;
-  /// Members of other hosts whose connections have broken. They have died if their host is still heard from,
-  /// and are otherwise doubtful, since a firewall may be the cause.
-  std::vector<Missing> missing_;
   /// The members of the current group that have certainly ended.
   HostCounts ended_members_;
   /// For which a successor still waits for latecomers, before it ends a job that has too few.
