@@ -13,6 +13,8 @@
 namespace shoal::detail {
 namespace {
 
+bool is_shift(const Node& node) { return node.op == "add" || node.op == "subtract"; }
+
 /// Walks a graph in order. An elementwise op joins the open loops whose results it reads element for
 /// element; a loop closes, and takes its place in the order, when anything else needs one of its results.
 /// Where the back end allows, a reduction joins too, and so do the ops on the values that it gives the rows.
@@ -74,11 +76,17 @@ class Scheduler {
   }
 
   /// Widening reads fewer bytes than its result has. A scaled input of the program could stay alive for long:
-  /// every gradient would, from its norm to its update.
+  /// every gradient would, from its norm to its update. A bias or a mean costs nothing to apply again to an
+  /// array that is stored anyway, and that spares writing a second one.
   [[nodiscard]] bool is_cheaper_than_its_result(const Node& node, const std::vector<Operand>& inputs) const {
+    constexpr std::int64_t kFewestRows = 16;
     const Type& first = graph_.type(node.inputs[0]);
     if (first.size() <= 1) return false;
     if (node.op == "cast") return size_of(first.dtype) < size_of(graph_.type(node.outputs[0]).dtype);
+    if (is_shift(node)) {
+      return !open_loop_[inputs[0].block] && inputs[0].layout.is_dense() &&
+             schedule_.blocks[inputs[1].block].bytes * kFewestRows <= first.bytes();
+    }
     return node.op == "multiply" && graph_.type(node.inputs[1]).size() == 1 &&
            schedule_.blocks[inputs[0].block].address.space == Address::Space::input;
   }
@@ -114,6 +122,10 @@ class Scheduler {
 
     Task task{{node.op, node.attributes, {}, outputs}, node.annotation.scope};
     for (const ValueId input : node.inputs) {
+      // The kernel has it stored, so repeating an addition would only keep its operand alive too.
+      if (const auto repeated = repeatable_.find(input);
+          repeated != repeatable_.end() && is_shift(*repeated->second.first))
+        repeatable_.erase(repeated);
       const Layout& layout = values_[input].layout;
       const bool as_it_lies =
           layout.is_dense() || (!op.kernel && backend_.reads_strided(node.op, task.reads.size(), layout));

@@ -72,6 +72,33 @@ TEST(Transposes, ThatUndoEachOtherCostNothing) {
                             [](const Arrays& x) { return Arrays{transpose(transpose(matmul(x[0], x[0])))}; });
 }
 
+TEST(Transposes, OfTheWeightsOfWinogradsMethodCostNothing) {
+  // The second has few tiles, and so takes the other kernel.
+  for (const auto& [side, in, out] : std::vector<std::array<std::int64_t, 3>>{{9, 35, 83}, {4, 147, 130}}) {
+    const Arrays inputs{random::normal(random::key(0), {13, side, side, in}),
+                        random::normal(random::key(1), {out, in, 3, 3}),
+                        random::normal(random::key(2), {13, side, side, out})};
+    expect_same_bits_in_steps(3, inputs, [](const Arrays& x) {
+      const auto convolve = [](const Arrays& operands) {
+        return conv2d(operands[0], transpose(operands[1], {2, 3, 1, 0}), {.padding = Padding::same()});
+      };
+      const auto [y, pullback] = vjp(convolve, Arrays{x[0], x[1]});
+      const auto [gradients] = pullback(x[2]);
+      return Arrays{y, gradients[0], gradients[1]};
+    });
+  }
+}
+
+TEST(Loops, ApplyABiasAgainInsteadOfStoringTheSum) {
+  const Arrays inputs{random::normal(random::key(0), {64, 64}), random::normal(random::key(1), {64})};
+  const auto function = [](const Arrays& x) {
+    const Array shifted = x[0] + x[1];
+    return Arrays{matmul(tanh(shifted), x[0]) * shifted};
+  };
+  expect_same_bits_in_steps(3, inputs, function);
+  EXPECT_EQ(compiled_for_cpu(inputs, function).steps.front().outputs.size(), 1);
+}
+
 TEST(MemoryPlan, KeepsActivationsInTheGradientsThatComeLater) {
   constexpr std::int64_t kLayers = 8;
   Arrays inputs(kLayers + 1);

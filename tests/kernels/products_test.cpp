@@ -220,10 +220,12 @@ TEST(Conv, ManyChannels) {
   expect_all_three({.x = {2, 4, 4, 50}, .weights = {3, 3, 50, 70}, .padding = {1, 1, 1, 1}});
 }
 
-void expect_all_three_by_winograd(const Convolution& c) {
-  const detail::KernelSpec forward{
-      "conv", c.attributes(), {Tensor(c.x).layout, Tensor(c.weights).layout}, {{DType::f32, c.y()}}};
-  EXPECT_NE(detail::cpu::bind_winograd(forward), nullptr);
+void expect_all_three_by_winograd(const Convolution& c, bool has_few_tiles = false) {
+  const auto op = detail::cpu::WinogradOp::if_it_pays(
+      detail::cpu::ConvolutionKind::forward, detail::cpu::Window::of(c.attributes(), c.x, c.y(), c.weights),
+      c.x, c.y());
+  ASSERT_TRUE(op.has_value());
+  EXPECT_EQ(op->has_few_tiles, has_few_tiles);
   expect_all_three(c);
 }
 
@@ -236,6 +238,13 @@ TEST(Conv, WinogradTilesOverEveryKindOfEdge) {
 
 TEST(Conv, WinogradWithSeveralBlocksOfWeights) {
   expect_all_three_by_winograd({.x = {5, 6, 6, 70}, .weights = {3, 3, 70, 131}, .padding = {1, 1, 1, 1}});
+}
+
+TEST(Conv, WinogradWithFewTilesAndSlicesOfManyChannels) {
+  expect_all_three_by_winograd({.x = {13, 4, 4, 130}, .weights = {3, 3, 130, 147}, .padding = {1, 1, 1, 1}},
+                               true);
+  expect_all_three_by_winograd({.x = {21, 4, 5, 128}, .weights = {3, 3, 128, 129}, .padding = {1, 1, 0, 1}},
+                               true);
 }
 
 TEST(Conv, WinogradKeepsANanWithinItsWindows) {

@@ -59,7 +59,7 @@ TEST_F(SameBits, Mlp) {
 }
 
 TEST_F(SameBits, Cnn) {
-  EXPECT_EQ(checksum_after_training({{"model", "cnn"}, {"data", images()}}), 2740479276U);
+  EXPECT_EQ(checksum_after_training({{"model", "cnn"}, {"data", images()}}), 4162448370U);
 }
 
 TEST_F(SameBits, Resnet) {

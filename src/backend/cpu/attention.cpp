@@ -236,10 +236,10 @@ class AttentionBase : public Kernel {
                                           std::int64_t head) const {
     return plane_of(call.output<float>(index), outputs_[index], head, inputs_[0].shape[2]);
   }
-  /// Zeroes the planes of `heads` in such an output.
-  void clear_planes(const KernelCall& call, std::size_t index, Range heads) const {
+  /// Zeroes a head's plane in such an output.
+  void clear_plane(const KernelCall& call, std::size_t index, std::int64_t head) const {
     const std::int64_t size = outputs_[index].shape[2] * outputs_[index].shape[3];
-    std::fill_n(call.output<float>(index) + heads.begin * size, heads.size() * size, 0.0F);
+    std::fill_n(call.output<float>(index) + head * size, size, 0.0F);
   }
   /// Where a head's log-sums start. With a bias, the largest scores come first, and the rest `queries()`
   /// later.
@@ -385,6 +385,9 @@ class Attention final : public AttentionBase {
 
 /// One task takes a whole head, since every block of its queries adds to the gradients of its keys and
 /// values. Where heads share those, each has partial sums of its own in scratch memory.
+///
+/// A team with far more threads than heads has tasks for some queries and tasks for some keys instead. Both
+/// compute the scores, and they add in the same order as a task for the whole head.
 class AttentionGradient final : public AttentionBase {
  public:
   explicit AttentionGradient(const KernelSpec& spec)
@@ -400,7 +403,21 @@ class AttentionGradient final : public AttentionBase {
       std::fill_n(call.output<float>(1), key_heads() * keys() * key_width_, 0.0F);
       std::fill_n(call.output<float>(2), key_heads() * keys() * value_width_, 0.0F);
     }
-    team.parallel_for(heads(), [&](std::int64_t head) { differentiate(call, head); });
+    const std::int64_t threads = team.width() / std::max<std::int64_t>(heads(), 1);
+    // The gradient of a bias may be a sum over queries or keys.
+    if (threads < kThreadsToSplit || spec().gives_bias_gradient) {
+      team.parallel_for(heads(),
+                        [&](std::int64_t head) { differentiate(call, head, {{0, queries()}, {0, keys()}}); });
+    } else {
+      const Ranges of_queries(queries(), ceil_div(queries(), threads / 2), kQueryBlock);
+      const Ranges of_keys(keys(), ceil_div(keys(), threads / 2), kQueryBlock);
+      const std::int64_t tasks = of_queries.count() + of_keys.count();
+      team.parallel_for(heads() * tasks, [&](std::int64_t task) {
+        const std::int64_t index = task % tasks - of_keys.count();
+        differentiate(call, task / tasks,
+                      index < 0 ? Share{{}, of_keys[task % tasks]} : Share{of_queries[index], {}});
+      });
+    }
     if (group_size() <= 1) return;
     Ranges::of_tasks(team, key_heads() * keys(), group_size() * (key_width_ + value_width_))
         .run(team, [&](Range rows) {
@@ -409,6 +426,13 @@ class AttentionGradient final : public AttentionBase {
   }
 
  private:
+  static constexpr std::int64_t kThreadsToSplit = 4;
+
+  /// The queries and the keys of a head whose gradients a task writes.
+  struct Share {
+    Range queries, keys;
+  };
+
   /// A task's dense matrices: those of all keys, of one block of queries, and of one block of both.
   struct Matrices {
     Rows<float> k, v, dk, dv;
@@ -436,13 +460,16 @@ class AttentionGradient final : public AttentionBase {
     }
   }
 
-  void differentiate(const KernelCall& call, std::int64_t head) const {
+  void differentiate(const KernelCall& call, std::int64_t head, Share share) const {
+    const Range read = share.queries.size() > 0 && share.keys.size() == 0
+                           ? keys_in_band(spec(), share.queries, keys())
+                           : share.keys;
     const Rows<const float> k = input(call, 1, head / group_size());
     const Rows<const float> v = input(call, 2, head / group_size());
     Workspace workspace(
         11, (2 * keys() + 2 * kQueryBlock) * (k.width + v.width) + 2 * kKeyBlock * kQueryBlock + 2 * keys());
-    const Matrices m{.k = workspace.copy_of(k, keys()),
-                     .v = workspace.copy_of(v, keys()),
+    const Matrices m{.k = workspace.matrix(keys(), k.width),
+                     .v = workspace.matrix(keys(), v.width),
                      .dk = workspace.matrix(keys(), k.width),
                      .dv = workspace.matrix(keys(), v.width),
                      .q = workspace.matrix(kQueryBlock, k.width),
@@ -451,17 +478,28 @@ class AttentionGradient final : public AttentionBase {
                      .weights = workspace.matrix(kKeyBlock, kQueryBlock),
                      .d_scores = workspace.matrix(kKeyBlock, kQueryBlock),
                      .marks = {workspace.words(keys()), workspace.words(keys())}};
-    std::fill(m.dk.data, m.dk[keys()], 0.0F);
-    std::fill(m.dv.data, m.dv[keys()], 0.0F);
-    if (spec().gives_bias_gradient) clear_planes(call, 3, {head, head + 1});
-    for (std::int64_t first = 0; first < queries(); first += kQueryBlock)
-      add_queries(call, head, {first, std::min(first + kQueryBlock, queries())}, m);
-    copy_rows(m.dk, keys(), share_of(call, 1, head));
-    copy_rows(m.dv, keys(), share_of(call, 2, head));
+    copy_rows(k.from(read.begin), read.size(), m.k.from(read.begin));
+    copy_rows(v.from(read.begin), read.size(), m.v.from(read.begin));
+    const auto [first_key, end_key] = share.keys;
+    std::fill(m.dk[first_key], m.dk[end_key], 0.0F);
+    std::fill(m.dv[first_key], m.dv[end_key], 0.0F);
+    if (spec().gives_bias_gradient) clear_plane(call, 3, head);
+    const Range met = share.keys.size() > 0 ? Range{0, queries()} : share.queries;
+    for (std::int64_t first = met.begin; first < met.end; first += kQueryBlock)
+      add_queries(call, head, {first, std::min(first + kQueryBlock, met.end)}, share, m);
+    copy_rows(m.dk.from(first_key), share.keys.size(), share_of(call, 1, head).from(first_key));
+    copy_rows(m.dv.from(first_key), share.keys.size(), share_of(call, 2, head).from(first_key));
   }
 
-  /// Writes the gradient of a block of queries, and adds to the others.
-  void add_queries(const KernelCall& call, std::int64_t head, Range range, const Matrices& m) const {
+  /// Writes the gradient of a block of queries, and adds to the others, as far as they are in `share`.
+  void add_queries(const KernelCall& call, std::int64_t head, Range range, Share share,
+                   const Matrices& m) const {
+    const bool of_queries = share.queries.size() > 0;
+    Range seen = mark(call, head, range, m.marks);
+    if (!of_queries) {
+      seen = {std::max(seen.begin, share.keys.begin), std::min(seen.end, share.keys.end)};
+      if (seen.size() <= 0) return;
+    }
     // The forward op's two outputs and the cotangent follow its operands.
     const std::size_t out = spec().operands;
     copy_rows(input(call, 0, head).from(range.begin), range.size(), m.q);
@@ -469,7 +507,6 @@ class AttentionGradient final : public AttentionBase {
     std::fill(m.dq.data, m.dq[range.size()], 0.0F);
     const PerQuery baselines = dot_rows(input(call, out, head).from(range.begin), m.d_out, range.size());
     const float* const log_sums = call.input<float>(out + 1) + log_sums_of(head) + range.begin;
-    const Range seen = mark(call, head, range, m.marks);
     const Ranges key_blocks(seen.size(), kKeyBlock);
     for (std::int64_t index = 0; index < key_blocks.count(); ++index) {
       const std::int64_t key = seen.begin + key_blocks[index].begin;
@@ -484,11 +521,13 @@ class AttentionGradient final : public AttentionBase {
                       [](float& sum, float term) { sum += term; });
       if (spec().bias)
         copy_scaled(m.d_scores.data, m.d_scores.data, block.keys.size() * kQueryBlock, scale());
-      block.add_over_queries(m.weights, m.d_out, m.dv.from(key));
-      block.add_over_queries(m.d_scores, m.q, m.dk.from(key));
-      block.sum_over_keys(m.d_scores, m.k.from(key), m.dq, true);
+      if (share.keys.size() > 0) {
+        block.add_over_queries(m.weights, m.d_out, m.dv.from(key));
+        block.add_over_queries(m.d_scores, m.q, m.dk.from(key));
+      }
+      if (of_queries) block.sum_over_keys(m.d_scores, m.k.from(key), m.dq, true);
     }
-    copy_rows(m.dq, range.size(), output(call, 0, head).from(range.begin));
+    if (of_queries) copy_rows(m.dq, range.size(), output(call, 0, head).from(range.begin));
   }
 
   static PerQuery dot_rows(Rows<const float> a, Rows<const float> b, std::int64_t count) {

@@ -245,13 +245,12 @@ class Convolution final : public Kernel {
 /// weights[terms, channels] = the sum over patches of windows[steps, terms]^T x gradient[steps, channels].
 class WeightGradient final : public Kernel {
  public:
-  explicit WeightGradient(const KernelSpec& spec)
-      : geometry_(spec.attributes, spec.inputs[0].shape, spec.outputs[0].shape, spec.inputs[1].shape),
+  explicit WeightGradient(const Geometry& geometry)
+      : geometry_(geometry),
         direction_(forward(geometry_)),
         patches_(geometry_.images, direction_.y.walk, direction_.x.walk, geometry_.inputs),
         phase_(geometry_, direction_, patches_, 0, 0),
-
-        sum_(patches_.count(), spec.outputs[0].size()) {}
+        sum_(patches_.count(), std::ssize(phase_.terms) * geometry.outputs) {}
 
   [[nodiscard]] std::size_t scratch_bytes() const override { return sum_.scratch_bytes(); }
 
@@ -301,26 +300,72 @@ class WeightGradient final : public Kernel {
   SharedSum sum_;
 };
 
-KernelPtr bind_forward(const KernelSpec& spec) {
-  const Geometry geometry(spec.attributes, spec.inputs[0].shape, spec.inputs[1].shape, spec.outputs[0].shape);
-  return std::make_unique<Convolution>(geometry, forward);
+/// One of the three ops, with the shapes of the forward one.
+struct Request {
+  Request(ConvolutionKind op, bool is_oihw, const Attributes& op_attributes, const Shape& first,
+          const Shape& second, const Shape& output)
+      : kind(op),
+        oihw(is_oihw),
+        attributes(op_attributes),
+        x(op == ConvolutionKind::input_gradient ? output : first),
+        weights(op == ConvolutionKind::weight_gradient ? output : second),
+        y(op == ConvolutionKind::forward          ? output
+          : op == ConvolutionKind::input_gradient ? first
+                                                  : second) {
+    if (oihw) weights = {weights[2], weights[3], weights[1], weights[0]};
+  }
+
+  /// In f32, the method is as fast as vectors are in bf16, and more exact. Only a matrix unit beats it.
+  [[nodiscard]] std::optional<WinogradOp> for_winograd() const {
+    if (attributes.integer("groups") != 1 ||
+        (runs_in_bf16(attributes, weights) && best_bf16_kernel().multiply != nullptr))
+      return std::nullopt;
+    std::optional<WinogradOp> op = WinogradOp::if_it_pays(kind, Window::of(attributes, x, y, weights), x, y);
+    if (op) op->oihw = oihw;
+    return op;
+  }
+
+  [[nodiscard]] KernelPtr bind() const {
+    if (const std::optional<WinogradOp> op = for_winograd()) return op->bind();
+    const Geometry geometry(attributes, x, weights, y);
+    if (kind == ConvolutionKind::weight_gradient) return std::make_unique<WeightGradient>(geometry);
+    return std::make_unique<Convolution>(geometry, kind == ConvolutionKind::forward ? forward : backward);
+  }
+
+  ConvolutionKind kind;
+  bool oihw;
+  const Attributes& attributes;
+  Shape x, weights, y;
+};
+
+template <ConvolutionKind kKind, bool kOihw = false>
+KernelPtr bind_convolution(const KernelSpec& spec) {
+  return Request(kKind, kOihw, spec.attributes, spec.inputs[0].shape, spec.inputs[1].shape,
+                 spec.outputs[0].shape)
+      .bind();
 }
 
-KernelPtr bind_input_gradient(const KernelSpec& spec) {
-  const Geometry geometry(spec.attributes, spec.outputs[0].shape, spec.inputs[1].shape, spec.inputs[0].shape);
-  return std::make_unique<Convolution>(geometry, backward);
+/// Only Winograd's kernels take the weights of compile/convolutions.cpp, since they copy each weight anyway.
+template <ConvolutionKind kKind>
+KernelEntry entry_for_oihw(std::string_view op) {
+  return {op, bind_convolution<kKind, true>, [](const Attributes& attributes, const Types& inputs) {
+            return only_f32(attributes, inputs) && Request(kKind, true, attributes, inputs[0].shape,
+                                                           inputs[1].shape, attributes.integers("shape"))
+                                                       .for_winograd()
+                                                       .has_value();
+          }};
 }
 
-template <KernelPtr (*kBindDirect)(const KernelSpec&)>
-KernelPtr bind_fastest(const KernelSpec& spec) {
-  const Shape& weights = spec.op == "conv_weight_grad" ? spec.outputs[0].shape : spec.inputs[1].shape;
-  KernelPtr kernel = runs_in_bf16(spec.attributes, weights) ? nullptr : bind_winograd(spec);
-  return kernel ? std::move(kernel) : kBindDirect(spec);
-}
-
-const Registration kForward({"conv", bind_fastest<bind_forward>, only_f32});
-const Registration kInputGradient({"conv_input_grad", bind_fastest<bind_input_gradient>, only_f32});
-const Registration kWeightGradient({"conv_weight_grad", bind_fastest<bind_kernel<WeightGradient>>, only_f32});
+const Registration kForward({"conv", bind_convolution<ConvolutionKind::forward>, only_f32});
+const Registration kInputGradient({"conv_input_grad", bind_convolution<ConvolutionKind::input_gradient>,
+                                   only_f32});
+const Registration kWeightGradient({"conv_weight_grad", bind_convolution<ConvolutionKind::weight_gradient>,
+                                    only_f32});
+const Registration kForwardOihw(entry_for_oihw<ConvolutionKind::forward>("conv_oihw"));
+const Registration kInputGradientOihw(
+    entry_for_oihw<ConvolutionKind::input_gradient>("conv_input_grad_oihw"));
+const Registration kWeightGradientOihw(
+    entry_for_oihw<ConvolutionKind::weight_gradient>("conv_weight_grad_oihw"));
 
 }  // namespace
 }  // namespace shoal::detail::cpu

@@ -32,17 +32,23 @@ struct Lines {
 /// Whether the packed copy has a row for each line, as `a` has, or one for each step along the depth, as `b`.
 enum class PackedRows : std::uint8_t { lines, steps };
 
+#if HWY_TARGET == HWY_AVX3
+/// All of `first` and then all of `second`, in bf16. Debian's Highway has no target with this instruction.
+HWY_INLINE __m512i rounded_natively(Floats first, Floats second) {
+  __m512i halves;
+  asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(first.raw), "v"(second.raw));
+  return halves;
+}
+#endif
+
 /// Two terms in each word, rounded to bf16 as `float_to_bf16` does.
 template <bool kNatively>
 HWY_INLINE Floats paired(Floats first, Floats second) {
 #if HWY_TARGET == HWY_AVX3
   if constexpr (kNatively) {
-    // Debian's Highway has no target with this instruction. It puts all of `first` before all of `second`.
-    __m512i halves;
-    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(first.raw), "v"(second.raw));
     const __m512i places = _mm512_set_epi16(31, 15, 30, 14, 29, 13, 28, 12, 27, 11, 26, 10, 25, 9, 24, 8, 23,
                                             7, 22, 6, 21, 5, 20, 4, 19, 3, 18, 2, 17, 1, 16, 0);
-    return Floats{_mm512_castsi512_ps(_mm512_permutexvar_epi16(places, halves))};
+    return Floats{_mm512_castsi512_ps(_mm512_permutexvar_epi16(places, rounded_natively(first, second)))};
   }
 #endif
   const hn::RebindToUnsigned<FloatTag> words;
@@ -57,6 +63,16 @@ HWY_INLINE Floats paired(Floats first, Floats second) {
                                      hn::ShiftRight<16>(rounded(first))));
 }
 
+/// The same for terms that lie in order, in two vectors that follow each other.
+template <bool kNatively>
+HWY_INLINE Floats paired_in_order(Floats early, Floats late) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (kNatively) return Floats{_mm512_castsi512_ps(rounded_natively(early, late))};
+#endif
+  const auto terms = unzip(early, late);
+  return paired<false>(terms[0], terms[1]);
+}
+
 /// What a packed word holds.
 enum class Packing : std::uint8_t { floats, pairs, pairs_natively };
 
@@ -66,6 +82,7 @@ template <Packing kPacking, PackedRows kRows, class Element>
 class Packer {
  public:
   static constexpr std::int64_t kTerms = kPacking == Packing::floats ? 1 : 2;
+  static constexpr bool kNatively = kPacking == Packing::pairs_natively;
 
   /// Writes `words` words of each line, and may fill the last square. Rows of the copy are `stride` apart.
   static HWY_NOINLINE void pack(const Lines<Element> from, std::int64_t words, float* to,
@@ -118,8 +135,8 @@ class Packer {
           if constexpr (kTerms == 1) {
             return load_widened(run, AllLanes{});
           } else {
-            const auto terms = unzip(load_widened(run, AllLanes{}), load_widened(run + kLanes, AllLanes{}));
-            return paired < kPacking == Packing::pairs_natively > (terms[0], terms[1]);
+            return paired_in_order<kNatively>(load_widened(run, AllLanes{}),
+                                              load_widened(run + kLanes, AllLanes{}));
           }
         },
         to, stride);
@@ -136,8 +153,7 @@ class Packer {
           if constexpr (kTerms == 1) {
             return first;
           } else {
-            return paired < kPacking == Packing::pairs_natively >
-                                            (first, load_widened(data + terms[term + 2 * i + 1], AllLanes{}));
+            return paired<kNatively>(first, load_widened(data + terms[term + 2 * i + 1], AllLanes{}));
           }
         },
         to, stride);

@@ -113,6 +113,8 @@ void sum_block(const float* x, std::int64_t count, std::int64_t stride, std::int
 }
 
 void add_rows_in_order(const float* x, std::int64_t rows, std::int64_t width, float* sums) {
+  // As every op of a fused loop does, it prefetches the tile after the next.
+  for (std::int64_t i = 0; i < rows * width; i += kLineElements) __builtin_prefetch(x + 2 * rows * width + i);
   fold_rows<Sum>(x, rows, width, width, sums);
 }
 

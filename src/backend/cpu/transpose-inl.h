@@ -90,7 +90,8 @@ HWY_INLINE void transpose_block(const float* from, FromRows from_rows, std::int6
                                 std::int64_t columns, float* to, ToRows to_rows) {
   for (std::int64_t i = 0; i < rows; i += kLanes) {
     for (std::int64_t j = 0; j < columns; j += kLanes) {
-      const auto move = [&](std::int64_t height, std::int64_t width, auto in, auto out) HWY_ATTR {
+      const auto move = [&](std::int64_t height, std::int64_t width, auto in,
+                            auto out) HWY_ATTR __attribute__((always_inline)) {
         transpose_square(
             height, width, [&](std::int64_t row) HWY_ATTR { return in.load(from + from_rows[i + row] + j); },
             [&](std::int64_t column, Floats v) HWY_ATTR { out.store(v, to + to_rows[j + column] + i); });

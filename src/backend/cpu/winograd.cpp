@@ -2,11 +2,12 @@
 //
 // A tile is 2x2 pixels of the result. Its 4x4 source pixels and the weights are each mapped to 16 points,
 // which meet in 16 matrix products over the channels, and those are mapped back. The maps only add and halve,
-// so the error stays near that of the definition, which larger tiles would not. Vectors run along channels.
+// so the error stays near that of the definition, which larger tiles would not.
 //
 // That saves 5 of 9 multiplications, and is chosen for a plain 3x3 window over 32 channels or more if the
 // images are large enough. The choice never follows their number, so an image's bits do not depend on its
-// batch. A zero weight hides a pixel only up to rounding, and an infinite pixel can give NaN.
+// batch. The weights may lie as PyTorch keeps them, which spares a transposed copy. A zero weight hides a
+// pixel only up to rounding, and an infinite pixel can give NaN.
 
 #include "backend/cpu/winograd.h"
 
@@ -22,169 +23,131 @@
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/shared_sum.h"
 #include "backend/cpu/tiling.h"
-#include "backend/cpu/window.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "backend/cpu/winograd.cpp"
 #include <hwy/foreach_target.h>
 
 #include "backend/cpu/transpose-inl.h"
+#include "backend/cpu/winograd_maps-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::detail::cpu::HWY_NAMESPACE {
 namespace {
 
-constexpr std::int64_t kTaps = 9;
-constexpr std::int64_t kPoints = 16;
 /// The points of this many tiles stay in the second-level cache, and repay reading the weights.
-constexpr std::int64_t kTilesAtOnce = 48;
-
-template <std::size_t kCount>
-using Line = std::array<Floats, kCount>;
-
-// The maps along one axis. A gradient goes through the transpose of the forward map.
-HWY_INLINE Line<4> from_source(const Line<4>& d) {
-  return {hn::Sub(d[0], d[2]), hn::Add(d[1], d[2]), hn::Sub(d[2], d[1]), hn::Sub(d[3], d[1])};
-}
-HWY_INLINE Line<4> from_weights(const Line<3>& w) {
-  const Floats ends = hn::Add(w[0], w[2]);
-  return {w[0], hn::Mul(hn::Add(ends, w[1]), splat(0.5F)), hn::Mul(hn::Sub(ends, w[1]), splat(0.5F)), w[2]};
-}
-HWY_INLINE Line<3> to_weights(const Line<4>& p) {
-  const Floats mean = hn::Mul(hn::Add(p[1], p[2]), splat(0.5F));
-  return {hn::Add(p[0], mean), hn::Mul(hn::Sub(p[1], p[2]), splat(0.5F)), hn::Add(mean, p[3])};
-}
-HWY_INLINE Line<4> from_result(const Line<2>& y) {
-  return {y[0], hn::Add(y[0], y[1]), hn::Sub(y[0], y[1]), y[1]};
-}
-HWY_INLINE Line<2> to_result(const Line<4>& p) {
-  return {hn::Add(p[0], hn::Add(p[1], p[2])), hn::Add(hn::Sub(p[1], p[2]), p[3])};
-}
-
-/// Vectors of channels at even distances.
-template <class T>
-struct SpacedOf {
-  T* first;
-  std::int64_t stride;
-
-  T* operator[](std::size_t index) const { return first + static_cast<std::int64_t>(index) * stride; }
-  [[nodiscard]] SpacedOf moved_by(std::int64_t offset) const { return {first + offset, stride}; }
-};
-using Spaced = SpacedOf<float>;
-
-/// Applies a map along both axes of a square. `from[i]` and `to[i]` point at its elements in reading order.
-template <std::size_t kFrom, std::size_t kTo, Line<kTo> (*kMap)(const Line<kFrom>&), class From, class To>
-HWY_INLINE void map_square(const From from, const To to, std::int64_t channels) {
-  for_each_vector(channels, [&](std::int64_t channel, auto lanes) HWY_ATTR {
-    std::array<Line<kTo>, kFrom> rows;
-#pragma GCC unroll 4
-    for (std::size_t y = 0; y < kFrom; ++y) {
-      Line<kFrom> row;
-#pragma GCC unroll 4
-      for (std::size_t x = 0; x < kFrom; ++x) row[x] = lanes.load(from[y * kFrom + x] + channel);
-      rows[y] = kMap(row);
-    }
-#pragma GCC unroll 4
-    for (std::size_t x = 0; x < kTo; ++x) {
-      Line<kFrom> column;
-#pragma GCC unroll 4
-      for (std::size_t y = 0; y < kFrom; ++y) column[y] = rows[y][x];
-      const Line<kTo> mapped = kMap(column);
-#pragma GCC unroll 4
-      for (std::size_t y = 0; y < kTo; ++y) lanes.store(mapped[y], to[y * kTo + x] + channel);
-    }
-  });
-}
-
-/// A matrix for each point.
-class Points {
- public:
-  // The odd cache line keeps the matrices from falling on the same cache sets.
-  Points(std::int64_t rows, std::int64_t columns)
-      : stride_(round_up(rows * columns, 2 * kLineElements) + kLineElements) {}
-
-  [[nodiscard]] std::int64_t size() const { return kPoints * stride_; }
-  [[nodiscard]] Spaced at(float* memory) const { return {memory, stride_}; }
-
- private:
-  std::int64_t stride_;
-};
-
-/// Images, and where the square of the first tile starts in them.
-struct Images {
-  Shape shape;
-  std::int64_t top = 0;
-  std::int64_t left = 0;
-
-  [[nodiscard]] std::int64_t channels() const { return shape[3]; }
-};
-
-/// The tiles of a batch of results, in reading order.
-class Tiles {
- public:
-  explicit Tiles(const Shape& result)
-      : down_(ceil_div(result[1], 2)), across_(ceil_div(result[2], 2)), count_(result[0] * down_ * across_) {}
-
-  [[nodiscard]] std::int64_t count() const { return count_; }
-
-  /// Calls visit(place in `tiles`, square) with the pixels of `images` from each tile's corner on. `outside`
-  /// stands for those beyond the edge.
-  template <std::int64_t kSide, class T, class Visit>
-  HWY_INLINE void for_each_square(Range tiles, const Images& images, T* data, T* outside,
-                                  const Visit& visit) const {
-    const std::int64_t height = images.shape[1];
-    const std::int64_t width = images.shape[2];
-    const std::int64_t channels = images.channels();
-    std::int64_t across = tiles.begin % across_;
-    std::int64_t down = tiles.begin / across_ % down_;
-    std::int64_t image = tiles.begin / across_ / down_;
-    for (std::int64_t place = 0; place < tiles.size(); ++place) {
-      std::array<T*, kSide * kSide> square{};
-#pragma GCC unroll 16
-      for (std::int64_t pixel = 0; pixel < kSide * kSide; ++pixel) {
-        const std::int64_t y = images.top + 2 * down + pixel / kSide;
-        const std::int64_t x = images.left + 2 * across + pixel % kSide;
-        const bool inside = y >= 0 && y < height && x >= 0 && x < width;
-        square[pixel] = inside ? data + ((image * height + y) * width + x) * channels : outside;
-      }
-      visit(place, square);
-      if (++across < across_) continue;
-      across = 0;
-      if (++down < down_) continue;
-      down = 0;
-      ++image;
-    }
-  }
-
-  /// Maps `channels` channels of each tile's square to a row of `points`.
-  template <std::size_t kSide, Line<4> (*kMap)(const Line<kSide>&)>
-  HWY_NOINLINE void to_points(Range tiles, const Images& images, const float* data, const float* zeros,
-                              std::int64_t channels, Spaced points) const {
-    for_each_square<kSide>(tiles, images, data, zeros, [=](std::int64_t row, const auto& square) HWY_ATTR {
-      map_square<kSide, 4, kMap>(square, points.moved_by(row * channels), channels);
-    });
-  }
-
- private:
-  std::int64_t down_;
-  std::int64_t across_;
-  std::int64_t count_;
-};
+constexpr std::int64_t kTilesAtOnce = 36;
+constexpr std::int64_t kRowsOfKernel = 6;
+/// The weights' points lie in panels of this many of the result's channels, which the GEMM need not pack.
+constexpr std::int64_t kPanel = 64;
 
 float* thread_floats(std::int64_t count) {
   return reinterpret_cast<float*>(thread_scratch(count * sizeof(float)));
 }
 
-/// The forward op, or the input gradient: that reads the taps backwards, and swaps the two channel axes.
-class Convolution final : public Kernel {
+/// The weights as the forward op reads them, or as the input gradient does: that takes the taps backwards,
+/// and swaps the two channel axes.
+class WeightReader {
  public:
-  Convolution(Images source, const Shape& result, bool backward)
-      : source_(std::move(source)),
-        result_{result},
-        backward_(backward),
-        tiles_(result),
-        weights_(source_.channels(), kPanel),
-        sources_(kTilesAtOnce, source_.channels()),
+  /// The floats of scratch memory that `to_points` needs.
+  static constexpr std::int64_t kScratch = 2 * kTaps * kLineElements * kPanel;
+
+  WeightReader(const WinogradOp& op, std::int64_t sources, std::int64_t results)
+      : backward_(op.kind == ConvolutionKind::input_gradient),
+        oihw_(op.oihw),
+        inputs_(backward_ ? results : sources),
+        outputs_(backward_ ? sources : results) {}
+
+  /// Maps the weights between some channels of the source and at most a panel of the result's.
+  void to_points(const float* weights, Range sources, Range results, float* scratch, Spaced points) const {
+    for (std::int64_t first = sources.begin; first < sources.end; first += kLineElements) {
+      const Range rows{first, std::min(first + kLineElements, sources.end)};
+      Block block =
+          backward_ ? block_of(weights, results, rows, scratch) : block_of(weights, rows, results, scratch);
+      if (backward_) block = swapped(block, results.size(), rows.size(), scratch + kScratch / 2);
+      for (std::int64_t row = 0; row < rows.size(); ++row) {
+        map_square<3, 4, from_weights>(block.taps.moved_by(row * block.row_stride),
+                                       points.moved_by((first - sources.begin + row) * kPanel),
+                                       results.size());
+      }
+    }
+  }
+
+  /// Asks the memory for one of `kPoints` parts of what `to_points` would read.
+  HWY_INLINE void prefetch(const float* weights, Range sources, Range results, std::int64_t part) const {
+    const Range inputs = backward_ ? results : sources;
+    const Range outputs = backward_ ? sources : results;
+    const std::int64_t runs = oihw_ ? outputs.size() : kTaps * inputs.size();
+    const std::int64_t length = oihw_ ? kTaps * inputs.size() : outputs.size();
+    for (std::int64_t run = runs * part / kPoints; run < runs * (part + 1) / kPoints; ++run) {
+      const float* const start =
+          weights + (oihw_ ? ((outputs.begin + run) * inputs_ + inputs.begin) * kTaps
+                           : (run % kTaps * inputs_ + inputs.begin + run / kTaps) * outputs_ + outputs.begin);
+      for (std::int64_t j = 0; j < length; j += kLineElements) __builtin_prefetch(start + j);
+    }
+  }
+
+ private:
+  /// A matrix with contiguous rows for each tap.
+  struct Block {
+    SpacedOf<const float> taps;
+    std::int64_t row_stride;
+  };
+
+  /// Matrices [inputs, outputs], where they lie or else in `scratch`.
+  [[nodiscard]] Block block_of(const float* weights, Range inputs, Range outputs, float* scratch) const {
+    if (!oihw_) return {{weights + inputs.begin * outputs_ + outputs.begin, inputs_ * outputs_}, outputs_};
+    const std::int64_t width = round_up(outputs.size(), kLineElements);
+    transpose_block(weights + (outputs.begin * inputs_ + inputs.begin) * kTaps, Axis(inputs_ * kTaps),
+                    outputs.size(), inputs.size() * kTaps, scratch, Axis(width));
+    return {{scratch, width}, kTaps * width};
+  }
+
+  /// The transposes of the block's matrices, from the last tap to the first.
+  static Block swapped(const Block& block, std::int64_t rows, std::int64_t columns, float* scratch) {
+    const Spaced taps{scratch, kLineElements * kPanel};
+    for (std::int64_t tap = 0; tap < kTaps; ++tap)
+      transpose_block(block.taps[kTaps - 1 - tap], Axis(block.row_stride), rows, columns, taps[tap],
+                      Axis(kPanel));
+    return {{taps.first, taps.stride}, kPanel};
+  }
+
+  bool backward_, oihw_;
+  std::int64_t inputs_, outputs_;
+};
+
+/// What the two kernels for the forward op and the input gradient share.
+struct Correlation {
+  explicit Correlation(const WinogradOp& op)
+      : source{op.source, op.top, op.left},
+        result{op.result},
+        tiles(op.result),
+        weights(op, depth(), op.result[3]) {}
+
+  [[nodiscard]] std::int64_t depth() const { return source.channels(); }
+
+  /// Maps the points of a panel's tiles back to pixels. `outside` takes those beyond the edge.
+  void write(const KernelCall& call, Range some_tiles, Range channels, Spaced points, float* outside) const {
+    tiles.for_each_square<2>(some_tiles, result, call.output<float>(0) + channels.begin, outside,
+                             [=](std::int64_t row, const auto& square) HWY_ATTR {
+                               map_square<4, 2, to_result>(points.moved_by(row * kPanel), square,
+                                                           channels.size());
+                             });
+  }
+
+  Images source, result;
+  Tiles tiles;
+  WeightReader weights;
+};
+
+/// For many tiles. It maps all weights first, and each task maps its own tiles, whose points stay in its
+/// cache.
+class ManyTilesKernel final : public Kernel {
+ public:
+  explicit ManyTilesKernel(const WinogradOp& op)
+      : op_(op),
+        weights_(op_.depth(), kPanel),
+        sources_(kTilesAtOnce, op_.depth()),
         results_(kTilesAtOnce, kPanel) {}
 
   [[nodiscard]] std::size_t scratch_bytes() const override {
@@ -193,63 +156,42 @@ class Convolution final : public Kernel {
 
   void run(const KernelCall& call) const override {
     const Team& team = call.context.team;
-    const std::int64_t squares = ceil_div(source_.channels(), kLineElements);
+    const std::int64_t squares = ceil_div(op_.depth(), kLineElements);
     Ranges::of_tasks(team, panels() * squares, kPoints * kLineElements * kPanel).run(team, [&](Range parts) {
       for (std::int64_t part = parts.begin; part < parts.end; ++part) {
         const std::int64_t row = part % squares * kLineElements;
-        map_weights(call, {row, std::min(row + kLineElements, source_.channels())}, part / squares * kPanel);
+        const std::int64_t channel = part / squares * kPanel;
+        op_.weights.to_points(call.input<float>(1), {row, std::min(row + kLineElements, op_.depth())},
+                              {channel, std::min(channel + kPanel, op_.result.channels())},
+                              thread_floats(WeightReader::kScratch),
+                              panel_from(call, channel).moved_by(row * kPanel));
       }
     });
-    constexpr std::int64_t kRowsOfKernel = 6;
-    const Tiling tiling = Tiling{{tiles_.count(), kTilesAtOnce, kRowsOfKernel},
-                                 Ranges::whole(result_.channels()),
+    const Tiling tiling = Tiling{{op_.tiles.count(), kTilesAtOnce, kRowsOfKernel},
+                                 Ranges::whole(op_.result.channels()),
                                  kRowsOfKernel,
                                  kPanel,
                                  kPanel}
-                              .for_team(team, 1, kPoints * source_.channels());
+                              .for_team(team, 1, kPoints * op_.depth());
     team.parallel_for(tiling.count(), [&](std::int64_t task) {
       convolve(call, tiling.rows_of(task), tiling.columns_of(task));
     });
   }
 
  private:
-  /// The weights' points lie in panels of this many of the result's channels, which the GEMM need not pack.
-  static constexpr std::int64_t kPanel = 64;
-
-  [[nodiscard]] std::int64_t panels() const { return ceil_div(result_.channels(), kPanel); }
+  [[nodiscard]] std::int64_t panels() const { return ceil_div(op_.result.channels(), kPanel); }
   [[nodiscard]] Spaced panel_from(const KernelCall& call, std::int64_t channel) const {
     return weights_.at(reinterpret_cast<float*>(call.scratch) + channel / kPanel * weights_.size());
   }
 
-  /// Maps some rows of the panel that starts at the result's `channel`.
-  void map_weights(const KernelCall& call, Range rows, std::int64_t channel) const {
-    const std::int64_t depth = source_.channels();
-    const std::int64_t width = std::min(kPanel, result_.channels() - channel);
-    const std::int64_t tap_size = depth * result_.channels();
-    SpacedOf<const float> taps{call.input<float>(1) + rows.begin * result_.channels() + channel, tap_size};
-    std::int64_t row_stride = result_.channels();
-    if (backward_) {
-      const Spaced swapped{thread_floats(kTaps * kLineElements * kPanel), kLineElements * kPanel};
-      for (std::int64_t tap = 0; tap < kTaps; ++tap) {
-        transpose_block(call.input<float>(1) + (kTaps - 1 - tap) * tap_size + channel * depth + rows.begin,
-                        Axis(depth), width, rows.size(), swapped[tap], Axis(kPanel));
-      }
-      taps = {swapped.first, swapped.stride};
-      row_stride = kPanel;
-    }
-    const Spaced points = panel_from(call, channel).moved_by(rows.begin * kPanel);
-    for (std::int64_t row = 0; row < rows.size(); ++row)
-      map_square<3, 4, from_weights>(taps.moved_by(row * row_stride), points.moved_by(row * kPanel), width);
-  }
-
   void convolve(const KernelCall& call, Range tiles, Range channels) const {
-    const std::int64_t depth = source_.channels();
+    const std::int64_t depth = op_.depth();
     float* const memory = thread_floats(sources_.size() + results_.size() + std::max(depth, kPanel));
     const Spaced sources = sources_.at(memory);
     const Spaced results = results_.at(memory + sources_.size());
     float* const outside = results[kPoints];
     std::fill_n(outside, depth, 0.0F);
-    tiles_.to_points<4, from_source>(tiles, source_, call.input<float>(0), outside, depth, sources);
+    op_.tiles.to_points<4, from_source>(tiles, op_.source, call.input<float>(0), outside, depth, sources);
     for (std::int64_t channel = channels.begin; channel < channels.end; channel += kPanel) {
       const std::int64_t width = std::min(kPanel, channels.end - channel);
       const Spaced weights = panel_from(call, channel);
@@ -261,27 +203,95 @@ class Convolution final : public Kernel {
               .b = {weights[point], kPanel},
               .c = {results[point], kPanel}});
       }
-      tiles_.for_each_square<2>(tiles, result_, call.output<float>(0) + channel, outside,
-                                [=](std::int64_t row, const auto& square) HWY_ATTR {
-                                  map_square<4, 2, to_result>(results.moved_by(row * kPanel), square, width);
-                                });
+      op_.write(call, tiles, {channel, channel + width}, results, outside);
     }
   }
 
-  Images source_;
-  Images result_;
-  bool backward_;
-  Tiles tiles_;
+  Correlation op_;
   Points weights_, sources_, results_;
+};
+
+/// For small images with many channels, whose weights' points would cost more to store and fetch than to use.
+/// It maps all tiles first, and each task maps its own weights, a slice of the source's channels at a time.
+class ManyWeightsKernel final : public Kernel {
+ public:
+  explicit ManyWeightsKernel(const WinogradOp& op) : op_(op), sources_(op_.tiles.count(), kSlice) {}
+
+  [[nodiscard]] std::size_t scratch_bytes() const override {
+    return slices() * sources_.size() * sizeof(float);
+  }
+
+  void run(const KernelCall& call) const override {
+    const Team& team = call.context.team;
+    const Ranges runs = Ranges::of_tasks(team, op_.tiles.count(), kPoints * kSlice);
+    team.parallel_for(slices() * runs.count(), [&](std::int64_t task) {
+      const Range channels = slice(task / runs.count());
+      const Range tiles = runs[task % runs.count()];
+      float* const zeros = thread_floats(kSlice);
+      std::fill_n(zeros, kSlice, 0.0F);
+      op_.tiles.to_points<4, from_source>(tiles, op_.source, call.input<float>(0) + channels.begin, zeros,
+                                          channels.size(), sources_of(call, task / runs.count(), tiles));
+    });
+    const Tiling tiling = Tiling{{op_.tiles.count(), 2 * kTilesAtOnce, kRowsOfKernel},
+                                 {op_.result.channels(), kPanel, kLineElements},
+                                 kRowsOfKernel}
+                              .for_team(team, 1, kPoints * op_.depth());
+    team.parallel_for(tiling.count(), [&](std::int64_t task) {
+      convolve(call, tiling.rows_of(task), tiling.columns_of(task));
+    });
+  }
+
+ private:
+  /// A sum starts anew with each slice, so this is part of the result.
+  static constexpr std::int64_t kSlice = 64;
+
+  [[nodiscard]] std::int64_t slices() const { return ceil_div(op_.depth(), kSlice); }
+  /// Empty beyond the last.
+  [[nodiscard]] Range slice(std::int64_t index) const {
+    return {std::min(index * kSlice, op_.depth()), std::min((index + 1) * kSlice, op_.depth())};
+  }
+  [[nodiscard]] Spaced sources_of(const KernelCall& call, std::int64_t index, Range tiles) const {
+    return sources_.at(reinterpret_cast<float*>(call.scratch) + index * sources_.size())
+        .moved_by(tiles.begin * slice(index).size());
+  }
+
+  void convolve(const KernelCall& call, Range tiles, Range channels) const {
+    const Points of_weights(kSlice, kPanel);
+    const Points of_results(tiles.size(), kPanel);
+    const Spaced weights =
+        of_weights.at(thread_floats(of_weights.size() + of_results.size() + WeightReader::kScratch));
+    const Spaced results = of_results.at(weights[kPoints]);
+    float* const spare = results[kPoints];
+    for (std::int64_t index = 0; index < slices(); ++index) {
+      const std::int64_t depth = slice(index).size();
+      const Spaced sources = sources_of(call, index, tiles);
+      op_.weights.to_points(call.input<float>(1), slice(index), channels, spare, weights);
+      for (std::int64_t point = 0; point < kPoints; ++point) {
+        op_.weights.prefetch(call.input<float>(1), slice(index + 1), channels, point);
+        gemm({.rows = tiles.size(),
+              .columns = channels.size(),
+              .depth = depth,
+              .a = {sources[point], depth, 1},
+              .b = {weights[point], kPanel},
+              .c = {results[point], kPanel},
+              .accumulate = index > 0});
+      }
+    }
+    op_.write(call, tiles, channels, results, spare);
+  }
+
+  Correlation op_;
+  Points sources_;
 };
 
 /// A task sums the points of a block of weights over a share of the tiles.
 class WeightGradient final : public Kernel {
  public:
-  WeightGradient(Images source, const Shape& result)
-      : source_(std::move(source)),
-        result_{result},
-        tiles_(result),
+  explicit WeightGradient(const WinogradOp& op)
+      : source_{op.source, op.top, op.left},
+        result_{op.result},
+        oihw_(op.oihw),
+        tiles_(op.result),
         runs_(tiles_.count(), kTilesAtOnce),
         blocks_{{source_.channels(), kInputsOfTask, kLineElements},
                 {result_.channels(), kOutputsOfTask, kLineElements},
@@ -309,8 +319,8 @@ class WeightGradient final : public Kernel {
     const Points of_sources(kTilesAtOnce, height);
     const Points of_results(kTilesAtOnce, width);
     const Points of_weights(height, width);
-    float* const memory =
-        thread_floats(of_sources.size() + of_results.size() + of_weights.size() + std::max(height, width));
+    float* const memory = thread_floats(of_sources.size() + of_results.size() + of_weights.size() +
+                                        std::max(kTaps * kLineElements * height, width));
     const Spaced sources = of_sources.at(memory);
     const Spaced results = of_results.at(sources[kPoints]);
     const Spaced weights = of_weights.at(results[kPoints]);
@@ -332,53 +342,44 @@ class WeightGradient final : public Kernel {
               .accumulate = index > share.begin});
       }
     }
+    oihw_ ? write_oihw(weights, inputs, outputs, zeros, sums) : write(weights, inputs, outputs, sums);
+  }
+
+  void write(Spaced points, Range inputs, Range outputs, float* sums) const {
     const Spaced taps{sums + outputs.begin, source_.channels() * result_.channels()};
-    for (std::int64_t row = 0; row < height; ++row) {
-      map_square<4, 3, to_weights>(weights.moved_by(row * width),
-                                   taps.moved_by((inputs.begin + row) * result_.channels()), width);
+    for (std::int64_t row = 0; row < inputs.size(); ++row) {
+      map_square<4, 3, to_weights>(points.moved_by(row * outputs.size()),
+                                   taps.moved_by((inputs.begin + row) * result_.channels()), outputs.size());
+    }
+  }
+
+  /// It transposes a `strip` [inputs, taps, a line of outputs] at a time.
+  void write_oihw(Spaced points, Range inputs, Range outputs, float* strip, float* sums) const {
+    const std::int64_t filter = source_.channels() * kTaps;
+    for (std::int64_t first = 0; first < outputs.size(); first += kLineElements) {
+      const std::int64_t width = std::min(kLineElements, outputs.size() - first);
+      for (std::int64_t row = 0; row < inputs.size(); ++row) {
+        map_square<4, 3, to_weights>(points.moved_by(row * outputs.size() + first),
+                                     Spaced{strip + row * kTaps * kLineElements, kLineElements}, width);
+      }
+      transpose_block(strip, Axis(kLineElements), inputs.size() * kTaps, width,
+                      sums + (outputs.begin + first) * filter + inputs.begin * kTaps, Axis(filter));
     }
   }
 
   Images source_;
   Images result_;
+  bool oihw_;
   Tiles tiles_;
   Ranges runs_;
   Tiling blocks_;
   SharedSum sum_;
 };
 
-bool is_plain(const WindowAxis& axis) { return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1; }
-
-/// Channels repay mapping the pixels, and tiles the weights. Small images waste their tiles at the edges. The
-/// weights' gradient is a sum over the batch anyway, so it may count the tiles of all images.
-bool pays(const Shape& x, const Shape& y, bool of_weights) {
-  constexpr std::int64_t kFewestChannels = 32;
-  constexpr std::int64_t kShortestSide = 4;
-  constexpr std::int64_t kUsualImages = 8;
-  const std::int64_t channels = std::min(x[3], y[3]);
-  const std::int64_t tiles = Tiles({of_weights ? y[0] : kUsualImages, y[1], y[2]}).count();
-  return y[0] > 0 && channels >= kFewestChannels && std::min({x[1], x[2], y[1], y[2]}) >= kShortestSide &&
-         tiles >= std::max(kTilesAtOnce, channels / (of_weights ? 8 : 2));
-}
-
-KernelPtr bind_if_it_pays(const KernelSpec& spec) {
-  const bool of_input = spec.op == "conv_input_grad";
-  const bool of_weights = spec.op == "conv_weight_grad";
-  const Shape& x = of_input ? spec.outputs[0].shape : spec.inputs[0].shape;
-  const Shape& weights = of_weights ? spec.outputs[0].shape : spec.inputs[1].shape;
-  const Shape& y = of_input     ? spec.inputs[0].shape
-                   : of_weights ? spec.inputs[1].shape
-                                : spec.outputs[0].shape;
-  const auto [down, across] = Window::of(spec.attributes, x, y, weights);
-  if (!is_plain(down) || !is_plain(across) || spec.attributes.integer("groups") != 1 ||
-      !pays(x, y, of_weights))
-    return nullptr;
-  if (of_input)
-    return std::make_unique<Convolution>(Images{y, down.padding_before - 2, across.padding_before - 2}, x,
-                                         true);
-  const Images source{x, -down.padding_before, -across.padding_before};
-  if (of_weights) return std::make_unique<WeightGradient>(source, y);
-  return std::make_unique<Convolution>(source, y, false);
+KernelPtr bind_method(const WinogradOp& op) {
+  if (op.kind == ConvolutionKind::weight_gradient) return std::make_unique<WeightGradient>(op);
+  if (op.has_few_tiles) return std::make_unique<ManyWeightsKernel>(op);
+  return std::make_unique<ManyTilesKernel>(op);
 }
 
 }  // namespace
@@ -388,9 +389,36 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shoal::detail::cpu {
 
-HWY_EXPORT(bind_if_it_pays);
+HWY_EXPORT(bind_method);
 
-KernelPtr bind_winograd(const KernelSpec& spec) { return HWY_DYNAMIC_DISPATCH(bind_if_it_pays)(spec); }
+KernelPtr WinogradOp::bind() const { return HWY_DYNAMIC_DISPATCH(bind_method)(*this); }
+
+std::optional<WinogradOp> WinogradOp::if_it_pays(ConvolutionKind kind, const Window& window, const Shape& x,
+                                                 const Shape& y) {
+  // Channels repay mapping the pixels, and tiles the weights. Small images waste their tiles at the edges.
+  constexpr std::int64_t kFewestChannels = 32;
+  constexpr std::int64_t kChannelsForFewTiles = 128;
+  constexpr std::int64_t kFewestTiles = 48;
+  constexpr std::int64_t kShortestSide = 4;
+  constexpr std::int64_t kUsualImages = 8;
+  const auto is_plain = [](const WindowAxis& axis) {
+    return axis.taps == 3 && axis.stride == 1 && axis.dilation == 1;
+  };
+  const std::int64_t channels = std::min(x[3], y[3]);
+  if (!is_plain(window.y) || !is_plain(window.x) || y[0] == 0 || channels < kFewestChannels ||
+      std::min({x[1], x[2], y[1], y[2]}) < kShortestSide)
+    return std::nullopt;
+  // The weights' gradient is a sum over the batch anyway, so it may count the tiles of all images.
+  const bool of_weights = kind == ConvolutionKind::weight_gradient;
+  const std::int64_t tiles = (of_weights ? y[0] : kUsualImages) * ceil_div(y[1], 2) * ceil_div(y[2], 2);
+  const bool has_few_tiles = tiles < std::max(kFewestTiles, of_weights ? channels / 8 : channels / 2);
+  if (has_few_tiles && (of_weights || channels < kChannelsForFewTiles)) return std::nullopt;
+  const std::int64_t top = window.y.padding_before;
+  const std::int64_t left = window.x.padding_before;
+  if (kind == ConvolutionKind::input_gradient)
+    return WinogradOp{kind, y, x, top - 2, left - 2, has_few_tiles};
+  return WinogradOp{kind, x, y, -top, -left, has_few_tiles};
+}
 
 }  // namespace shoal::detail::cpu
 #endif
