@@ -10,6 +10,7 @@
 #include "ops/rules.h"
 #include "runtime/process_group.h"
 #include "spmd/messages.h"
+#include "spmd/shard_program.h"
 
 namespace shoal::detail {
 namespace {
@@ -203,7 +204,8 @@ void forecast_replicas(const TrainStep& train_step, const Scenario& scenario, La
   const auto [hosts, devices] = scenario.machines;
   const std::int64_t shards = std::min<std::int64_t>(layout.shards, scenario.batch);
   const Types shard = train_step.shard_types(ceil_div(scenario.batch, shards));
-  const Program pass = compile(*train_step.gradient_graph(shard), scenario.backend);
+  const ShardProgram passes(train_step.gradient_graph(shard), scenario.backend);
+  const Program& pass = passes.adding_to(0);
   const GraphPtr update_graph = train_step.update_graph();
   const Program update = compile(*update_graph, scenario.backend, Mask(update_graph->outputs().size(), true));
 
@@ -211,10 +213,17 @@ void forecast_replicas(const TrainStep& train_step, const Scenario& scenario, La
   const std::int64_t own = ceil_div(shards, hosts);
   const std::int64_t lanes = std::min<std::int64_t>(own, devices);
   const std::int64_t in_lane = ceil_div(own, lanes);
-  std::int64_t partial_sums = 1;
-  for (std::int64_t done = 1; done < in_lane; ++done)
-    partial_sums = std::max(partial_sums, 1 + std::ssize(subtrees_within({0, done}, shards)));
   const std::int64_t gradients = bytes_of(pass.outputs);
+  std::int64_t partial_sums = 1;
+  std::int64_t fullest = 0;
+  for (std::int64_t done = 0, held = 0; done < in_lane; ++done) {
+    const auto earlier = static_cast<std::int64_t>(subtrees_completed(done, 0, shards));
+    const Program& program = passes.adding_to(earlier);
+    fullest = std::max(fullest,
+                       held * gradients + added_by(program) - static_cast<std::int64_t>(program.arena_bytes));
+    held += 1 - earlier;
+    partial_sums = std::max(partial_sums, held);
+  }
   const auto pieces = std::ssize(subtrees_within({0, own}, shards));
   layout.parameter_bytes = bytes_of(types_of(train_step.leaves()));
   layout.optimizer_bytes = bytes_of(update.outputs) - layout.parameter_bytes;
@@ -222,14 +231,16 @@ void forecast_replicas(const TrainStep& train_step, const Scenario& scenario, La
   if (hosts > 1)
     layout.gradient_bytes +=
         gradients * (pieces + (pieces > 1 ? 1 : 0)) + gradients * pieces * (2 * hosts - 3) / hosts;
-  layout.activation_bytes = std::max(static_cast<std::int64_t>(pass.arena_bytes) + lanes * bytes_of(shard),
-                                     gradients + added_by(update) - layout.gradient_bytes);
+  layout.activation_bytes =
+      std::max(fullest - gradients * partial_sums + static_cast<std::int64_t>(passes.arena_bytes()) +
+                   lanes * bytes_of(shard),
+               gradients + added_by(update) - layout.gradient_bytes);
 
   const CostModel usage_of(scenario, {}, {});
   const auto bytes = static_cast<double>(gradients);
   const std::int64_t gain = std::min(devices / lanes, kMostGainFromLenders);
   const double shard_seconds = usage_of(pass).seconds / static_cast<double>(gain);
-  const double sums = 3 * bytes * static_cast<double>(in_lane - 1) +
+  const double sums = 2 * bytes * static_cast<double>(in_lane - 1) +
                       (lanes > 1 || hosts > 1 ? bytes * static_cast<double>(lanes + 1) / devices : 0);
   const double computing = static_cast<double>(in_lane) * shard_seconds + sums / scenario.rates.memory_bytes +
                            usage_of(update).seconds / devices;

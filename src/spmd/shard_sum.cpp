@@ -21,6 +21,7 @@
 #include "spmd/launcher.h"
 #include "spmd/nested_pmaps.h"
 #include "spmd/ready_outputs.h"
+#include "spmd/shard_program.h"
 #include "transform/invocation.h"
 #include "transform/signature_cache.h"
 #include "transform/tree_trace.h"
@@ -49,18 +50,18 @@ Arrays add_subtrees(std::span<const Partial> parts) {
   return sums;
 }
 
-bool are_siblings(const Partial& left, const Partial& right, std::int64_t shards) {
-  const std::int64_t width = left.end - left.begin;
-  return left.begin % (2 * width) == 0 && right.end == std::min(left.end + width, shards);
+void check_alike(const Types& one, const Types& other) {
+  if (std::ranges::equal(one, other, &Type::matches)) return;
+  fail(
+      "shard_sum: one shard gives ({}) and another ({}). Sum over the rows, so that the result does not "
+      "depend on their number.",
+      to_string(one), to_string(other));
 }
 
 void check_alike(std::span<const Partial> parts) {
   for (const Partial& other : parts) {
-    if (std::ranges::equal(parts.front().leaves, other.leaves, &Type::matches, type_of, type_of)) continue;
-    fail(
-        "shard_sum: one shard gives ({}) and another ({}). Sum over the rows, so that the result does not "
-        "depend on their number.",
-        to_string(types_of(parts.front().leaves)), to_string(types_of(other.leaves)));
+    if (!std::ranges::equal(parts.front().leaves, other.leaves, &Type::matches, type_of, type_of))
+      check_alike(types_of(parts.front().leaves), types_of(other.leaves));
   }
 }
 
@@ -105,7 +106,7 @@ class Uploads {
 
 struct ShardSumEngine::State {
   struct Compiled {
-    Program program;
+    std::unique_ptr<ShardProgram> program;
     std::any skeleton;
   };
 
@@ -227,7 +228,8 @@ class ShardSumEngine::State::Call {
       std::any skeleton;
       const Closure closure =
           trace(types_of(call.arguments.leaves), keeping_skeleton(call.function, skeleton));
-      return Compiled{compile(*without_pmaps(*closure.graph), backend), std::move(skeleton)};
+      return Compiled{std::make_unique<ShardProgram>(without_pmaps(*closure.graph), backend),
+                      std::move(skeleton)};
     });
     return {std::move(compiled), std::move(call.arguments.leaves)};
   }
@@ -241,22 +243,25 @@ class ShardSumEngine::State::Call {
     for (std::int64_t shard = own_.begin + run.begin; shard < own_.begin + run.end; ++shard) {
       // In a job, the result of the last shard travels while it is still being computed.
       const bool is_sent = ready_ && shard + 1 == own_.begin + run.end;
-      {
-        const auto [compiled, arguments] = load(shard, device.backend());
-        if (shard == own_.begin) skeleton_ = compiled->skeleton;
-        const Invocation invocation(compiled->program, uploads.place(arguments, device), device);
-        own.push_back({shard, shard + 1, invocation.results()});
-        if (is_sent) ready_->begin(rank, compiled->program.steps_until_outputs());
-        const auto observe = [&](std::size_t done) {
-          if (group_ != nullptr) group_->check();
-          if (is_sent) ready_->advance(rank, done);
-        };
-        invocation.run(context, observe);
+      const auto [compiled, arguments] = load(shard, device.backend());
+      if (shard == own_.begin) skeleton_ = compiled->skeleton;
+      const std::size_t earlier = subtrees_completed(shard, own_.begin + run.begin, shards_);
+      std::vector<Stored> inputs = uploads.place(arguments, device);
+      Partial sum{earlier > 0 ? own[own.size() - earlier].begin : shard, shard + 1, {}};
+      for (const Partial& left : std::span(own).last(earlier)) {
+        check_alike(types_of(left.leaves), compiled->program->outputs());
+        std::ranges::move(all_resident(left.leaves), std::back_inserter(inputs));
       }
-      while (!is_sent && own.size() > 1 && are_siblings(own[own.size() - 2], own.back(), shards_)) {
-        own[own.size() - 2] = state_.merge(std::span(own).last(2), device, context);
-        own.pop_back();
-      }
+      own.resize(own.size() - earlier);
+      const Program& program = compiled->program->adding_to(earlier);
+      const Invocation invocation(program, std::move(inputs), device, compiled->program->arena_bytes());
+      sum.leaves = invocation.results();
+      own.push_back(std::move(sum));
+      if (is_sent) ready_->begin(rank, program.steps_until_outputs());
+      invocation.run(context, [&](std::size_t done) {
+        if (group_ != nullptr) group_->check();
+        if (is_sent) ready_->advance(rank, done);
+      });
     }
   }
 
@@ -271,7 +276,7 @@ class ShardSumEngine::State::Call {
     if (!parts.empty()) return types_of(parts.front().leaves);
     const auto compiled = load(0, devices_.front().impl().backend()).first;
     skeleton_ = compiled->skeleton;
-    return compiled->program.outputs;
+    return compiled->program->outputs();
   }
 
   void exchange(const std::vector<std::int64_t>& starts, const Note& note, Arrays& sums,

@@ -17,11 +17,12 @@ bool is_sole_owner(const Buffer& buffer) {
 
 }  // namespace
 
-Invocation::Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device)
+Invocation::Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device,
+                       std::size_t least_arena_bytes)
     : program_(&program),
       device_(&device),
       values_(std::move(inputs)),
-      arena_(device.allocate(program.arena_bytes)) {
+      arena_(device.allocate(std::max(program.arena_bytes, least_arena_bytes))) {
   pointers_.reserve(values_.size() + program.outputs.size());
   values_.reserve(pointers_.capacity());
   for (Stored& input : values_) {

@@ -14,8 +14,10 @@ namespace shoal::detail {
 class Invocation {
  public:
   /// Inputs that are out of the reach of `device` are copied to it. An output takes over its donor only if
-  /// nothing else shares that memory.
-  Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device);
+  /// nothing else shares that memory. Programs that take turns can ask for one `least_arena_bytes`, so that
+  /// the device's cache keeps one block for all.
+  Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device,
+             std::size_t least_arena_bytes = 0);
 
   void run(RunContext context, const StepObserver& observer = {}) const;
 

@@ -38,7 +38,9 @@ def _loss_in_torch(module: torch.nn.Module, loss: Callable[..., Any], batch: Tre
     try:
         for part, own in buffers:
             part._buffers.update({name: x.clone() for name, x in own.items() if x is not None})
-        with TORCH_LOCK, torch.random.fork_rng([]), torch.enable_grad(), FixedDrawsInTorch():
+        # Some layers take another path without gradients. No backward pass follows, so nothing is kept for one.
+        keep_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+        with TORCH_LOCK, torch.random.fork_rng([]), torch.enable_grad(), keep_nothing, FixedDrawsInTorch():
             value = _value_of(loss(module, tensors))
     finally:
         for part, own in buffers:
