@@ -403,6 +403,10 @@ def launchers(options: argparse.Namespace) -> None:
         head = slurm.on(slurm.head)
         compare("srun on 3 nodes", [*head, "srun", "--nodes", "3", *train.split()])
 
+        over_mpi = "env SHOAL_TRANSPORT=mpi srun --nodes 3"
+        for name, start_up in [("Open MPI", "pmix"), ("MPICH", "pmi2")]:
+            compare(f"srun on 3 nodes, over {name}", [*head, *f"{over_mpi} --mpi={start_up} {train}".split()])
+
         def lose_last_node(_: Path) -> None:
             hosts.unplug(2)
             for process in output_of(["ip", "netns", "pids", hosts.names[2]]).split():

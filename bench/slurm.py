@@ -26,7 +26,7 @@ class Slurm:
             ClusterName=bench SlurmctldHost=node{self.head}({hosts.address(self.head)}) SlurmUser=root
             AuthType=auth/none CredType=cred/none ProctrackType=proctrack/linuxproc TaskPlugin=task/none
             MpiDefault=none SlurmdTimeout=10 SlurmdParameters=config_overrides MailProg=/bin/true
-            StateSaveLocation={folder} SlurmdSpoolDir={folder}/spool-%n
+            StateSaveLocation={folder} SlurmdSpoolDir={folder}/spool-%n TmpFS={folder}/spool-%n
             SlurmctldPidFile={folder}/controller.pid SlurmdPidFile={folder}/%n.pid
             SlurmctldLogFile={folder}/controller.log SlurmdLogFile={folder}/%n.log"""
         nodes = [f"NodeName=node{host} NodeAddr={hosts.address(host)} CPUs=2" for host in range(self.head)]

@@ -66,7 +66,7 @@ std::vector<Note> with_processes(const std::string& purpose, const Note& note, c
   const Channel channel = group->channel(purpose, wait);
   const auto start = std::chrono::steady_clock::now();
   // A disagreement is found by all alike, and leaves the group as it was.
-  std::vector<Note> notes = channel.meet(note);
+  std::vector<Note> notes = group->meet(purpose, note, wait);
   try {
     exchange(channel);
   } catch (...) {

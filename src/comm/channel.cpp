@@ -27,7 +27,7 @@ void fail_to_agree(int rank, std::string_view fingerprint, int other_rank, std::
 }
 
 int Channel::tag(Round round) const {
-  return number_ * (static_cast<int>(Round::third) + 1) + static_cast<int>(round);
+  return number_ * (static_cast<int>(Round::reply) + 1) + static_cast<int>(round);
 }
 
 void Channel::send(Transfers& transfers, int peer, std::span<const std::byte> bytes, Round round) const {

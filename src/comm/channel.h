@@ -14,8 +14,9 @@ namespace shoal::detail {
 /// One ordered series of collectives over the links. Channels with other numbers may be in use meanwhile.
 class Channel {
  public:
-  /// What follows a meeting travels in up to three rounds, which may overlap.
-  enum class Round : std::uint8_t { meeting, first, second, third };
+  /// What follows a meeting travels in up to three rounds, which may overlap. Requests and replies belong to
+  /// no collective, and may travel while any number of those go by.
+  enum class Round : std::uint8_t { meeting, first, second, third, request, reply };
 
   using Members = Links::Members;
 

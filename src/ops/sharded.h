@@ -41,6 +41,11 @@ struct ShardLayout {
   bool partitions_jit = false;
 };
 
+/// The index of the process that holds the shard of `rank`.
+inline int process_of(const ShardLayout& layout, int rank) {
+  return rank / static_cast<int>(layout.mesh.devices.size());
+}
+
 /// The layout of `x` if `jit` partitions by it, and otherwise null.
 inline const ShardLayout* layout_for_jit(const Array& x) {
   const auto* sharded = held_as<Sharded>(x);

@@ -95,6 +95,18 @@ Checkpoint read_checkpoint(const fs::path& file, std::int64_t step, const NamedA
 
 }  // namespace
 
+std::vector<Array*> Checkpoint::arrays() {
+  std::vector<NamedArrays*> groups{&model.arrays, &optimizer, &best.arrays, &strategy};
+  for (NamedArrays& own : workers) groups.push_back(&own);
+  std::vector<Array*> all;
+  for (NamedArrays* group : groups) {
+    for (auto& [name, x] : *group) {
+      if (x.defined()) all.push_back(&x);
+    }
+  }
+  return all;
+}
+
 Weights to_weights(const Checkpoint& checkpoint) {
   Weights content{{}, checkpoint.model.metadata};
   add_prefixed(content.arrays, kModelPrefix, checkpoint.model.arrays);

@@ -38,6 +38,9 @@ struct Checkpoint {
   std::vector<NamedArrays> workers{};
   /// Where a dataset stands, if the run reads one. A source's place follows from the step.
   std::string stream{};
+
+  /// All that are defined, in an order that follows from their names.
+  [[nodiscard]] std::vector<Array*> arrays();
 };
 
 /// As it is stored. `origin` is for errors.

@@ -51,7 +51,7 @@ class MeshStrategy final : public Strategy {
 
   static std::optional<StrategyType> match(const TrainerOptions& options) {
     if (!options.mesh.splits_state()) return std::nullopt;
-    // A checkpoint of a large model takes long to gather.
+    // A checkpoint of a large model takes long to write.
     return {{.make = make_strategy<MeshStrategy>, .splits_state = true, .grace = std::chrono::minutes(2)}};
   }
 
@@ -66,13 +66,14 @@ class MeshStrategy final : public Strategy {
   [[nodiscard]] bool is_readable() const override {
     return held_ == Held::whole || held_ == Held::gathered_here;
   }
+  [[nodiscard]] bool is_in_parts() const override { return held_ != Held::whole; }
   void gather(BestWeights& best, bool has_folder) override;
   void restore(const Checkpoint& /*checkpoint*/) override { held_ = Held::whole; }
   void deal_out(std::int64_t& step, BestWeights& best) override;
 
  private:
   /// How this process holds the variables. It has them whole at the start, after `restore`, and when it is
-  /// alone.
+  /// alone. Only the weights are ever gathered.
   enum class Held : std::uint8_t { whole, in_parts, gathered_here, gathered_elsewhere };
 
   std::shared_ptr<const spmd::Sharding> sharding_;
@@ -150,9 +151,9 @@ void MeshStrategy::gather(BestWeights& best, bool has_folder) {
   // Process 0 uses the final weights, also without a folder.
   const bool receives = has_folder || process_index() == 0;
   const auto gathered = [&](const Arrays& arrays) {
-    return gather_variables(runner_, arrays, receives, options_.wait);
+    return gather_weights(runner_, arrays, receives, options_.wait);
   };
-  train_step_.set_variables(gathered(train_step_.variables()));
+  train_step_.set_leaves(gathered(train_step_.leaves()));
   if (!best.arrays.empty())
     best.arrays = train_step_.name_leaves(gathered(train_step_.select_leaves(best.arrays)));
   held_ = receives ? Held::gathered_here : Held::gathered_elsewhere;

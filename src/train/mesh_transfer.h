@@ -7,9 +7,9 @@
 
 namespace shoal::detail {
 
-/// Lets the processes that pass `receives` read all of each array, from a temporary file. No process holds
-/// more than one shard of another at a time.
-Arrays gather_variables(const spmd::Runner& runner, Arrays variables, bool receives, const WaitLimit& wait);
+/// Lets the processes that pass `receives` read all of each array, from a temporary file, even after the
+/// others have ended.
+Arrays gather_weights(const spmd::Runner& runner, Arrays weights, bool receives, const WaitLimit& wait);
 
 /// Gives every process its parts of the arrays of `leader`. Those of the others are not read.
 Arrays deal_variables(const spmd::Runner& runner, Arrays variables, int leader, const WaitLimit& wait);

@@ -74,14 +74,19 @@ RunState::RunState(const TrainingInputs& inputs, const TrainerOptions& options, 
 }
 
 double RunState::train(bool validates) {
-  if (BatchStream* stream = train_step_.batches().stream())
-    stream->release_before(strategy_->steps_held(step_));
+  release_batches();
   return finish_step(strategy_->train(step_), validates);
 }
 
 std::optional<double> RunState::train(bool validates, FunctionRef<bool()> may_update) {
+  release_batches();
   const std::optional<Evaluation> figures = strategy_->train_with_vote(step_, may_update);
   return figures ? std::optional(finish_step(*figures, validates)) : std::nullopt;
+}
+
+void RunState::release_batches() {
+  if (BatchStream* stream = train_step_.batches().stream())
+    stream->release_before(strategy_->steps_held(step_));
 }
 
 double RunState::finish_step(const Evaluation& figures, bool validates) {
@@ -131,7 +136,8 @@ bool RunState::out_of_patience() const {
 }
 
 bool RunState::can_checkpoint() const {
-  return !needs_merge_ && !needs_gathering(true) && strategy_->steps_held(step_) == step_;
+  return !needs_merge_ && !needs_gathering(true) && !strategy_->is_in_parts() &&
+         strategy_->steps_held(step_) == step_;
 }
 
 Checkpoint RunState::checkpoint() const {

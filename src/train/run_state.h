@@ -81,6 +81,7 @@ class RunState {
   [[nodiscard]] std::set<std::string> parameter_names() const;
 
  private:
+  void release_batches();
   double finish_step(const Evaluation& figures, bool validates);
 
   const TrainerOptions& options_;

@@ -8,6 +8,7 @@
 #include "cluster/collectives.h"
 #include "cluster/job.h"
 #include "train/identity.h"
+#include "train/remote_shards.h"
 #include "train/snapshot.h"
 
 namespace shoal::detail {
@@ -116,39 +117,77 @@ void RunWriter::record(const RunState& state, bool is_last) {
 void RunWriter::save_checkpoint(const RunState& state, Pause pause) {
   await_checkpoint();
   if (!state.can_checkpoint()) return;
-  if (saved_step_ != state.step() && writes()) {
+  if (lacks_checkpoint(state)) {
     Checkpoint checkpoint = state.checkpoint();
-    if (pause == Pause::briefly && suits_a_snapshot(checkpoint, options_.devices)) {
-      pending_ = std::async(std::launch::async, saving(state, snapshot_of(std::move(checkpoint))));
-    } else {
-      pending_ = std::async(std::launch::deferred, saving(state, std::move(checkpoint)));
-      await_checkpoint();
-    }
+    const bool in_background = pause == Pause::briefly && suits_a_snapshot(checkpoint, options_.devices);
+    if (in_background) checkpoint = snapshot_of(std::move(checkpoint));
+    start_saving(state, in_background,
+                 [this, checkpoint = std::move(checkpoint), parameters = state.parameter_names(),
+                  fixed = fixed_paths(state)] {
+                   detail::check_finite(checkpoint, parameters);
+                   folder_->save_checkpoint(checkpoint, fixed);
+                 });
   }
   saved_at_ = Clock::now();
 }
 
-std::function<std::optional<std::string>()> RunWriter::saving(const RunState& state, Checkpoint checkpoint) {
-  pending_step_ = checkpoint.step;
+void RunWriter::save_from_parts(const RunState& state, Pause pause) {
+  await_checkpoint();
+  if (!job_has_folder_) return;
+  Checkpoint checkpoint = state.checkpoint();
+  const bool reads = lacks_checkpoint(state);
+  const bool can_go_on = pause == Pause::briefly && suits_a_snapshot(checkpoint, options_.devices);
+  const std::vector<Note> answers = gather_notes(fmt::format("the checkpoint of step {}", state.step()),
+                                                 {reads ? 1.0 : 0.0, can_go_on ? 1.0 : 0.0}, options_.wait);
+  const bool in_background = std::ranges::all_of(answers, [](const Note& answer) { return answer[1] > 0; });
+  if (in_background) checkpoint = snapshot_of(std::move(checkpoint));
+  Arrays own;
+  for (const Array* x : checkpoint.arrays()) own.push_back(*x);
+  // Its destructor, at the end of the saving, waits for the other writers.
+  auto shards =
+      std::make_shared<RemoteShards>(std::move(own), processes_that_say_yes(answers), options_.wait);
+  for (std::size_t index = 0; Array * x : checkpoint.arrays()) *x = shards->readable(index++);
+  start_saving(state, in_background,
+               [this, shards = std::move(shards), reads,
+                checkpoint = checked_when_read(std::move(checkpoint), state.parameter_names()),
+                fixed = fixed_paths(state)] {
+                 if (reads) folder_->save_checkpoint(checkpoint, fixed);
+               });
+  saved_at_ = Clock::now();
+}
+
+std::vector<std::string> RunWriter::fixed_paths(const RunState& state) const {
   const bool has_frozen = !options_.frozen.empty() && !options_.adapters_only;
-  return [this, checkpoint = std::move(checkpoint), parameters = state.parameter_names(),
-          fixed = has_frozen ? state.train_step().fixed_paths() : std::vector<std::string>()]() mutable {
-    // The arrays go as soon as they are written, and not with the future.
-    Checkpoint own = std::move(checkpoint);
-    std::optional<std::string> spoilt = find_non_finite(own, parameters);
-    if (!spoilt) folder_->save_checkpoint(std::move(own), fixed);
-    return spoilt;
-  };
+  return has_frozen ? state.train_step().fixed_paths() : std::vector<std::string>();
+}
+
+void RunWriter::start_saving(const RunState& state, bool in_background, std::function<void()> save) {
+  pending_step_ = state.step();
+  // What `save` holds goes as soon as it is written, and not with the future.
+  pending_ = std::async(in_background ? std::launch::async : std::launch::deferred,
+                        [save = std::move(save)]() mutable { std::exchange(save, nullptr)(); });
+  if (!in_background) await_checkpoint();
 }
 
 void RunWriter::await_checkpoint() {
   if (!pending_.valid()) return;
-  std::future<std::optional<std::string>> ended = std::move(pending_);
+  std::future<void> ended = std::move(pending_);
   ended.wait();
-  write([&] {
-    if (const std::optional<std::string> spoilt = ended.get()) not_finite(*spoilt, pending_step_);
-    saved_step_ = pending_step_;
-  });
+  // A checkpoint whose parts are out of reach is given up. The group has failed, so the next collective
+  // throws.
+  try {
+    write([&] {
+      ended.get();
+      saved_step_ = pending_step_;
+    });
+  } catch (const NotFinite& array) {
+    not_finite(array.what(), pending_step_);
+  } catch (const WorkerLost& loss) {
+    options_.log(
+        fmt::format("warning: the checkpoint of step {} was not saved: {}", pending_step_, loss.what()));
+  } catch (const Cancelled&) {
+    options_.log(fmt::format("warning: the checkpoint of step {} was cancelled.", pending_step_));
+  }
 }
 
 void RunWriter::save_results(NamedArrays weights, const TrainingSummary& summary,
@@ -169,9 +208,14 @@ void RunWriter::write(FunctionRef<void()> save) {
 }
 
 void RunWriter::check_finite(const RunState& state) {
-  const Checkpoint present{.model = {state.to_store(state.train_step().weights()), {}},
-                           .optimizer = state.train_step().optimizer_state()};
-  if (const auto name = find_non_finite(present, state.parameter_names())) not_finite(*name, state.step());
+  const Checkpoint present{
+      .model = {state.to_store(state.train_step().weights()), {}},
+      .optimizer = state.strategy().is_in_parts() ? NamedArrays() : state.train_step().optimizer_state()};
+  try {
+    detail::check_finite(present, state.parameter_names());
+  } catch (const NotFinite& array) {
+    not_finite(array.what(), state.step());
+  }
 }
 
 void RunWriter::not_finite(const std::string& name, std::int64_t step) {

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <future>
 #include <optional>
 #include <string>
@@ -58,6 +59,9 @@ class RunWriter {
   void record(const RunState& state, bool is_last);
   /// Throws Diverged rather than save what is not finite.
   void save_checkpoint(const RunState& state, Pause pause = Pause::until_written);
+  /// The same for a state that `is_in_parts`. All workers call it, and each writer reads the parts of the
+  /// others straight into its file.
+  void save_from_parts(const RunState& state, Pause pause);
   void save_results(NamedArrays weights, const TrainingSummary& summary,
                     std::optional<std::int64_t> planned_steps);
 
@@ -81,10 +85,13 @@ class RunWriter {
   void elect_lock_holders();
   /// Runs `save` if this worker writes.
   void write(FunctionRef<void()> save);
-  /// Writes `checkpoint` on the thread that calls the result, which gives the name of an array that is not
-  /// finite.
-  [[nodiscard]] std::function<std::optional<std::string>()> saving(const RunState& state,
-                                                                   Checkpoint checkpoint);
+  [[nodiscard]] bool lacks_checkpoint(const RunState& state) const {
+    return saved_step_ != state.step() && writes();
+  }
+  /// The weights that a checkpoint leaves to a file of their own.
+  [[nodiscard]] std::vector<std::string> fixed_paths(const RunState& state) const;
+  /// `save` writes the checkpoint of the present step.
+  void start_saving(const RunState& state, bool in_background, std::function<void()> save);
   void await_checkpoint();
   [[noreturn]] void not_finite(const std::string& name, std::int64_t step);
   [[noreturn]] void diverged(const std::string& symptom);
@@ -100,7 +107,7 @@ class RunWriter {
   std::deque<StepReport> unwritten_;
   Clock::time_point saved_at_ = Clock::now();
   /// The checkpoint that is being written. Nothing else touches the folder's checkpoints meanwhile.
-  std::future<std::optional<std::string>> pending_;
+  std::future<void> pending_;
   std::int64_t pending_step_ = 0;
 };
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include "ops/storage.h"
+#include "ops/sharded.h"
 #include "shoal/detail/usable_memory.h"
 #include "shoal/math.h"
 #include "step/conversions.h"
@@ -15,25 +15,42 @@ namespace {
 /// Less is written in about the time that the disk takes to confirm it.
 constexpr std::int64_t kFewestBytesOfSnapshot = 8 << 20;
 
-/// The copy in a file, if a mesh has made one.
-const Array* fetched_copy(const Array& x) {
+/// What this process holds of `x`.
+std::int64_t bytes_held(const Array& x) {
   const auto* sharded = held_as<Sharded>(x);
-  return sharded != nullptr && sharded->fetched.defined() ? &sharded->fetched : nullptr;
+  if (sharded == nullptr) return static_cast<std::int64_t>(x.nbytes());
+  std::size_t bytes = 0;
+  for (std::size_t i = 0; i < sharded->shards.size(); ++i)
+    bytes += after_cuts(type_of(x), sharded->layout->indices[sharded->first_rank + i].cuts).bytes();
+  return static_cast<std::int64_t>(bytes);
+}
+
+bool are_spoilt(std::span<const std::byte> floats, bool may_be_infinite) {
+  const float largest =
+      may_be_infinite ? std::numeric_limits<float>::infinity() : std::numeric_limits<float>::max();
+  const std::span values(reinterpret_cast<const float*>(floats.data()), floats.size() / sizeof(float));
+  return !std::ranges::all_of(values, [&](float value) { return std::abs(value) <= largest; });
 }
 
 bool is_spoilt(const Array& x, bool may_be_infinite) {
   if (x.dtype() != DType::f32)
     return is_floating(x.dtype()) && any(may_be_infinite ? isnan(x) : ~isfinite(x)).item<bool>();
-  const float largest =
-      may_be_infinite ? std::numeric_limits<float>::infinity() : std::numeric_limits<float>::max();
-  bool is_sound = true;
+  bool spoilt = false;
   // No device need have room for all of it.
-  read_in_order(x, [&](std::span<const std::byte> bytes) {
-    const std::span values(reinterpret_cast<const float*>(bytes.data()), bytes.size() / sizeof(float));
-    is_sound =
-        is_sound && std::ranges::all_of(values, [&](float value) { return std::abs(value) <= largest; });
+  read_in_order(
+      x, [&](std::span<const std::byte> bytes) { spoilt = spoilt || are_spoilt(bytes, may_be_infinite); });
+  return spoilt;
+}
+
+Array checked_when_read(const std::string& name, const Array& x, bool may_be_infinite) {
+  if (!is_floating(x.dtype())) return x;
+  return make_deferred(type_of(x), [=](std::span<const ElementRun> runs, std::span<std::byte> bytes) {
+    read_elements(x, runs, bytes);
+    const auto count = static_cast<std::int64_t>(bytes.size() / size_of(x.dtype()));
+    if (x.dtype() == DType::f32 ? are_spoilt(bytes, may_be_infinite)
+                                : is_spoilt(Array::from_bytes(x.dtype(), {count}, bytes), may_be_infinite))
+      throw NotFinite(name);
   });
-  return !is_sound;
 }
 
 }  // namespace
@@ -47,7 +64,7 @@ bool suits_a_snapshot(const Checkpoint& checkpoint, std::span<const Device> devi
     if (!x.defined()) continue;
     is_sharded = is_sharded || held_as<Sharded>(x) != nullptr;
     all += static_cast<std::int64_t>(x.nbytes());
-    if (fetched_copy(x) == nullptr) in_memory += static_cast<std::int64_t>(x.nbytes());
+    in_memory += bytes_held(x);
   }
   if (all < kFewestBytesOfSnapshot) return false;
   if (in_memory < kFewestBytesOfSnapshot) return true;
@@ -62,26 +79,23 @@ bool suits_a_snapshot(const Checkpoint& checkpoint, std::span<const Device> devi
 }
 
 Checkpoint snapshot_of(Checkpoint checkpoint) {
-  std::vector<NamedArrays*> parts{&checkpoint.model.arrays, &checkpoint.optimizer, &checkpoint.best.arrays,
-                                  &checkpoint.strategy};
-  for (NamedArrays& own : checkpoint.workers) parts.push_back(&own);
-  for (NamedArrays* part : parts) {
-    for (auto& [name, x] : *part) {
-      if (x.defined()) x = fetched_copy(x) != nullptr ? Array(*fetched_copy(x)) : copy_of({x}).front();
-    }
-  }
+  for (Array* x : checkpoint.arrays()) *x = copy_of({*x}).front();
   return checkpoint;
 }
 
-std::optional<std::string> find_non_finite(const Checkpoint& checkpoint,
-                                           const std::set<std::string>& parameters) {
+void check_finite(const Checkpoint& checkpoint, const std::set<std::string>& parameters) {
   for (const auto& [name, x] : checkpoint.model.arrays) {
-    if (is_spoilt(x, !parameters.contains(name))) return name;
+    if (is_spoilt(x, !parameters.contains(name))) throw NotFinite(name);
   }
   for (const auto& [name, x] : checkpoint.optimizer) {
-    if (is_spoilt(x, false)) return name;
+    if (is_spoilt(x, false)) throw NotFinite(name);
   }
-  return std::nullopt;
+}
+
+Checkpoint checked_when_read(Checkpoint checkpoint, const std::set<std::string>& parameters) {
+  for (auto& [name, x] : checkpoint.model.arrays) x = checked_when_read(name, x, !parameters.contains(name));
+  for (auto& [name, x] : checkpoint.optimizer) x = checked_when_read(name, x, false);
+  return checkpoint;
 }
 
 }  // namespace shoal::detail

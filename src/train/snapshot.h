@@ -2,9 +2,9 @@
 
 // A checkpoint that stays as it is while training goes on.
 
-#include <optional>
 #include <set>
 #include <span>
+#include <stdexcept>
 #include <string>
 
 #include "run/checkpoint.h"
@@ -19,9 +19,16 @@ bool suits_a_snapshot(const Checkpoint& checkpoint, std::span<const Device> devi
 /// On CPUs it copies nothing: the next update finds its arrays shared, and so writes to others.
 Checkpoint snapshot_of(Checkpoint checkpoint);
 
-/// The name of a weight or of optimizer state that is not finite. Only `parameters` among the weights have to
-/// be: the others may be infinite, but not NaN.
-std::optional<std::string> find_non_finite(const Checkpoint& checkpoint,
-                                           const std::set<std::string>& parameters);
+/// Its text is the name of the array.
+struct NotFinite : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+/// Throws NotFinite for such a weight or optimizer state. Only `parameters` among the weights have to be
+/// finite: the others may be infinite, but not NaN.
+void check_finite(const Checkpoint& checkpoint, const std::set<std::string>& parameters);
+
+/// For arrays that are costly to read twice: the same check, made on each piece as it is read.
+Checkpoint checked_when_read(Checkpoint checkpoint, const std::set<std::string>& parameters);
 
 }  // namespace shoal::detail

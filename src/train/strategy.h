@@ -45,6 +45,9 @@ class Strategy {
   [[nodiscard]] virtual bool needs_gathering(bool for_checkpoint) const = 0;
   /// Fetches that, and the rest of `best`. `has_folder` says that this worker is to write the checkpoint.
   virtual void gather(BestWeights& best, bool has_folder) = 0;
+  /// Whether each worker has only its parts of the state, so that all take part in writing a checkpoint.
+  /// `gather` then fetches the weights alone.
+  [[nodiscard]] virtual bool is_in_parts() const { return false; }
   /// Whether this worker can read all weights now.
   [[nodiscard]] virtual bool is_readable() const { return true; }
   /// Adds what it keeps outside the TrainStep.

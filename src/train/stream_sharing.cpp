@@ -54,8 +54,9 @@ bool share_batch(BatchStream& stream, std::int64_t step, std::int64_t epochs, co
   if (process_count() == 1) return stream.fetch(step, epochs);
   const std::string purpose = fmt::format("the batch of step {}", step + 1);
   if (!stream.is_live()) {
-    const std::string own = stream.fetch(step, epochs) ? stream.checksum(step) : "";
-    if (std::ranges::count(gather_texts(purpose, own, wait), own) == process_count()) return !own.empty();
+    const bool has_batch = stream.fetch(step, epochs);
+    const Note own{has_batch ? static_cast<double>(std::stoul(stream.checksum(step), nullptr, 16)) : -1};
+    if (std::ranges::count(gather_notes(purpose, own, wait), own) == process_count()) return has_batch;
     fail(
         "the workers' datasets differ in the batch of step {}. Give all the same one, without `shard`: the "
         "Trainer "

@@ -26,10 +26,9 @@ class SyncStrategy final : public ReplicatedStrategy {
     return train_with_vote(step, [] { return true; }).value();
   }
 
-  /// A stream is read before the step, and cannot take a batch back.
-  [[nodiscard]] bool carries_vote() const override {
-    return !options_.compress.has_error_feedback() && train_step_.batches().stream() == nullptr;
-  }
+  /// With error feedback, a worker that has to leave needs the others for its checkpoint, and cannot wait a
+  /// step to say so.
+  [[nodiscard]] bool carries_vote() const override { return !options_.compress.has_error_feedback(); }
 
   std::optional<Evaluation> train_with_vote(std::int64_t step, FunctionRef<bool()> may_update) override {
     // With error feedback, each worker compresses its own sum. Otherwise the shards are added in the fixed

@@ -106,7 +106,9 @@ class FlatTrainer::State final : private Replica {
   }
 
   void save_checkpoint(RunWriter::Pause pause = RunWriter::Pause::until_written) {
-    while (needs_gathering()) attempt([&] { gather(); });
+    while (needs_gathering()) {
+      if (attempt([&] { save_together(pause); })) return;
+    }
     writer_.save_checkpoint(*run_, pause);
   }
 
@@ -167,6 +169,7 @@ class FlatTrainer::State final : private Replica {
   void settle(bool founding) override {
     run_->enter_group(founding);
     writer_.begin(*run_);
+    if (run_->strategy().is_in_parts()) writer_.save_from_parts(*run_, RunWriter::Pause::until_written);
     if (RunFolder* folder = writer_.writable(); folder != nullptr && Job::current() != nullptr)
       folder->record_group(run_->step(), process_count(), lockstep_->recoveries());
     bottlenecks_.reset();
@@ -274,9 +277,14 @@ class FlatTrainer::State final : private Replica {
 
   void train(bool validates, bool may_stop) {
     if (options_.wait.cancellation.cancelled()) throw Cancelled("cancelled");
-    const bool carries_vote = process_count() > 1 && run_->strategy().carries_vote() && !has_requests_;
+    const bool carries_vote =
+        process_count() > 1 && run_->strategy().carries_vote() && !has_requests_ && !may_wait_for_data();
     if (carries_vote) {
       lockstep_->cast_vote(fmt::format("the vote after step {}", run_->step()), own_requests(may_stop));
+      if (!has_batch(may_stop)) {
+        has_requests_ = consider(lockstep_->count_votes()) != 0;
+        return;
+      }
     } else if (run_->strategy().meets_after(run_->step()) && (!vote(may_stop) || !has_batch(may_stop))) {
       return;
     }
@@ -296,6 +304,11 @@ class FlatTrainer::State final : private Replica {
         carries_vote ? run_->train(validates, may_update) : run_->train(validates);
     if (loss && !std::isfinite(*loss))
       writer_.check_loss(*run_, *loss, fmt::format("loss of step {}", run_->step() + 1));
+  }
+
+  /// A request to stop must not wait for a batch that may never come.
+  [[nodiscard]] bool may_wait_for_data() const {
+    return stream_ && (stream_->is_live() || stream_->has_generator());
   }
 
   /// 0 if the steps decide.
@@ -363,6 +376,12 @@ class FlatTrainer::State final : private Replica {
   }
 
   void save_together(RunWriter::Pause pause) {
+    if (run_->strategy().is_in_parts() && needs_gathering()) {
+      writer_.save_from_parts(*run_, pause);
+      // The program may read the weights next, or end.
+      if (pause == RunWriter::Pause::until_written) gather();
+      return;
+    }
     gather();
     writer_.save_checkpoint(*run_, pause);
   }

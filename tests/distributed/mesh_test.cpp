@@ -44,6 +44,50 @@ TEST_F(MeshJob, ACheckpointIsDealtOutToAnotherMesh) {
               HasSubstr("mesh changes from tensor=2"));
 }
 
+TEST_F(MeshJob, ALargeCheckpointIsWrittenFromThePartsAsOneProcessWouldWriteIt) {
+  // Its largest arrays are read in two pieces, which cut through the rows of both shards.
+  const std::string train =
+      "shoal train gpt-tiny --data text.txt --width 520 --heads 4 --layers 1 --context 8 --batch 4 --shards "
+      "2 "
+      "--mesh data=2,tensor=2 --zero optimizer --steps 3 --checkpoint-every 2 --out ";
+  complete(train + "threads");
+  complete("shoal launch -n 2 -- " + train + "two");
+  complete("shoal launch -n 4 -- " + train + "four");
+  for (const std::string run : {"two", "four"}) {
+    EXPECT_TRUE(same_file("checkpoints/step-000000002.safetensors", run, "threads"));
+    EXPECT_TRUE(same_file("checkpoints/step-000000003.safetensors", run, "threads"));
+  }
+}
+
+TEST_F(MeshJob, ACheckpointNeedsNoTemporaryFile) {
+  const Outcome outcome =
+      complete("env TMPDIR=missing shoal launch -n 2 -- worker train zero=parameters steps=9 save=4", 1);
+  // Only the final weights are gathered there.
+  EXPECT_THAT(outcome.err, HasSubstr("TMPDIR chooses the folder"));
+  EXPECT_TRUE(std::filesystem::exists(folder / "run/checkpoints/step-000000008.safetensors"));
+}
+
+TEST_F(MeshJob, AWorkerThatIsLostWhileACheckpointIsWrittenChangesNoBit) {
+  const std::string train =
+      "worker train zero=parameters width=70000 batch=12 examples=24 shards=2 steps=6 save=2 validate=0 ";
+  complete("shoal launch -n 2 -- " + train + "out=calm");
+  // The callback that kills runs right after the checkpoint has begun.
+  for (const std::string fault : {"die0=4", "die1=4"}) {
+    EXPECT_THAT(complete("shoal launch -n 2 -- " + train + "once=1 " + fault).err,
+                testing::ContainsRegex("2 workers go on after step [24]"));
+    EXPECT_TRUE(same_file("model.safetensors", "run", "calm")) << fault;
+    std::filesystem::remove_all(folder / "run");
+  }
+}
+
+TEST_F(MeshJob, PartsThatAreNotFiniteAreNotSaved) {
+  const Outcome outcome = complete(
+      "shoal launch -n 2 -- " + gpt + "--mesh tensor=2 --lr 1e39 --steps 3 --checkpoint-every 1 --out run",
+      1);
+  EXPECT_THAT(outcome.err, AllOf(HasSubstr("is not finite after step 1"), HasSubstr("checkpoint of step 0")));
+  EXPECT_FALSE(std::filesystem::exists(folder / "run/checkpoints/step-000000001.safetensors"));
+}
+
 TEST_F(MeshJob, TheLauncherReplacesALostWorkerAndAllGoBackToTheCheckpoint) {
   const std::string train = "worker train zero=parameters steps=40 save=7 patience=9 ";
   complete("shoal launch -n 3 -- " + train + "out=calm");
