@@ -35,6 +35,8 @@ constexpr int kTileVectors = kLanes == 16 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr std::int64_t kPanelColumns = kTileVectors * kLanes;
 // A sum starts anew with each panel, so this is part of the result, and the same on every instruction set.
 constexpr std::int64_t kPanelDepth = 384;
+// In bf16 the micro-kernel reads twice as fast, and has to find its panel in the first-level cache.
+constexpr std::int64_t kPanelDepthInBf16 = 288;
 constexpr std::int64_t kMostBlockRows = 1024;
 // A part of `b` that spans no more than this stays in the first-level cache without being packed.
 constexpr std::int64_t kCompactElements = 4096;
@@ -444,8 +446,9 @@ void multiply_block(GemmArgs block) {
 
 void gemm_blocked(const GemmArgs& args) {
   const std::int64_t terms = args.in_bf16 != nullptr ? 2 : 1;
-  if (args.depth <= kPanelDepth && args.rows * kPanelDepth <= block_elements()) return multiply_block(args);
-  const Ranges steps(args.depth, kPanelDepth, terms * kLineElements);
+  const std::int64_t panel_depth = args.in_bf16 != nullptr ? kPanelDepthInBf16 : kPanelDepth;
+  if (args.depth <= panel_depth && args.rows * panel_depth <= block_elements()) return multiply_block(args);
+  const Ranges steps(args.depth, panel_depth, terms * kLineElements);
   const Ranges rows(args.rows, std::min(terms * block_elements() / steps.longest(), kMostBlockRows),
                     8 * kTileRows);
   for (std::int64_t i = 0; i < rows.count(); ++i) {

@@ -84,14 +84,18 @@ bool are_inner_products(const KernelSpec& spec) {
 /// The tiles for one thread.
 Tiling cut_into_tiles(const Operands& operands, bool is_rounded) {
   const Operand& a = operands.a;
-  // An `a` that is packed once for each tile across has wide tiles. In bf16, twice the rows fit the cache.
+  // An `a` that is packed once for each tile across has wide tiles. In bf16, twice as much fits the cache.
   const bool is_packed = a.row_stride == 1 || is_rounded;
   Tiling tiling{{a.rows,
                  is_rounded  ? 2 * kShortSide
                  : is_packed ? kShortSide
                              : kMediumSide,
                  kSideMultiple},
-                {operands.b.columns, is_packed ? kLongSide : kShortSide, kSideMultiple}};
+                {operands.b.columns,
+                 is_rounded  ? 2 * kLongSide
+                 : is_packed ? kLongSide
+                             : kShortSide,
+                 kSideMultiple}};
   // A lone tile would leave nothing for a device that comes to help.
   if (a.batch.size() * tiling.count() == 1 &&
       a.rows * operands.b.columns * a.columns >= 2 * kTaskMultiplications) {
