@@ -105,8 +105,9 @@ class ShardSum {
 /// Sums `function(shared, shard)` over the shards of a batch, with the same bits on any number of devices.
 ///
 /// The batch is cut into `shards` runs of rows whose lengths differ by at most one, longer ones first.
-/// `function` is compiled once per length. Its results are added pairwise by shard index, ((0+1)+(2+3))+...,
-/// and empty shards are left out. Return sums and a count rather than means, and divide afterwards.
+/// `function` is traced once per length, which `compile_count` counts. Its results are added pairwise by
+/// shard index, ((0+1)+(2+3))+..., and empty shards are left out. Return sums and a count rather than means,
+/// and divide afterwards.
 ///
 /// In a job, every process makes the call with the same arguments, computes some shards, and gets the sum.
 template <class Function>

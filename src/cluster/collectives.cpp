@@ -77,6 +77,14 @@ std::vector<Note> with_processes(const std::string& purpose, const Note& note, c
   return notes;
 }
 
+std::vector<int> processes_that_say_yes(const std::vector<Note>& answers) {
+  std::vector<int> indices;
+  for (int index = 0; index < std::ssize(answers); ++index) {
+    if (answers[index][0] > 0) indices.push_back(index);
+  }
+  return indices;
+}
+
 std::vector<std::string> gather_texts(const std::string& purpose, const std::string& own,
                                       const WaitLimit& wait) {
   std::vector<std::string> texts{own};

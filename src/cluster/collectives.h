@@ -27,4 +27,7 @@ std::vector<std::string> gather_texts(const std::string& purpose, const std::str
 Weights broadcast_weights(const Channel& channel, int sender, const std::vector<int>& receivers,
                           const Weights& weights);
 
+/// The indices of the processes whose note starts with a positive number.
+std::vector<int> processes_that_say_yes(const std::vector<Note>& answers);
+
 }  // namespace shoal::detail

@@ -4,13 +4,15 @@
 #include <map>
 #include <utility>
 
+#include "graph/flow.h"
 #include "ops/rules.h"
 #include "ops/trace.h"
 
 namespace shoal::detail {
 namespace {
 
-/// The op of this name without its suffix, for weights in the other order. "shape" is that of its result.
+/// A convolution or one of its gradients, whose weights lie [outputs, inputs, height, width]. The attribute
+/// "shape" is that of its result.
 const Op& define_oihw(std::string name, double (*flops)(const KernelSpec&)) {
   return define_op({
       .name = std::move(name),
@@ -48,11 +50,7 @@ GraphPtr with_oihw_convolutions(const Graph& graph, const Backend& backend) {
   const Shape to_oihw{3, 2, 0, 1};
   if (std::ranges::none_of(graph.nodes(), [&](const Node& node) { return transposes_by(node, from_oihw); }))
     return nullptr;
-  std::vector<int> readers(graph.value_count());
-  for (const ValueId value : graph.outputs()) ++readers[value];
-  for (const Node& node : graph.nodes()) {
-    for (const ValueId value : node.inputs) ++readers[value];
-  }
+  const std::vector<int> readers = count_readers(graph);
   // By value: the same weights, or the same gradient, in the stored order.
   std::map<ValueId, Array> stored;
   const auto try_op = [&](const Op& op, const Node& node, const Shape& shape, const Arrays& inputs) {

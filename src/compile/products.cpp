@@ -7,6 +7,7 @@
 
 #include "base/numeric.h"
 #include "compile/losses.h"
+#include "graph/flow.h"
 #include "ops/promotion.h"
 #include "ops/rules.h"
 #include "ops/trace.h"
@@ -72,12 +73,7 @@ Array padded_to(const Array& x, const Shape& shape) {
 class ProductRewriter {
  public:
   ProductRewriter(const Graph& graph, const Backend& backend)
-      : graph_(graph), backend_(backend), readers_(graph.value_count()) {
-    for (const Node& node : graph.nodes()) {
-      for (const ValueId input : node.inputs) ++readers_[input];
-    }
-    for (const ValueId output : graph.outputs()) ++readers_[output];
-  }
+      : graph_(graph), backend_(backend), readers_(count_readers(graph)) {}
 
   Arrays apply(const Node& node, const Arrays& inputs) {
     std::optional<Arrays> outputs = replacement(node, inputs);

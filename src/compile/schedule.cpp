@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <set>
 #include <utility>
 #include <variant>
 
@@ -13,7 +14,7 @@
 namespace shoal::detail {
 namespace {
 
-bool is_shift(const Node& node) { return node.op == "add" || node.op == "subtract"; }
+bool is_add_or_subtract(const Node& node) { return node.op == "add" || node.op == "subtract"; }
 
 /// Walks a graph in order. An elementwise op joins the open loops whose results it reads element for
 /// element; a loop closes, and takes its place in the order, when anything else needs one of its results.
@@ -58,7 +59,7 @@ class Scheduler {
       const Type& type = graph_.type(node.outputs[0]);
       std::vector<Operand> inputs;
       for (const ValueId input : node.inputs) {
-        const Operand operand = for_loop(input);
+        const Operand operand = for_loop(input, type.size());
         inputs.push_back({operand.block, operand.layout.broadcast(type.shape)});
       }
       if (is_cheaper_than_its_result(node, inputs)) repeatable_[node.outputs[0]] = {&node, inputs};
@@ -83,7 +84,7 @@ class Scheduler {
     const Type& first = graph_.type(node.inputs[0]);
     if (first.size() <= 1) return false;
     if (node.op == "cast") return size_of(first.dtype) < size_of(graph_.type(node.outputs[0]).dtype);
-    if (is_shift(node)) {
+    if (is_add_or_subtract(node)) {
       return !open_loop_[inputs[0].block] && inputs[0].layout.is_dense() &&
              schedule_.blocks[inputs[1].block].bytes * kFewestRows <= first.bytes();
     }
@@ -91,12 +92,16 @@ class Scheduler {
            schedule_.blocks[inputs[0].block].address.space == Address::Space::input;
   }
 
-  /// A loop repeats an op that is cheaper than reading its stored result.
-  Operand for_loop(ValueId value) {
+  /// A loop over `size` elements repeats an op that is cheaper than reading its stored result. A sum is not,
+  /// if the loop would broadcast it, or if a kernel has it stored anyway.
+  Operand for_loop(ValueId value, std::int64_t size) {
     const auto op = repeatable_.find(value);
-    if (op != repeatable_.end() && !open_loop_[values_[value].block])
-      values_[value] = add_to_loop(op->second.first, op->second.second, graph_.type(value));
-    return values_[value];
+    const BlockId block = values_[value].block;
+    if (op == repeatable_.end() || open_loop_[block] ||
+        (is_add_or_subtract(*op->second.first) &&
+         (graph_.type(value).size() != size || read_by_kernel_.contains(block))))
+      return values_[value];
+    return values_[value] = add_to_loop(op->second.first, op->second.second, graph_.type(value));
   }
 
   Operand view(const Op& op, const Node& node, std::size_t output) {
@@ -122,10 +127,7 @@ class Scheduler {
 
     Task task{{node.op, node.attributes, {}, outputs}, node.annotation.scope};
     for (const ValueId input : node.inputs) {
-      // The kernel has it stored, so repeating an addition would only keep its operand alive too.
-      if (const auto repeated = repeatable_.find(input);
-          repeated != repeatable_.end() && is_shift(*repeated->second.first))
-        repeatable_.erase(repeated);
+      read_by_kernel_.insert(values_[input].block);
       const Layout& layout = values_[input].layout;
       const bool as_it_lies =
           layout.is_dense() || (!op.kernel && backend_.reads_strided(node.op, task.reads.size(), layout));
@@ -172,7 +174,7 @@ class Scheduler {
   }
 
   Operand add_reduction(const Node& node, const Role& role) {
-    const std::vector<Operand> inputs{for_loop(node.inputs[0])};
+    const std::vector<Operand> inputs{for_loop(node.inputs[0], role.size)};
     Role reader{role.size, role.width};
     close_all_but(reader, inputs);
     return add_member(&node, inputs, graph_.type(node.outputs[0]), role);
@@ -265,6 +267,7 @@ class Scheduler {
   std::vector<Operand> values_;
   std::vector<std::optional<Operand>> copies_;
   std::map<ValueId, std::pair<const Node*, std::vector<Operand>>> repeatable_;
+  std::set<BlockId> read_by_kernel_;
   /// Loops that were closed or merged are left empty.
   std::vector<Loop> loops_;
   /// By loop: how much of the order has to come before it.

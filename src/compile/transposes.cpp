@@ -35,11 +35,7 @@ GraphPtr with_merged_transposes(const Graph& graph, const Backend& /*backend*/) 
 GraphPtr with_transposed_products(const Graph& graph, const Backend& backend) {
   // The layouts of products for matrix units have been chosen by now.
   if (has_matrix_units(backend)) return nullptr;
-  std::vector<int> readers(graph.value_count());
-  for (const ValueId value : graph.outputs()) ++readers[value];
-  for (const Node& node : graph.nodes()) {
-    for (const ValueId value : node.inputs) ++readers[value];
-  }
+  const std::vector<int> readers = count_readers(graph);
   const std::vector<std::size_t> producers = producers_in(graph);
   // By the value of a product: its transpose in the new graph.
   std::map<ValueId, Array> swapped;

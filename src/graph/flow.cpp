@@ -43,4 +43,13 @@ std::size_t known_bytes(const Type& type) {
   return type.kind == Type::Kind::numeric && !has_unknown_extent(type) ? type.bytes() : 0;
 }
 
+std::vector<int> count_readers(const Graph& graph) {
+  std::vector<int> readers(graph.value_count());
+  for (const ValueId value : graph.outputs()) ++readers[value];
+  for (const Node& node : graph.nodes()) {
+    for (const ValueId value : node.inputs) ++readers[value];
+  }
+  return readers;
+}
+
 }  // namespace shoal::detail

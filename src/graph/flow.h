@@ -42,4 +42,7 @@ std::vector<bool> needed_nodes(const Flow& flow, const ValueIds& wanted, const V
 std::size_t known_bytes(const Type& type);
 bool has_unknown_extent(const Type& type);
 
+/// By value: how often nodes and the graph's outputs read it.
+std::vector<int> count_readers(const Graph& graph);
+
 }  // namespace shoal::detail

@@ -9,10 +9,24 @@
 
 namespace shoal::detail {
 
-const Program& ShardProgram::adding_to(std::size_t earlier) const {
+const Program* ShardProgram::find(std::size_t earlier) const {
   const std::lock_guard lock(mutex_);
-  if (const auto known = programs_.find(earlier); known != programs_.end()) return known->second;
-  if (earlier == 0) return programs_.emplace(0, compile(*graph_, backend_)).first->second;
+  const auto known = programs_.find(earlier);
+  return known != programs_.end() ? &known->second : nullptr;
+}
+
+bool ShardProgram::has_compiled(std::size_t earlier) const { return find(earlier) != nullptr; }
+
+const Program& ShardProgram::adding_to(std::size_t earlier) const {
+  if (const Program* known = find(earlier)) return *known;
+  const std::lock_guard compiling(compile_mutex_);
+  if (const Program* known = find(earlier)) return *known;
+  Program program = earlier == 0 ? compile(*graph_, backend_) : compile_adding_to(earlier);
+  const std::lock_guard lock(mutex_);
+  return programs_.emplace(earlier, std::move(program)).first->second;
+}
+
+Program ShardProgram::compile_adding_to(std::size_t earlier) const {
   const Types results = outputs();
   Types inputs = graph_->input_types();
   const std::size_t arguments = inputs.size();
@@ -43,7 +57,7 @@ const Program& ShardProgram::adding_to(std::size_t earlier) const {
     }
     return sums;
   });
-  return programs_.emplace(earlier, compile(*closure.graph, backend_, donated)).first->second;
+  return compile(*closure.graph, backend_, donated);
 }
 
 std::size_t ShardProgram::arena_bytes() const {

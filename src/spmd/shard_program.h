@@ -22,15 +22,20 @@ class ShardProgram {
   /// Takes the function's arguments and then `earlier` results, which are donated. Gives
   /// earlier[0] + (earlier[1] + ... + its own result). Each is compiled when it is first needed.
   [[nodiscard]] const Program& adding_to(std::size_t earlier) const;
+  [[nodiscard]] bool has_compiled(std::size_t earlier) const;
 
   /// The largest of those that are compiled so far.
   [[nodiscard]] std::size_t arena_bytes() const;
   [[nodiscard]] Types outputs() const { return graph_->output_types(); }
 
  private:
+  [[nodiscard]] const Program* find(std::size_t earlier) const;
+  [[nodiscard]] Program compile_adding_to(std::size_t earlier) const;
+
   GraphPtr graph_;
   const Backend& backend_;
-  mutable std::mutex mutex_;
+  /// The first is held while compiling, and the second only while `programs_` is used.
+  mutable std::mutex compile_mutex_, mutex_;
   mutable std::map<std::size_t, Program> programs_;
 };
 

@@ -253,6 +253,7 @@ class ShardSumEngine::State::Call {
         std::ranges::move(all_resident(left.leaves), std::back_inserter(inputs));
       }
       own.resize(own.size() - earlier);
+      if (!compiled->program->has_compiled(earlier)) compiled_ = true;
       const Program& program = compiled->program->adding_to(earlier);
       const Invocation invocation(program, std::move(inputs), device, compiled->program->arena_bytes());
       sum.leaves = invocation.results();

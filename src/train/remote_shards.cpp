@@ -1,6 +1,7 @@
 #include "train/remote_shards.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "cluster/job.h"
@@ -65,10 +66,20 @@ class ShardRuns {
 
 class RemoteShards::State {
  public:
-  State(Arrays arrays, WaitLimit wait) : arrays_(std::move(arrays)), wait_(std::move(wait)) {}
+  State(Arrays arrays, WaitLimit wait) : arrays_(std::move(arrays)), wait_(std::move(wait)) {
+    for (const Array& x : arrays_) {
+      const auto* sharded = held_as<Sharded>(x);
+      for (int rank = 0; sharded != nullptr && rank < std::ssize(sharded->layout->indices); ++rank) {
+        if (sharded->layout->indices[rank].is_first_replica)
+          holders_.insert(process_of(*sharded->layout, rank));
+      }
+    }
+  }
 
   [[nodiscard]] const Array& array(std::size_t index) const { return arrays_[index]; }
   [[nodiscard]] int index() const { return channel_.index(); }
+
+  [[nodiscard]] bool is_asked() const { return holders_.contains(index()); }
 
   void answer(int reader) const {
     or_abandon([&] {
@@ -122,7 +133,7 @@ class RemoteShards::State {
     const Request last;
     or_abandon([&] {
       Transfers transfers;
-      for (int holder = 0; holder < channel_.size(); ++holder) {
+      for (const int holder : holders_) {
         if (holder != index())
           channel_.send(transfers, holder, std::as_bytes(std::span(&last, 1)), Round::request);
       }
@@ -160,6 +171,8 @@ class RemoteShards::State {
 
   Arrays arrays_;
   WaitLimit wait_;
+  /// The processes that have the first replica of some shard. No other is asked.
+  std::set<int> holders_;
   std::shared_ptr<LinkedGroup> group_ = Job::current()->group();
   Channel channel_ = group_->channel("reading the shards of a mesh", wait_);
   std::size_t last_array_ = 0;
@@ -171,7 +184,7 @@ RemoteShards::RemoteShards(Arrays arrays, const std::vector<int>& readers, const
   try {
     for (const int reader : readers) {
       is_reading_ = is_reading_ || reader == state_->index();
-      if (reader != state_->index())
+      if (reader != state_->index() && state_->is_asked())
         answering_.push_back(std::async(std::launch::async, &State::answer, state_, reader));
     }
   } catch (...) {
@@ -184,7 +197,7 @@ RemoteShards::RemoteShards(Arrays arrays, const std::vector<int>& readers, const
 RemoteShards::~RemoteShards() {
   try {
     finish();
-  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next collective throws it.
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): another error is on its way.
   }
 }
 
@@ -203,14 +216,6 @@ Array RemoteShards::readable(std::size_t index) const {
 void RemoteShards::finish() {
   if (std::exchange(is_reading_, false)) state_->stop_reading();
   for (std::future<void>& answers : std::exchange(answering_, {})) answers.get();
-}
-
-std::vector<int> processes_that_say_yes(const std::vector<Note>& answers) {
-  std::vector<int> indices;
-  for (int index = 0; index < std::ssize(answers); ++index) {
-    if (answers[index][0] > 0) indices.push_back(index);
-  }
-  return indices;
 }
 
 }  // namespace shoal::detail

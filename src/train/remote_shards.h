@@ -4,7 +4,6 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/process_group.h"
 #include "shoal/array.h"
 #include "shoal/cancellation.h"
 
@@ -20,7 +19,7 @@ class RemoteShards {
   RemoteShards(Arrays arrays, const std::vector<int>& readers, const WaitLimit& wait);
   RemoteShards(const RemoteShards&) = delete;
   RemoteShards& operator=(const RemoteShards&) = delete;
-  /// Calls `finish`, and drops its error, which has failed the group.
+  /// For a reader that has thrown: calls `finish`, and drops its error.
   ~RemoteShards();
 
   /// On a reader: a deferred array that equals array number `index`. One thread at a time may read these.
@@ -34,8 +33,5 @@ class RemoteShards {
   bool is_reading_ = false;
   std::vector<std::future<void>> answering_;
 };
-
-/// The processes whose note in a meeting starts with a positive number.
-std::vector<int> processes_that_say_yes(const std::vector<Note>& answers);
 
 }  // namespace shoal::detail

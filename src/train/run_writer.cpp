@@ -20,7 +20,7 @@ constexpr std::chrono::minutes kDefaultCheckpointInterval{1};
 
 RunWriter::~RunWriter() {
   try {
-    await_checkpoint();
+    await_checkpoint(log_or_default({}));
   } catch (const std::exception& error) {
     log_or_default({})(
         fmt::format("warning: the checkpoint of step {} was not saved: {}", pending_step_, error.what()));
@@ -125,15 +125,28 @@ void RunWriter::save_checkpoint(const RunState& state, Pause pause) {
                  [this, checkpoint = std::move(checkpoint), parameters = state.parameter_names(),
                   fixed = fixed_paths(state)] {
                    detail::check_finite(checkpoint, parameters);
-                   folder_->save_checkpoint(checkpoint, fixed);
+                   write_checkpoint(checkpoint, fixed);
                  });
   }
   saved_at_ = Clock::now();
 }
 
-void RunWriter::save_from_parts(const RunState& state, Pause pause) {
-  await_checkpoint();
-  if (!job_has_folder_) return;
+void RunWriter::save_from_parts(const RunState& state, Pause pause, FunctionRef<void()> afterwards) {
+  std::exception_ptr disk_error;
+  const auto hold_disk_error = [&](FunctionRef<void()> action) {
+    try {
+      action();
+    } catch (const IoError&) {
+      disk_error = std::current_exception();
+    }
+  };
+  hold_disk_error([&] { await_checkpoint(); });
+  if (job_has_folder_) hold_disk_error([&] { start_from_parts(state, pause); });
+  afterwards();
+  if (disk_error) std::rethrow_exception(disk_error);
+}
+
+void RunWriter::start_from_parts(const RunState& state, Pause pause) {
   Checkpoint checkpoint = state.checkpoint();
   const bool reads = lacks_checkpoint(state);
   const bool can_go_on = pause == Pause::briefly && suits_a_snapshot(checkpoint, options_.devices);
@@ -143,7 +156,6 @@ void RunWriter::save_from_parts(const RunState& state, Pause pause) {
   if (in_background) checkpoint = snapshot_of(std::move(checkpoint));
   Arrays own;
   for (const Array* x : checkpoint.arrays()) own.push_back(*x);
-  // Its destructor, at the end of the saving, waits for the other writers.
   auto shards =
       std::make_shared<RemoteShards>(std::move(own), processes_that_say_yes(answers), options_.wait);
   for (std::size_t index = 0; Array * x : checkpoint.arrays()) *x = shards->readable(index++);
@@ -151,7 +163,8 @@ void RunWriter::save_from_parts(const RunState& state, Pause pause) {
                [this, shards = std::move(shards), reads,
                 checkpoint = checked_when_read(std::move(checkpoint), state.parameter_names()),
                 fixed = fixed_paths(state)] {
-                 if (reads) folder_->save_checkpoint(checkpoint, fixed);
+                 if (reads) write_checkpoint(checkpoint, fixed);
+                 shards->finish();
                });
   saved_at_ = Clock::now();
 }
@@ -159,6 +172,11 @@ void RunWriter::save_from_parts(const RunState& state, Pause pause) {
 std::vector<std::string> RunWriter::fixed_paths(const RunState& state) const {
   const bool has_frozen = !options_.frozen.empty() && !options_.adapters_only;
   return has_frozen ? state.train_step().fixed_paths() : std::vector<std::string>();
+}
+
+void RunWriter::write_checkpoint(const Checkpoint& checkpoint, const std::vector<std::string>& fixed) {
+  folder_->save_checkpoint(checkpoint, fixed);
+  is_pending_written_ = true;
 }
 
 void RunWriter::start_saving(const RunState& state, bool in_background, std::function<void()> save) {
@@ -169,24 +187,30 @@ void RunWriter::start_saving(const RunState& state, bool in_background, std::fun
   if (!in_background) await_checkpoint();
 }
 
-void RunWriter::await_checkpoint() {
+void RunWriter::await_checkpoint(const Log& log) {
   if (!pending_.valid()) return;
   std::future<void> ended = std::move(pending_);
-  ended.wait();
-  // A checkpoint whose parts are out of reach is given up. The group has failed, so the next collective
-  // throws.
+  const auto note_outcome = [&] {
+    if (std::exchange(is_pending_written_, false) && writes()) saved_step_ = pending_step_;
+  };
+  const auto give_up = [&](const Error& cause) {
+    note_outcome();
+    if (writes() && saved_step_ != pending_step_)
+      log(fmt::format("warning: the checkpoint of step {} was not saved: {}", pending_step_, cause.what()));
+  };
   try {
-    write([&] {
-      ended.get();
-      saved_step_ = pending_step_;
-    });
+    ended.get();
+    note_outcome();
   } catch (const NotFinite& array) {
     not_finite(array.what(), pending_step_);
+  } catch (const IoError&) {
+    // If this worker froze in the middle, its successor has cleared the temporary file away.
+    if (writes()) throw;
   } catch (const WorkerLost& loss) {
-    options_.log(
-        fmt::format("warning: the checkpoint of step {} was not saved: {}", pending_step_, loss.what()));
-  } catch (const Cancelled&) {
-    options_.log(fmt::format("warning: the checkpoint of step {} was cancelled.", pending_step_));
+    // The group has failed, as it has after a cancelled wait, so the next collective throws.
+    give_up(loss);
+  } catch (const Cancelled& cancellation) {
+    give_up(cancellation);
   }
 }
 

@@ -60,8 +60,9 @@ class RunWriter {
   /// Throws Diverged rather than save what is not finite.
   void save_checkpoint(const RunState& state, Pause pause = Pause::until_written);
   /// The same for a state that `is_in_parts`. All workers call it, and each writer reads the parts of the
-  /// others straight into its file.
-  void save_from_parts(const RunState& state, Pause pause);
+  /// others straight into its file. A writer's IoError is thrown only after `afterwards`, so that the workers
+  /// stay in step through the collectives of that.
+  void save_from_parts(const RunState& state, Pause pause, FunctionRef<void()> afterwards);
   void save_results(NamedArrays weights, const TrainingSummary& summary,
                     std::optional<std::int64_t> planned_steps);
 
@@ -92,7 +93,10 @@ class RunWriter {
   [[nodiscard]] std::vector<std::string> fixed_paths(const RunState& state) const;
   /// `save` writes the checkpoint of the present step.
   void start_saving(const RunState& state, bool in_background, std::function<void()> save);
-  void await_checkpoint();
+  void start_from_parts(const RunState& state, Pause pause);
+  void write_checkpoint(const Checkpoint& checkpoint, const std::vector<std::string>& fixed);
+  void await_checkpoint(const Log& log);
+  void await_checkpoint() { await_checkpoint(options_.log); }
   [[noreturn]] void not_finite(const std::string& name, std::int64_t step);
   [[noreturn]] void diverged(const std::string& symptom);
 
@@ -109,6 +113,8 @@ class RunWriter {
   /// The checkpoint that is being written. Nothing else touches the folder's checkpoints meanwhile.
   std::future<void> pending_;
   std::int64_t pending_step_ = 0;
+  /// Its thread sets it once the file is complete, which may be before a mesh's other writers are done.
+  bool is_pending_written_ = false;
 };
 
 }  // namespace shoal::detail

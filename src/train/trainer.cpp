@@ -17,6 +17,7 @@
 #include "train/bottlenecks.h"
 #include "train/grace.h"
 #include "train/identity.h"
+#include "train/replicas.h"
 #include "train/run_writer.h"
 #include "train/stream_sharing.h"
 
@@ -106,9 +107,15 @@ class FlatTrainer::State final : private Replica {
   }
 
   void save_checkpoint(RunWriter::Pause pause = RunWriter::Pause::until_written) {
-    while (needs_gathering()) {
-      if (attempt([&] { save_together(pause); })) return;
+    if (run_->strategy().is_in_parts()) {
+      // A new group goes back to a checkpoint, and so has nothing left to save.
+      awaits_weights_ = pause == RunWriter::Pause::until_written;
+      for (const std::int64_t group = groups_; groups_ == group && !attempt([&] { save_together(pause); });) {
+      }
+      awaits_weights_ = false;
+      return;
     }
+    while (needs_gathering()) attempt([&] { gather(); });
     writer_.save_checkpoint(*run_, pause);
   }
 
@@ -156,8 +163,12 @@ class FlatTrainer::State final : private Replica {
       run_->restore(*newest);
     run_->deal_out();
     reported_ = run_->step();
-    // A lost worker may have cut a checkpoint short, and its replacement would not know to take it up again.
-    if (!founding) gather();
+    // A lost worker may have cut `save_checkpoint` short, and its replacement would not know to take it up
+    // again.
+    if (!processes_that_say_yes(
+             gather_notes("asking who awaits the weights", {awaits_weights_ ? 1.0 : 0.0}, options_.wait))
+             .empty())
+      gather();
   }
 
   [[nodiscard]] std::int64_t version() const override { return run_->version(); }
@@ -169,7 +180,9 @@ class FlatTrainer::State final : private Replica {
   void settle(bool founding) override {
     run_->enter_group(founding);
     writer_.begin(*run_);
-    if (run_->strategy().is_in_parts()) writer_.save_from_parts(*run_, RunWriter::Pause::until_written);
+    if (run_->strategy().is_in_parts())
+      writer_.save_from_parts(*run_, RunWriter::Pause::until_written, [] {});
+    ++groups_;
     if (RunFolder* folder = writer_.writable(); folder != nullptr && Job::current() != nullptr)
       folder->record_group(run_->step(), process_count(), lockstep_->recoveries());
     bottlenecks_.reset();
@@ -365,6 +378,8 @@ class FlatTrainer::State final : private Replica {
 
   /// Keeps a copy that has gone bad out of checkpoints and results. False if the round has to return.
   bool compare_weights() {
+    if (run_->strategy().is_in_parts())
+      check_replicas(run_->train_step().leaves(), run_->step(), options_.wait);
     if (!drifts() && !lockstep_->compare_copies(run_->train_step().weights())) return false;
     compared_ = run_->step();
     return true;
@@ -376,11 +391,11 @@ class FlatTrainer::State final : private Replica {
   }
 
   void save_together(RunWriter::Pause pause) {
-    if (run_->strategy().is_in_parts() && needs_gathering()) {
-      writer_.save_from_parts(*run_, pause);
-      // The program may read the weights next, or end.
-      if (pause == RunWriter::Pause::until_written) gather();
-      return;
+    if (run_->strategy().is_in_parts()) {
+      // After a checkpoint that it has waited for, the program may read the weights, or end.
+      return writer_.save_from_parts(*run_, pause, [&] {
+        if (pause == RunWriter::Pause::until_written) gather();
+      });
     }
     gather();
     writer_.save_checkpoint(*run_, pause);
@@ -507,6 +522,10 @@ class FlatTrainer::State final : private Replica {
   // step after which the weights were compared.
   bool has_requests_ = true;
   std::int64_t compared_ = 0;
+  /// How many groups this worker has been in step with.
+  std::int64_t groups_ = 0;
+  /// Whether the program is in a call after which it may read a mesh's weights.
+  bool awaits_weights_ = false;
   double step_seconds_ = 0, waiting_seconds_ = 0;
 };
 

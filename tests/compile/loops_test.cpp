@@ -89,6 +89,28 @@ TEST(Transposes, OfTheWeightsOfWinogradsMethodCostNothing) {
   }
 }
 
+TEST(Transposes, OfOtherConvolutionsWeightsAreCopied) {
+  const Array x = random::normal(random::key(0), {6, 8, 8, 64});
+  for (const auto& [weights, options] :
+       std::vector<std::pair<Shape, ConvOptions>>{{{64, 64, 3, 3}, {.stride = {2}}},
+                                                  {{64, 32, 3, 3}, {.groups = 2}},
+                                                  {{8, 64, 3, 3}, {}},
+                                                  {{64, 64, 1, 3}, {}}}) {
+    expect_same_bits_in_steps(2, {x, random::normal(random::key(1), weights)},
+                              [&, &options = options](const Arrays& in) {
+                                return Arrays{conv2d(in[0], transpose(in[1], {2, 3, 1, 0}), options)};
+                              });
+  }
+}
+
+TEST(Winograd, GivesASmallImageTheSameBitsAloneAndInABatch) {
+  const Array x = random::normal(random::key(0), {40, 4, 4, 160});
+  const Array weights = random::normal(random::key(1), {3, 3, 160, 128});
+  const ConvOptions same{.padding = Padding::same()};
+  EXPECT_TRUE(test::same_bits(conv2d(slice_in_dim(x, 37, 38), weights, same),
+                              slice_in_dim(conv2d(x, weights, same), 37, 38)));
+}
+
 TEST(Loops, ApplyABiasAgainInsteadOfStoringTheSum) {
   const Arrays inputs{random::normal(random::key(0), {64, 64}), random::normal(random::key(1), {64})};
   const auto function = [](const Arrays& x) {

@@ -88,6 +88,32 @@ TEST_F(MeshJob, PartsThatAreNotFiniteAreNotSaved) {
   EXPECT_FALSE(std::filesystem::exists(folder / "run/checkpoints/step-000000001.safetensors"));
 }
 
+TEST_F(MeshJob, EachFolderGetsTheWholeCheckpoint) {
+  const std::string train =
+      "worker train zero=parameters width=70000 batch=12 examples=24 shards=2 steps=5 save=2 validate=1 "
+      "patience=9 ";
+  complete("shoal launch -n 2 -- " + train + "out=one");
+  complete("shoal launch -n 2 -- " + train + "out=own%");
+  for (const std::string run : {"own0", "own1"})
+    EXPECT_TRUE(same_file("checkpoints/step-000000004.safetensors", run, "one"));
+}
+
+TEST_F(MeshJob, ACheckpointIsWrittenFromThePartsOverMpiToo) {
+  const std::string train =
+      "worker train zero=parameters width=70000 batch=12 examples=24 shards=2 steps=5 save=2 validate=0 ";
+  complete("shoal launch -n 2 -- " + train + "out=gloo");
+  complete("env UCX_TLS=self,sm SHOAL_TRANSPORT=mpi mpirun.mpich -hosts 127.0.0.1 -n 2 " + train);
+  EXPECT_TRUE(same_file("checkpoints/step-000000004.safetensors", "run", "gloo"));
+}
+
+TEST_F(MeshJob, AReplicaWithOtherWeightsIsNamedAndNothingIsSaved) {
+  const std::string train = "shoal launch -n 6 -- worker train tensor=2 steps=4 save=2 faulty=1 ";
+  complete(train + "out=sound");
+  EXPECT_THAT(complete(train + "faulty1=1", 2).err,
+              HasSubstr("after step 2, the weights of rank 1 differ from those of rank 3"));
+  EXPECT_FALSE(std::filesystem::exists(folder / "run/checkpoints/step-000000002.safetensors"));
+}
+
 TEST_F(MeshJob, TheLauncherReplacesALostWorkerAndAllGoBackToTheCheckpoint) {
   const std::string train = "worker train zero=parameters steps=40 save=7 patience=9 ";
   complete("shoal launch -n 3 -- " + train + "out=calm");

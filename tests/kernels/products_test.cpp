@@ -221,11 +221,13 @@ TEST(Conv, ManyChannels) {
 }
 
 void expect_all_three_by_winograd(const Convolution& c, bool has_few_tiles = false) {
-  const auto op = detail::cpu::WinogradOp::if_it_pays(
-      detail::cpu::ConvolutionKind::forward, detail::cpu::Window::of(c.attributes(), c.x, c.y(), c.weights),
-      c.x, c.y());
-  ASSERT_TRUE(op.has_value());
-  EXPECT_EQ(op->has_few_tiles, has_few_tiles);
+  using enum detail::cpu::ConvolutionKind;
+  const auto window = detail::cpu::Window::of(c.attributes(), c.x, c.y(), c.weights);
+  for (const auto kind : {forward, input_gradient, weight_gradient}) {
+    const auto op = detail::cpu::WinogradOp::if_it_pays(kind, window, c.x, c.y());
+    ASSERT_TRUE(op.has_value());
+    EXPECT_EQ(op->has_few_tiles, has_few_tiles && kind != weight_gradient);
+  }
   expect_all_three(c);
 }
 
@@ -237,7 +239,7 @@ TEST(Conv, WinogradTilesOverEveryKindOfEdge) {
 }
 
 TEST(Conv, WinogradWithSeveralBlocksOfWeights) {
-  expect_all_three_by_winograd({.x = {5, 6, 6, 70}, .weights = {3, 3, 70, 131}, .padding = {1, 1, 1, 1}});
+  expect_all_three_by_winograd({.x = {6, 6, 6, 70}, .weights = {3, 3, 70, 131}, .padding = {1, 1, 1, 1}});
 }
 
 TEST(Conv, WinogradWithFewTilesAndSlicesOfManyChannels) {

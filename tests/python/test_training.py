@@ -219,3 +219,28 @@ def test_a_launched_job_trains_on_parameter_servers(run, script, tmp_path):
     """
     run("shoal", "launch", "-n", "2", "--ps", "1", "--", *script(source))
     assert_allclose(shoal.load_run(tmp_path / "run", {"w": 0.0})["w"], 3, atol=0.01)
+
+
+def test_the_workers_of_a_mesh_stay_in_step_when_the_writers_disk_is_full(run, script, tmp_path):
+    source = """
+    import resource
+    import numpy as np, shoal
+
+    x = np.ones((8, 64), np.float32)
+    loss = lambda w, x: ((x @ w) ** 2).mean()
+    trainer = shoal.Trainer(np.ones((64, 64), np.float32), loss, shoal.optim.adam(0.1), x, batch_size=8, steps=9,
+                            shards=2, mesh=shoal.Mesh(zero="parameters"), out="run", devices=shoal.devices()[:1])
+    trainer.step()
+    # There is room for the weights, but not for Adam's state too.
+    resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, resource.RLIM_INFINITY))
+    try:
+        trainer.save_checkpoint()
+    except OSError:
+        open("refused", "w").close()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
+    trainer.save_checkpoint()
+    trainer.step()
+    """
+    run("shoal", "launch", "-n", "2", "--", *script(source))
+    assert (tmp_path / "refused").exists()
+    assert (tmp_path / "run/checkpoints/step-000000001.safetensors").exists()

@@ -182,6 +182,15 @@ def test_a_frozen_batch_norm_uses_its_running_statistics(how):
     assert_same_state(module, twin)
 
 
+def test_a_gradient_inside_the_loss_is_refused():
+    def penalised(module, x, y):
+        value = loss(module, x, y)
+        return value + torch.autograd.grad(value, next(module.parameters()), create_graph=True)[0].norm()
+
+    with pytest.raises(shoal.InvalidArgument, match="cannot import grad"):
+        Trainer(network(), penalised, shoal.optim.sgd(0.1), examples())
+
+
 def test_a_loss_that_is_not_a_function_of_its_arguments_stops_the_run():
     calls = itertools.count(1)
     with pytest.raises(shoal.InvalidArgument, match=r"the imported loss is .* where PyTorch computes"):

@@ -90,7 +90,7 @@ TEST(ShardSum, KeepsItsOrderInsideOtherTransforms) {
   EXPECT_TRUE(all_close(grad(loss)(ones({})), sum(batch)));
 }
 
-TEST(ShardSum, CompilesOncePerShardLength) {
+TEST(ShardSum, TracesOncePerShardLength) {
   const auto total = shard_sum(kColumnSums, {4});
   for (int epoch = 0; epoch < 2; ++epoch) {
     for (const int rows : {8, 8, 7})

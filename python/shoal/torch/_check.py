@@ -12,7 +12,7 @@ from shoal import _core, tree
 from shoal import numpy as snp
 from shoal._compile import jit
 from shoal._core import Array
-from shoal._importing import check_imported_loss
+from shoal._importing import check_imported_loss, unsupported
 from shoal.data import Source
 from shoal.torch._export import TORCH_LOCK
 from shoal.torch._function import Imported, Model
@@ -30,6 +30,10 @@ def _value_of(result: Any) -> Any:
     return result[0] if isinstance(result, tuple | list) and result else result
 
 
+def _refuse_gradient(_: object) -> torch.Tensor:
+    raise unsupported("grad", None, "Shoal takes no gradient inside the loss")
+
+
 def _loss_in_torch(module: torch.nn.Module, loss: Callable[..., Any], batch: Tree) -> float:
     """Leaves the buffers and the random generator as they were."""
     device = next((tensor.device for tensor in module.parameters()), None)
@@ -39,7 +43,7 @@ def _loss_in_torch(module: torch.nn.Module, loss: Callable[..., Any], batch: Tre
         for part, own in buffers:
             part._buffers.update({name: x.clone() for name, x in own.items() if x is not None})
         # Some layers take another path without gradients. No backward pass follows, so nothing is kept for one.
-        keep_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
+        keep_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_gradient)
         with TORCH_LOCK, torch.random.fork_rng([]), torch.enable_grad(), keep_nothing, FixedDrawsInTorch():
             value = _value_of(loss(module, tensors))
     finally:

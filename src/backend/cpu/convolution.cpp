@@ -15,6 +15,7 @@
 #include "backend/cpu/tiling.h"
 #include "backend/cpu/window.h"
 #include "backend/cpu/winograd.h"
+#include "base/fail.h"
 
 namespace shoal::detail::cpu {
 namespace {
@@ -301,9 +302,9 @@ class WeightGradient final : public Kernel {
 };
 
 /// One of the three ops, with the shapes of the forward one.
-struct Request {
-  Request(ConvolutionKind op, bool is_oihw, const Attributes& op_attributes, const Shape& first,
-          const Shape& second, const Shape& output)
+struct ConvolutionOp {
+  ConvolutionOp(ConvolutionKind op, bool is_oihw, const Attributes& op_attributes, const Shape& first,
+                const Shape& second, const Shape& output)
       : kind(op),
         oihw(is_oihw),
         attributes(op_attributes),
@@ -327,6 +328,8 @@ struct Request {
 
   [[nodiscard]] KernelPtr bind() const {
     if (const std::optional<WinogradOp> op = for_winograd()) return op->bind();
+    if (oihw)
+      fail<Error>("only Winograd's kernels take weights in PyTorch's order. Please report this fault.");
     const Geometry geometry(attributes, x, weights, y);
     if (kind == ConvolutionKind::weight_gradient) return std::make_unique<WeightGradient>(geometry);
     return std::make_unique<Convolution>(geometry, kind == ConvolutionKind::forward ? forward : backward);
@@ -340,8 +343,8 @@ struct Request {
 
 template <ConvolutionKind kKind, bool kOihw = false>
 KernelPtr bind_convolution(const KernelSpec& spec) {
-  return Request(kKind, kOihw, spec.attributes, spec.inputs[0].shape, spec.inputs[1].shape,
-                 spec.outputs[0].shape)
+  return ConvolutionOp(kKind, kOihw, spec.attributes, spec.inputs[0].shape, spec.inputs[1].shape,
+                       spec.outputs[0].shape)
       .bind();
 }
 
@@ -349,10 +352,11 @@ KernelPtr bind_convolution(const KernelSpec& spec) {
 template <ConvolutionKind kKind>
 KernelEntry entry_for_oihw(std::string_view op) {
   return {op, bind_convolution<kKind, true>, [](const Attributes& attributes, const Types& inputs) {
-            return only_f32(attributes, inputs) && Request(kKind, true, attributes, inputs[0].shape,
-                                                           inputs[1].shape, attributes.integers("shape"))
-                                                       .for_winograd()
-                                                       .has_value();
+            return only_f32(attributes, inputs) &&
+                   ConvolutionOp(kKind, true, attributes, inputs[0].shape, inputs[1].shape,
+                                 attributes.integers("shape"))
+                       .for_winograd()
+                       .has_value();
           }};
 }
 

@@ -342,7 +342,8 @@ class WeightGradient final : public Kernel {
               .accumulate = index > share.begin});
       }
     }
-    oihw_ ? write_oihw(weights, inputs, outputs, zeros, sums) : write(weights, inputs, outputs, sums);
+    if (oihw_) return write_oihw(weights, inputs, outputs, zeros, sums);
+    write(weights, inputs, outputs, sums);
   }
 
   void write(Spaced points, Range inputs, Range outputs, float* sums) const {

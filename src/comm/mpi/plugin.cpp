@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <cstdlib>
 #include <mutex>
 #include <thread>
@@ -19,6 +20,9 @@ namespace {
 /// MPI counts in `int`.
 constexpr std::size_t kLongestPart = std::size_t{1} << 30;
 
+constexpr std::chrono::milliseconds kBusyWait{2};
+constexpr std::chrono::microseconds kNap{50};
+
 class MpiTransport final : public Transport {
  public:
   MpiTransport(int rank, int size) {
@@ -27,8 +31,9 @@ class MpiTransport final : public Transport {
     int threads = 0;
     require(started != 0 ? MPI_Query_thread(&threads)
                          : MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threads));
-    if (threads < MPI_THREAD_SERIALIZED)
-      fail("MPI was started for one thread. Start it with MPI_THREAD_MULTIPLE.");
+    // A program that has started MPI may call it while a thread of Shoal's does.
+    if (threads < (started != 0 ? MPI_THREAD_MULTIPLE : MPI_THREAD_SERIALIZED))
+      fail("MPI was started for one thread at a time. Start it with MPI_THREAD_MULTIPLE.");
     int own_rank = 0;
     int own_size = 0;
     MPI_Comm_rank(MPI_COMM_WORLD, &own_rank);
@@ -64,7 +69,14 @@ class MpiTransport final : public Transport {
 
     void wait() override {
       // A blocking call could not be aborted, and would keep the other threads out.
-      for (; !aborted_ && !has_arrived(); std::this_thread::yield()) {
+      // A long wait, as for the next request of a checkpoint's writer, leaves the core to others.
+      const auto busy_until = std::chrono::steady_clock::now() + kBusyWait;
+      while (!aborted_ && !has_arrived()) {
+        if (std::chrono::steady_clock::now() < busy_until) {
+          std::this_thread::yield();
+        } else {
+          std::this_thread::sleep_for(kNap);
+        }
       }
     }
     void abort() override { aborted_ = true; }

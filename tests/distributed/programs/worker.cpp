@@ -93,24 +93,27 @@ void fit(const Arguments& arguments, const Model& model, const Loss& objective,
     std::this_thread::sleep_for(arguments.own("slow") * 1ms);
     return read(indices);
   };
-  Trainer trainer(model, objective, optimizer, source,
-                  {.batch = arguments.number("batch", 48),
-                   .shards = arguments.number("shards", 6),
-                   .steps = arguments.number("steps", 1'000'000),
-                   .devices = {devices().front()},
-                   .mesh = {.zero = arguments.text("zero", "none")},
-                   .out = arguments.text("out", "run"),
-                   .resume = arguments.number("resume") != 0,
-                   .checkpoint_every = arguments.number("save"),
-                   .eval_every = arguments.number("validate", validate_every),
-                   .patience = arguments.number("patience"),
-                   .wait = {.cancellation = signals.token()},
-                   .strategy = arguments.text("strategy", "sync"),
-                   .local = {arguments.number("local", 4), arguments.number("outer") != 0 ? 0.7 : 1,
-                             arguments.number("outer") != 0 ? 0.5 : 0},
-                   .compress = arguments.text("compress", "none"),
-                   .servers = {arguments.number("staleness", -1), arguments.number("backups"),
-                               arguments.number("replicas", 1), arguments.number("snapshot", 200)}});
+  Trainer trainer(
+      model, objective, optimizer, source,
+      {.batch = arguments.number("batch", 48),
+       .shards = arguments.number("shards", 6),
+       .steps = arguments.number("steps", 1'000'000),
+       .devices = {devices().front()},
+       .mesh = {.tensor = arguments.number("tensor", 1),
+                .zero = arguments.text("zero", "none"),
+                .splits = arguments.number("tensor") > 0 ? TensorSplits().columns("input") : TensorSplits()},
+       .out = arguments.text("out", "run"),
+       .resume = arguments.number("resume") != 0,
+       .checkpoint_every = arguments.number("save"),
+       .eval_every = arguments.number("validate", validate_every),
+       .patience = arguments.number("patience"),
+       .wait = {.cancellation = signals.token()},
+       .strategy = arguments.text("strategy", "sync"),
+       .local = {arguments.number("local", 4), arguments.number("outer") != 0 ? 0.7 : 1,
+                 arguments.number("outer") != 0 ? 0.5 : 0},
+       .compress = arguments.text("compress", "none"),
+       .servers = {arguments.number("staleness", -1), arguments.number("backups"),
+                   arguments.number("replicas", 1), arguments.number("snapshot", 200)}});
   std::ofstream("in-step-" + std::to_string(::getpid())).put('\n');
   const bool spared = arguments.number("once") != 0 && std::string_view(std::getenv("SHOAL_RESTARTS")) != "0";
   std::int64_t messages = 0, most_messages = 0;
@@ -137,13 +140,33 @@ void fit(const Arguments& arguments, const Model& model, const Loss& objective,
                      std::to_string(most_messages) + " messages a step\n";
 }
 
+/// `optimizer`, on a processor that gets every update wrong by `error`.
+optim::Optimizer miscomputed(const optim::Optimizer& optimizer, float error) {
+  const CustomOp add_error({.name = "add_error",
+                            .infer = [](const std::vector<ArraySpec>& inputs) { return inputs; },
+                            .kernel =
+                                [error](const HostInputs& in, const HostOutputs& out) {
+                                  std::ranges::transform(in[0].values<float>(),
+                                                         out[0].values<float>().begin(),
+                                                         [&](float x) { return x + error; });
+                                }});
+  return {[=](const NamedArrays& parameters) { return optimizer.init(parameters); },
+          [=](const NamedArrays& gradients, const optim::State& state, const NamedArrays& parameters) {
+            auto result = optimizer.update(gradients, state, parameters);
+            for (auto& [name, update] : result.first) update = add_error({update})[0];
+            return result;
+          }};
+}
+
 void train(const Arguments& arguments) {
   const int width = arguments.number("width", 32);
   const Classifier model{nn::Dense::init(random::key(2 + arguments.own("weights")), 16, width),
                          nn::Dense::init(random::key(3), width, 2),
                          nn::BatchNorm::init(width),
                          {.rate = 0.1}};
-  fit(arguments, model, loss, optim::adamw(0.003 * (1 + arguments.own("rate"))),
+  const optim::Optimizer adamw = optim::adamw(0.003 * (1 + arguments.own("rate")));
+  fit(arguments, model, loss,
+      arguments.number("faulty") != 0 ? miscomputed(adamw, 1e-3F * arguments.own("faulty")) : adamw,
       points(1 + arguments.own("data"), arguments.number("examples", 200)), points(9, 100), 7);
 }
 
