@@ -31,6 +31,8 @@ constexpr int kMostLevels = 4;
 struct alignas(64) Gate {
   /// How many barriers all ranks have reached.
   std::atomic<std::uint64_t> passed = 0;
+  /// The arrivals at the root of the tree. The last finds this line in its cache when it opens the gate.
+  std::atomic<std::uint64_t> count = 0;
   std::atomic<bool> has_lost_a_rank = false;
   std::atomic<bool> disagrees = false;
   Signal changed;
@@ -44,7 +46,7 @@ struct alignas(64) Slot {
   const Collective* collective = nullptr;
   std::span<const std::byte* const> inputs;
   std::span<std::byte* const> outputs;
-  /// By level, the arrivals at the nodes of the tree whose first member this is.
+  /// By level, the arrivals at the lower nodes of the tree whose first member this is.
   alignas(64) std::array<std::atomic<std::uint64_t>, kMostLevels> counts{};
   Gate gate;
 };
@@ -125,7 +127,9 @@ bool arrives_last(const Group& group, std::uint64_t barrier) {
     const int reach = level + 1 < kMostLevels ? step * kFanIn : group.size;
     const int first = group.self / reach * reach;
     const int end = std::min(first + reach, group.size);
-    if (++group[first].counts[level] < barrier * ceil_div(end - first, step)) return false;
+    std::atomic<std::uint64_t>& count =
+        reach >= group.size ? group[0].gate.count : group[first].counts[level];
+    if (++count < barrier * ceil_div(end - first, step)) return false;
     for (int child = first + step; child < end; child += step) {
       const Collective* const own = group[first].collective;
       const Collective* const other = group[child].collective;

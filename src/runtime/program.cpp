@@ -91,7 +91,7 @@ void Program::run(std::span<const std::byte* const> input_data, std::span<std::b
                   std::byte* arena, const RunContext& context, const StepObserver& observer) const {
   const ProgramMemory memory{input_data, output_data, arena, constants};
   if (!launcher) return run_steps(0, steps.size(), memory, context, observer);
-  launcher->run(*this, memory, context);
+  launcher->run(*this, memory, context, observer);
   if (observer) (*observer)(steps.size());
 }
 
@@ -130,6 +130,25 @@ std::vector<std::size_t> Program::steps_until_outputs() const {
     }
   }
   return counts;
+}
+
+std::vector<std::size_t> output_buckets(const Types& outputs) {
+  constexpr std::size_t kMostBuckets = 8;
+  constexpr std::size_t kSmallestBucket = std::size_t{4} << 20;
+  std::size_t total = 0;
+  for (const Type& type : outputs) total += type.bytes();
+  std::vector<std::size_t> firsts;
+  for (std::size_t output = outputs.size(), bytes = 0; output-- > 1;) {
+    bytes += outputs[output].bytes();
+    total -= outputs[output].bytes();
+    const std::size_t buckets_left = kMostBuckets - firsts.size();
+    if (buckets_left == 1 || std::min(bytes, total) < kSmallestBucket || bytes * buckets_left < bytes + total)
+      continue;
+    firsts.push_back(output);
+    bytes = 0;
+  }
+  firsts.push_back(0);
+  return firsts;
 }
 
 std::string to_string(const Program& program) {

@@ -55,8 +55,10 @@ class Launcher {
   Launcher& operator=(const Launcher&) = delete;
   virtual ~Launcher() = default;
 
-  /// `memory` has the host's constants. Only a run inside another may return before its work is done.
-  virtual void run(const Program& program, ProgramMemory memory, const RunContext& context) = 0;
+  /// `memory` has the host's constants. Only a run inside another may return before its work is done. An
+  /// `observer` is told of progress at least whenever one of the `output_buckets` is written.
+  virtual void run(const Program& program, ProgramMemory memory, const RunContext& context,
+                   const StepObserver& observer) = 0;
 };
 
 /// A graph lowered to bound kernels on planned memory. It is immutable, and running it allocates nothing.
@@ -81,6 +83,11 @@ struct Program {
   /// For each output, how many steps have to be done before it is written.
   [[nodiscard]] std::vector<std::size_t> steps_until_outputs() const;
 };
+
+/// Cuts outputs into a few runs of similar size, for a device on which each look at a program's progress
+/// costs a wait. Gives the first output of each, from the last run to the first, as a backward pass writes
+/// them.
+std::vector<std::size_t> output_buckets(const Types& outputs);
 
 /// One line per step, for people.
 std::string to_string(const Program& program);

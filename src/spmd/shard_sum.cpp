@@ -117,6 +117,7 @@ struct ShardSumEngine::State {
     FlatArguments all{{}, {}, {}, &typeid(Partial)};
     for (const Partial& partial : parts) {
       all.leaves.insert(all.leaves.end(), partial.leaves.begin(), partial.leaves.end());
+      all.counts.push_back(partial.leaves.size());
       // Two parts are added alike wherever they lie in the tree.
       if (parts.size() > 2) all.structure += fmt::format("{};", partial.end);
     }
@@ -259,10 +260,13 @@ class ShardSumEngine::State::Call {
       sum.leaves = invocation.results();
       own.push_back(std::move(sum));
       if (is_sent) ready_->begin(rank, program.steps_until_outputs());
-      invocation.run(context, [&](std::size_t done) {
-        if (group_ != nullptr) group_->check();
+      const auto observe = [&](std::size_t done) {
+        group_->check();
         if (is_sent) ready_->advance(rank, done);
-      });
+      };
+      // A GPU has to pause to be observed.
+      invocation.run(
+          context, is_sent || (group_ != nullptr && device.is_host()) ? StepObserver(observe) : std::nullopt);
     }
   }
 
@@ -284,19 +288,20 @@ class ShardSumEngine::State::Call {
                 std::vector<Note>& notes) {
     ready_->await_beginning();
     const bool on_host = devices_.front().impl().is_host();
-    // A GPU's outputs are ready only when its whole program is.
-    if (!on_host) ready_->is_written(0, true);
+
     const std::vector<Partial> parts = all_subtrees();
     check_alike(parts);
     const Types types = result_types(parts);
     const bool on_devices = !on_host && is_a_psum(starts, types);
+    // What goes from a GPU through the hosts is copied at once.
+    if (!on_host && !on_devices) ready_->is_written(0, true);
     notes = group_->meet(
         fmt::format("shard_sum({}) of {} rows{}, with shards dealt at {}, in buckets of {} bytes",
                     to_string(types), rows_, on_devices ? " on GPUs" : "", to_string(starts),
                     options_.bucket_bytes),
         note, options_.wait);
     const Clock::time_point start = Clock::now();
-    sums = on_devices ? sum_on_devices(parts) : sum_on_hosts(parts, types, starts);
+    sums = on_devices ? sum_on_devices(parts, types) : sum_on_hosts(parts, types, starts);
     if (is_profiling())
       record_work({.name = "sum over processes", .uncounted = true}, kCommunicationTrack, start);
   }
@@ -320,14 +325,28 @@ class ShardSumEngine::State::Call {
     return sums;
   }
 
-  Arrays sum_on_devices(const std::vector<Partial>& parts) {
-    DeviceImpl& device = devices_.front().impl();
+  /// Each bucket leaves on this thread's stream while the backward pass goes on.
+  Arrays sum_on_devices(const std::vector<Partial>& parts, const Types& types) {
     const std::unique_ptr<CommunicatorGroup> processes = group_->connect({1}, {group_->size()});
     const Team alone;
     const RunContext context{alone, options_.wait, &processes->member(0), kCommunicationTrack};
+    Arrays sums;
+    for (const std::size_t first : output_buckets(types)) {
+      ready_->is_written(first, true);
+      std::vector<Partial> bucket;
+      for (const Partial& partial : parts)
+        bucket.push_back(
+            {partial.begin, partial.end, part(partial.leaves, first, types.size() - sums.size() - first)});
+      sums = joined(sum_bucket_on_devices(bucket, context), sums);
+    }
+    return sums;
+  }
+
+  Arrays sum_bucket_on_devices(const std::vector<Partial>& parts, const RunContext& context) {
+    DeviceImpl& device = devices_.front().impl();
     const FlatArguments own{state_.merge(parts, device, context).leaves,
                             fmt::format("over {} processes", group_->size()),
-                            {},
+                            {parts.front().leaves.size()},
                             &typeid(Partial)};
     const auto program = state_.merge_programs.get(own, [&] {
       const Attributes axis = attributes_of({"processes", group_->size()}).with(kMeshAxis, std::int64_t{0});

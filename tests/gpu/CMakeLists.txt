@@ -1,5 +1,5 @@
 # `gpu` needs a card, and is skipped without one.
-shoal_test(gpu USES op_table)
+shoal_test(gpu USES op_table shoal_transform_headers)
 target_sources(gpu_test PRIVATE ../cli/process.cpp)
 target_compile_definitions(gpu_test PRIVATE SHOAL_COMMAND="shoal")
 add_dependencies(gpu_test shoal_cli plugins)

@@ -65,6 +65,14 @@ TEST_F(OnGpu, ProcessesGiveTheBitsOfOne) {
   }
 }
 
+TEST_F(OnGpu, GradientsThatLeaveInSeveralBucketsGiveTheBitsOfOneProcess) {
+  // Two of the weights have over 4 MiB.
+  const std::string line = "train mlp --data images --hidden 1100,1000,1100 --batch 4 --devices 1" + kSteps;
+  run(line + " --out alone");
+  run("launch -n 2 -- shoal " + line + " --out job");
+  EXPECT_TRUE(same_file("model.safetensors", "alone", "job"));
+}
+
 TEST_F(OnGpu, AJobThatLosesAWorkerKeepsItsBits) {
   // Enough steps to outlast the wait for the first.
   const std::string line = "train mlp --data images --hidden 16 --batch 8 --shards 4 --devices 1 --steps " +

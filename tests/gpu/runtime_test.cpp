@@ -2,10 +2,13 @@
 
 #include <thread>
 
+#include "compile/compile.h"
 #include "gpu/helpers.h"
 #include "ops/table.h"
+#include "ops/trace.h"
 #include "shoal/custom_op.h"
 #include "shoal/session.h"
+#include "transform/invocation.h"
 
 namespace shoal::test {
 namespace {
@@ -64,6 +67,26 @@ TEST(Programs, ASteadyStepIsPlayedFromAGraphOnNewValues) {
   if (graph_launches != nullptr) {
     EXPECT_GE(graph_launches() - before, 8);
   }
+}
+
+TEST(Programs, TellAnObserverOfTheirLastOutputsWhileTheFirstAreStillToCome) {
+  const auto chain = [](const Arrays& x) {
+    const Array early = cumsum(x[0], 1);
+    return Arrays{cumsum(early, 1), early};
+  };
+  const Array x = ones({1 << 19, 2});
+  detail::DeviceImpl& gpu = detail::default_device();
+  const detail::Program program =
+      detail::compile(*detail::trace(detail::types_of({x}), chain).graph, gpu.backend());
+  const detail::Invocation invocation(program, detail::all_resident({x}), gpu);
+  std::vector<std::size_t> told;
+  const auto observe = [&](std::size_t done) {
+    told.push_back(done);
+    // Another thread has another stream, as the one that sends has.
+    std::jthread([&] { EXPECT_EQ(invocation.results()[1].to_vector<float>().back(), 2); }).join();
+  };
+  invocation.run({detail::Team(), {}}, observe);
+  EXPECT_THAT(told, ::testing::ElementsAre(1, 2));
 }
 
 TEST(Programs, RunWhereAGraphOrAProductIsDeclined) {

@@ -99,6 +99,33 @@ TEST(ShardSum, TracesOncePerShardLength) {
   EXPECT_EQ(total.compile_count(), 2);
 }
 
+TEST(ShardSum, TakesArgumentsThatChangeTheShapeOfItsResult) {
+  const auto total = shard_sum(kColumnSums, {4});
+  EXPECT_THAT(values_of(total(ones({}), ones({8, 2}))), ElementsAre(8, 8));
+  EXPECT_THAT(values_of(total(ones({}), ones({8, 3}))), ElementsAre(8, 8, 8));
+}
+
+TEST(ShardSum, AddsAShardToTheEarlierOnesInTheirMemory) {
+  const auto results = [](const Array& weights, const Array& rows) {
+    const Array product = weights * sum(rows);
+    // One comes twice, one is an argument, and one is a constant.
+    return Arrays{product, product, weights, full({2}, 3.0)};
+  };
+  const Device device = devices().back();
+  const Array weights = ones({1 << 18});
+  const auto peak_with = [&](int shards) {
+    device.limit_memory(0);
+    const std::int64_t before = device.memory().in_use;
+    const Arrays sums =
+        shard_sum(results, {.shards = shards, .devices = {device}})(weights, arange(2, DType::f32) + 1);
+    EXPECT_EQ(values_of(sums[1]).back(), 3);
+    EXPECT_EQ(values_of(sums[2]).back(), shards);
+    EXPECT_THAT(values_of(sums[3]), ElementsAre(3 * shards, 3 * shards));
+    return device.memory().peak - before;
+  };
+  EXPECT_LT(peak_with(2), peak_with(1) + weights.nbytes());
+}
+
 TEST(ShardSum, SumsTreesOfMixedDtypes) {
   const auto statistics = [](const Arrays&, const Arrays& batch) {
     return NamedArrays{{"count", sum(batch[1])},

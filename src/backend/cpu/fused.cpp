@@ -291,6 +291,10 @@ class FusedKernel final : public Kernel {
         });
     for (std::size_t sum = 0; sum < body_.sums.size(); ++sum) {
       const std::byte* const parts = call.scratch + sum * first_units_.back() * width_ * sizeof(float);
+      if (first_units_.back() == 1) {
+        std::copy_n(parts, width_ * sizeof(float), call.outputs[body_.sums[sum]]);
+        continue;
+      }
       rest_of_sum_->run({{&parts, 1},
                          call.outputs.subspan(body_.sums[sum], 1),
                          call.scratch + partial_bytes(),

@@ -24,9 +24,11 @@ struct Range {
 /// Their size is then rounded up to a multiple of `multiple`.
 class Ranges {
  public:
-  Ranges(std::int64_t total, std::int64_t limit, std::int64_t multiple = 1) : total_(total) {
-    const std::int64_t count = ceil_div(total, std::max<std::int64_t>(limit, 1));
-    size_ = count <= 1 ? std::max<std::int64_t>(total, 1) : round_up(ceil_div(total, count), multiple);
+  Ranges(std::int64_t total, std::int64_t limit, std::int64_t multiple = 1)
+      : total_(total), size_(std::max<std::int64_t>(total, 1)), count_(total > 0 ? 1 : 0) {
+    // A tiny kernel would spend a tenth of its time on the divisions.
+    if (total <= std::max<std::int64_t>(limit, 1)) return;
+    size_ = round_up(ceil_div(total, ceil_div(total, std::max<std::int64_t>(limit, 1))), multiple);
     count_ = ceil_div(total, size_);
   }
 
@@ -35,6 +37,7 @@ class Ranges {
   /// A cut of `total` items, each of `elements` elements, into tasks. They are smaller for a large team that
   /// would otherwise have too few, so the items must not be terms of one sum.
   static Ranges of_tasks(const Team& team, std::int64_t total, std::int64_t elements) {
+    if (total * elements <= kSmallestTask) return whole(total);
     const std::int64_t threads = team.width();
     const std::int64_t smallest = std::clamp(2 * kTaskElements / threads, kSmallestTask, kTaskElements);
     const std::int64_t task = std::clamp(total * elements / (2 * threads), smallest, kTaskElements);
@@ -51,6 +54,7 @@ class Ranges {
 
   /// Calls task(range) for every range, in any order.
   void run(const Team& team, FunctionRef<void(Range)> task) const {
+    if (count_ == 1) return task({0, total_});
     team.parallel_for(count_, [&](std::int64_t index) { task((*this)[index]); });
   }
 

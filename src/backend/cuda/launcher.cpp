@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <list>
+#include <set>
 
 #include "backend/cuda/device.h"
 #include "base/fail.h"
@@ -22,13 +23,44 @@ constexpr std::size_t kMostRemembered = 16;
 struct StepRange {
   std::size_t begin, end;
   bool recordable;
+  /// Whether an observer is told once they are done.
+  bool is_observed = false;
 };
+
+/// A stretch also ends after each of the numbers of steps `observed`.
+std::vector<StepRange> stretches_of(const Program& program, const std::set<std::size_t>& observed) {
+  std::vector<StepRange> stretches;
+  for (std::size_t index = 0; index < program.steps.size(); ++index) {
+    const bool recordable = !program.steps[index].kernel->needs_host();
+    if (stretches.empty() || stretches.back().recordable != recordable || stretches.back().is_observed)
+      stretches.push_back({index, index, recordable});
+    stretches.back().is_observed = observed.contains(++stretches.back().end);
+  }
+  for (StepRange& stretch : stretches) {
+    const auto steps = std::span(program.steps).subspan(stretch.begin, stretch.end - stretch.begin);
+    const auto is_loop = [](const Step& step) { return step.spec.op == "scan"; };
+    if (steps.size() < kFewestRecorded && std::ranges::none_of(steps, is_loop)) stretch.recordable = false;
+  }
+  return stretches;
+}
+
+/// After how many steps each of the buckets of outputs is written, unless that is at the end.
+std::set<std::size_t> ends_of_buckets(const Program& program) {
+  const std::vector<std::size_t> until = program.steps_until_outputs();
+  std::set<std::size_t> ends;
+  for (const std::size_t first : output_buckets(program.outputs)) {
+    if (first > 0) ends.insert(std::ranges::max(std::span(until).subspan(first)));
+  }
+  ends.erase(program.steps.size());
+  return ends;
+}
 
 /// Where a run had its memory. A graph holds these addresses.
 struct Visit {
   std::vector<const std::byte*> inputs;
   std::vector<std::byte*> outputs;
   std::byte* arena;
+  bool is_observed;
   /// By stretch.
   std::vector<Queue::Recording> recordings;
   bool completed = false;
@@ -41,21 +73,12 @@ struct Visit {
 
 class GraphLauncher final : public Launcher {
  public:
-  explicit GraphLauncher(const Program& program) {
-    for (std::size_t index = 0; index < program.steps.size(); ++index) {
-      const bool recordable = !program.steps[index].kernel->needs_host();
-      if (stretches_.empty() || stretches_.back().recordable != recordable)
-        stretches_.push_back({index, index, recordable});
-      ++stretches_.back().end;
-    }
-    for (StepRange& stretch : stretches_) {
-      const auto steps = std::span(program.steps).subspan(stretch.begin, stretch.end - stretch.begin);
-      const auto is_loop = [](const Step& step) { return step.spec.op == "scan"; };
-      if (steps.size() < kFewestRecorded && std::ranges::none_of(steps, is_loop)) stretch.recordable = false;
-    }
-  }
+  explicit GraphLauncher(const Program& program)
+      : stretches_(stretches_of(program, {})),
+        observed_stretches_(stretches_of(program, ends_of_buckets(program))) {}
 
-  void run(const Program& program, ProgramMemory memory, const RunContext& context) override {
+  void run(const Program& program, ProgramMemory memory, const RunContext& context,
+           const StepObserver& observer) override {
     const RestoreContext restore;
     Queue& queue = queue_of(context);
     memory.constants = constants_on(*context.device, queue.card(), program);
@@ -63,7 +86,7 @@ class GraphLauncher final : public Launcher {
     const bool outermost = queue.depth++ == 0;
     try {
       if (outermost && !is_profiling()) {
-        run_stretches(program, memory, context, visit_of(queue, memory));
+        run_stretches(program, memory, context, observer, visit_of(queue, memory, observer.has_value()));
       } else {
         program.run_steps(0, program.steps.size(), memory, context);
       }
@@ -97,13 +120,14 @@ class GraphLauncher final : public Launcher {
     return constants_.try_emplace(&card, std::move(views)).first->second;
   }
 
-  Visit& visit_of(const Queue& queue, const ProgramMemory& memory) {
+  Visit& visit_of(const Queue& queue, const ProgramMemory& memory, bool is_observed) {
     std::unique_lock lock(mutex_);
     // Only the queue's own thread uses its list.
     std::list<Visit>& visits = visits_[&queue];
     lock.unlock();
-    const auto found =
-        std::ranges::find_if(visits, [&](const Visit& visit) { return visit.matches(memory); });
+    const auto found = std::ranges::find_if(visits, [&](const Visit& visit) {
+      return visit.is_observed == is_observed && visit.matches(memory);
+    });
     if (found != visits.end()) {
       visits.splice(visits.begin(), visits, found);
     } else {
@@ -111,27 +135,31 @@ class GraphLauncher final : public Launcher {
       visits.push_front({{memory.inputs.begin(), memory.inputs.end()},
                          {memory.outputs.begin(), memory.outputs.end()},
                          memory.arena,
-                         std::vector<Queue::Recording>(stretches_.size())});
+                         is_observed,
+                         std::vector<Queue::Recording>(stretches(is_observed).size())});
     }
     return visits.front();
   }
 
+  [[nodiscard]] const std::vector<StepRange>& stretches(bool is_observed) const {
+    return is_observed ? observed_stretches_ : stretches_;
+  }
+
   void run_stretches(const Program& program, const ProgramMemory& memory, const RunContext& context,
-                     Visit& visit) {
-    for (std::size_t index = 0; index < stretches_.size(); ++index) {
-      const StepRange& stretch = stretches_[index];
+                     const StepObserver& observer, Visit& visit) {
+    for (std::size_t index = 0; index < visit.recordings.size(); ++index) {
+      const StepRange& stretch = stretches(visit.is_observed)[index];
       const auto run_steps = [&] { program.run_steps(stretch.begin, stretch.end, memory, context); };
       Queue& queue = queue_of(context);
       Queue::Recording& recording = visit.recordings[index];
       if (!recording && stretch.recordable && visit.completed && !refused_)
         recording = try_to_record(queue, run_steps);
-      if (!recording) {
-        run_steps();
-        continue;
-      }
-      if (context.wait.cancellation.cancelled())
+      if (recording && context.wait.cancellation.cancelled())
         fail<Cancelled>("cancelled before {}.", program.steps[stretch.begin].spec.op);
-      queue.play(recording);
+      recording ? queue.play(recording) : run_steps();
+      if (!stretch.is_observed || !observer) continue;
+      queue.finish(context.wait);
+      (*observer)(stretch.end);
     }
     visit.completed = true;
   }
@@ -150,7 +178,7 @@ class GraphLauncher final : public Launcher {
     }
   }
 
-  std::vector<StepRange> stretches_;
+  std::vector<StepRange> stretches_, observed_stretches_;
   std::atomic<bool> refused_ = false;
   std::mutex mutex_;
   std::map<const Card*, std::vector<Buffer>> constants_;
