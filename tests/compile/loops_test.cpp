@@ -5,6 +5,7 @@
 #include "compile/compile.h"
 #include "ops/trace.h"
 #include "shoal/core.h"
+#include "shoal/precision.h"
 #include "support/checks.h"
 
 namespace shoal::detail {
@@ -109,6 +110,30 @@ TEST(Winograd, GivesASmallImageTheSameBitsAloneAndInABatch) {
   const ConvOptions same{.padding = Padding::same()};
   EXPECT_TRUE(test::same_bits(conv2d(slice_in_dim(x, 37, 38), weights, same),
                               slice_in_dim(conv2d(x, weights, same), 37, 38)));
+}
+
+TEST(Winograd, InBf16IsAboutAsExactAsRoundingOperandsAndResult) {
+  const auto rounded = [](const Array& x) { return astype(astype(x, DType::bf16), DType::f32); };
+  const auto all_three = [](const Arrays& x) {
+    const auto convolve = [](const Arrays& operands) {
+      return conv2d(operands[0], operands[1], {.padding = Padding::same()});
+    };
+    const auto [y, pullback] = vjp(convolve, Arrays{x[0], x[1]});
+    const auto [gradients] = pullback(x[2]);
+    return Arrays{y, gradients[0], gradients[1]};
+  };
+  for (const auto& [side, channels] : {std::pair<std::int64_t, std::int64_t>{11, 64}, {4, 160}}) {
+    const Arrays inputs{relu(random::normal(random::key(0), {19, side, side, channels})),
+                        random::normal(random::key(1), {3, 3, channels, channels}),
+                        random::normal(random::key(2), {19, side, side, channels})};
+    const Arrays exact = all_three(inputs);
+    const Arrays autocast = tree_map(rounded, all_three(tree_map(rounded, inputs)));
+    const Arrays own = mixed_precision(all_three)(inputs);
+    for (std::size_t i = 0; i < own.size(); ++i) {
+      const auto error = [&](const Array& x) { return sqrt(sum(square(x - exact[i]))).item<float>(); };
+      EXPECT_LT(error(own[i]), 1.5 * error(autocast[i])) << i;
+    }
+  }
 }
 
 TEST(Loops, ApplyABiasAgainInsteadOfStoringTheSum) {

@@ -262,7 +262,8 @@ TEST(Conv, WinogradKeepsANanWithinItsWindows) {
 
 TEST(Conv, RoundsOperandsToBf16WhereThatIsFaster) {
   for (const Convolution& c :
-       {Convolution{.x = {3, 7, 6, 32}, .weights = {3, 3, 32, 96}, .padding = {1, 1, 1, 1}},
+       {Convolution{
+            .x = {3, 7, 6, 32}, .weights = {3, 3, 32, 96}, .dilation = {1, 2}, .padding = {1, 1, 1, 1}},
         {.x = {2, 9, 9, 128}, .weights = {2, 3, 64, 64}, .stride = {2, 2}}}) {
     // Operands that rounding leaves alone give one result on every instruction set.
     expect_all_three(c, true);

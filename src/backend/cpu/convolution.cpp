@@ -316,13 +316,16 @@ struct ConvolutionOp {
     if (oihw) weights = {weights[2], weights[3], weights[1], weights[0]};
   }
 
-  /// In f32, the method is as fast as vectors are in bf16, and more exact. Only a matrix unit beats it.
+  /// A matrix unit multiplies so fast that the method's maps would cost more than they save.
   [[nodiscard]] std::optional<WinogradOp> for_winograd() const {
-    if (attributes.integer("groups") != 1 ||
-        (runs_in_bf16(attributes, weights) && best_bf16_kernel().multiply != nullptr))
+    const Bf16Kernel* const in_bf16 = runs_in_bf16(attributes, weights) ? &best_bf16_kernel() : nullptr;
+    if (attributes.integer("groups") != 1 || (in_bf16 != nullptr && in_bf16->multiply != nullptr))
       return std::nullopt;
     std::optional<WinogradOp> op = WinogradOp::if_it_pays(kind, Window::of(attributes, x, y, weights), x, y);
-    if (op) op->oihw = oihw;
+    if (op) {
+      op->oihw = oihw;
+      op->in_bf16 = in_bf16;
+    }
     return op;
   }
 

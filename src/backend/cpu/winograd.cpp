@@ -35,9 +35,16 @@ HWY_BEFORE_NAMESPACE();
 namespace shoal::detail::cpu::HWY_NAMESPACE {
 namespace {
 
-/// The points of this many tiles stay in the second-level cache, and repay reading the weights.
-constexpr std::int64_t kTilesAtOnce = 36;
-constexpr std::int64_t kRowsOfKernel = 6;
+/// How many tiles are mapped and multiplied at a time.
+struct TileRun {
+  /// The points of this many stay in the second-level cache, and repay reading the weights.
+  std::int64_t most;
+  /// The rows of the GEMM's micro-kernel, or in bf16 those that it packs at a time.
+  std::int64_t multiple;
+
+  static TileRun of(const WinogradOp& op) { return op.in_bf16 != nullptr ? TileRun{32, 16} : TileRun{36, 6}; }
+};
+
 /// The weights' points lie in panels of this many of the result's channels, which the GEMM need not pack.
 constexpr std::int64_t kPanel = 64;
 
@@ -122,7 +129,9 @@ struct Correlation {
       : source{op.source, op.top, op.left},
         result{op.result},
         tiles(op.result),
-        weights(op, depth(), op.result[3]) {}
+        weights(op, depth(), op.result[3]),
+        run(TileRun::of(op)),
+        in_bf16(op.in_bf16) {}
 
   [[nodiscard]] std::int64_t depth() const { return source.channels(); }
 
@@ -138,6 +147,8 @@ struct Correlation {
   Images source, result;
   Tiles tiles;
   WeightReader weights;
+  TileRun run;
+  const Bf16Kernel* in_bf16;
 };
 
 /// For many tiles. It maps all weights first, and each task maps its own tiles, whose points stay in its
@@ -147,8 +158,8 @@ class ManyTilesKernel final : public Kernel {
   explicit ManyTilesKernel(const WinogradOp& op)
       : op_(op),
         weights_(op_.depth(), kPanel),
-        sources_(kTilesAtOnce, op_.depth()),
-        results_(kTilesAtOnce, kPanel) {}
+        sources_(op_.run.most, op_.depth()),
+        results_(op_.run.most, kPanel) {}
 
   [[nodiscard]] std::size_t scratch_bytes() const override {
     return panels() * weights_.size() * sizeof(float);
@@ -167,9 +178,9 @@ class ManyTilesKernel final : public Kernel {
                               panel_from(call, channel).moved_by(row * kPanel));
       }
     });
-    const Tiling tiling = Tiling{{op_.tiles.count(), kTilesAtOnce, kRowsOfKernel},
+    const Tiling tiling = Tiling{{op_.tiles.count(), op_.run.most, op_.run.multiple},
                                  Ranges::whole(op_.result.channels()),
-                                 kRowsOfKernel,
+                                 op_.run.multiple,
                                  kPanel,
                                  kPanel}
                               .for_team(team, 1, kPoints * op_.depth());
@@ -201,7 +212,8 @@ class ManyTilesKernel final : public Kernel {
               .depth = depth,
               .a = {sources[point], depth, 1},
               .b = {weights[point], kPanel},
-              .c = {results[point], kPanel}});
+              .c = {results[point], kPanel},
+              .in_bf16 = op_.in_bf16});
       }
       op_.write(call, tiles, {channel, channel + width}, results, outside);
     }
@@ -232,9 +244,9 @@ class ManyWeightsKernel final : public Kernel {
       op_.tiles.to_points<4, from_source>(tiles, op_.source, call.input<float>(0) + channels.begin, zeros,
                                           channels.size(), sources_of(call, task / runs.count(), tiles));
     });
-    const Tiling tiling = Tiling{{op_.tiles.count(), 2 * kTilesAtOnce, kRowsOfKernel},
+    const Tiling tiling = Tiling{{op_.tiles.count(), 2 * op_.run.most, op_.run.multiple},
                                  {op_.result.channels(), kPanel, kLineElements},
-                                 kRowsOfKernel}
+                                 op_.run.multiple}
                               .for_team(team, 1, kPoints * op_.depth());
     team.parallel_for(tiling.count(), [&](std::int64_t task) {
       convolve(call, tiling.rows_of(task), tiling.columns_of(task));
@@ -274,7 +286,8 @@ class ManyWeightsKernel final : public Kernel {
               .a = {sources[point], depth, 1},
               .b = {weights[point], kPanel},
               .c = {results[point], kPanel},
-              .accumulate = index > 0});
+              .accumulate = index > 0,
+              .in_bf16 = op_.in_bf16});
       }
     }
     op_.write(call, tiles, channels, results, spare);
@@ -292,7 +305,8 @@ class WeightGradient final : public Kernel {
         result_{op.result},
         oihw_(op.oihw),
         tiles_(op.result),
-        runs_(tiles_.count(), kTilesAtOnce),
+        in_bf16_(op.in_bf16),
+        runs_(tiles_.count(), TileRun::of(op).most, in_bf16_ != nullptr ? TileRun::of(op).most : 1),
         blocks_{{source_.channels(), kInputsOfTask, kLineElements},
                 {result_.channels(), kOutputsOfTask, kLineElements},
                 kLineElements,
@@ -303,7 +317,7 @@ class WeightGradient final : public Kernel {
 
   void run(const KernelCall& call) const override {
     const Tiling blocks = blocks_.for_team(call.context.team, sum_.shares().count(),
-                                           kPoints * kTilesAtOnce * sum_.shares().longest());
+                                           kPoints * runs_.longest() * sum_.shares().longest());
     sum_.run(call, blocks.count(), [&](Range share, std::int64_t block, float* sums) {
       sum_share(call, share, blocks.rows_of(block), blocks.columns_of(block), sums);
     });
@@ -316,8 +330,8 @@ class WeightGradient final : public Kernel {
   void sum_share(const KernelCall& call, Range share, Range inputs, Range outputs, float* sums) const {
     const std::int64_t height = inputs.size();
     const std::int64_t width = outputs.size();
-    const Points of_sources(kTilesAtOnce, height);
-    const Points of_results(kTilesAtOnce, width);
+    const Points of_sources(runs_.longest(), height);
+    const Points of_results(runs_.longest(), width);
     const Points of_weights(height, width);
     float* const memory = thread_floats(of_sources.size() + of_results.size() + of_weights.size() +
                                         std::max(kTaps * kLineElements * height, width));
@@ -339,7 +353,8 @@ class WeightGradient final : public Kernel {
               .a = {sources[point], 1, height},
               .b = {results[point], width},
               .c = {weights[point], width},
-              .accumulate = index > share.begin});
+              .accumulate = index > share.begin,
+              .in_bf16 = in_bf16_});
       }
     }
     if (oihw_) return write_oihw(weights, inputs, outputs, zeros, sums);
@@ -372,6 +387,7 @@ class WeightGradient final : public Kernel {
   Images result_;
   bool oihw_;
   Tiles tiles_;
+  const Bf16Kernel* in_bf16_;
   Ranges runs_;
   Tiling blocks_;
   SharedSum sum_;

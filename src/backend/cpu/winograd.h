@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "backend/cpu/bf16_kernels.h"
 #include "backend/cpu/window.h"
 #include "runtime/kernel.h"
 
@@ -29,6 +30,8 @@ struct WinogradOp {
   bool has_few_tiles;
   /// Whether the weights, or their gradient, lie [outputs, inputs, height, width].
   bool oihw = false;
+  /// If it is given, the points are rounded to bf16 for their products.
+  const Bf16Kernel* in_bf16 = nullptr;
 };
 
 }  // namespace shoal::detail::cpu
