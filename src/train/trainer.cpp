@@ -108,11 +108,8 @@ class FlatTrainer::State final : private Replica {
 
   void save_checkpoint(RunWriter::Pause pause = RunWriter::Pause::until_written) {
     if (run_->strategy().is_in_parts()) {
-      // A new group goes back to a checkpoint, and so has nothing left to save.
-      awaits_weights_ = pause == RunWriter::Pause::until_written;
-      for (const std::int64_t group = groups_; groups_ == group && !attempt([&] { save_together(pause); });) {
+      while (!has_just_recovered_ && !attempt([&] { save_together(pause); })) {
       }
-      awaits_weights_ = false;
       return;
     }
     while (needs_gathering()) attempt([&] { gather(); });
@@ -165,10 +162,7 @@ class FlatTrainer::State final : private Replica {
     reported_ = run_->step();
     // A lost worker may have cut `save_checkpoint` short, and its replacement would not know to take it up
     // again.
-    if (!processes_that_say_yes(
-             gather_notes("asking who awaits the weights", {awaits_weights_ ? 1.0 : 0.0}, options_.wait))
-             .empty())
-      gather();
+    if (!founding) gather();
   }
 
   [[nodiscard]] std::int64_t version() const override { return run_->version(); }
@@ -182,7 +176,7 @@ class FlatTrainer::State final : private Replica {
     writer_.begin(*run_);
     if (run_->strategy().is_in_parts())
       writer_.save_from_parts(*run_, RunWriter::Pause::until_written, [] {});
-    ++groups_;
+    has_just_recovered_ = !founding;
     if (RunFolder* folder = writer_.writable(); folder != nullptr && Job::current() != nullptr)
       folder->record_group(run_->step(), process_count(), lockstep_->recoveries());
     bottlenecks_.reset();
@@ -302,6 +296,7 @@ class FlatTrainer::State final : private Replica {
       return;
     }
     const auto begin_update = [&] {
+      has_just_recovered_ = false;
       if (RunFolder* folder = writer_.writable()) folder->mark_unfinished();
       final_leaves_.clear();
     };
@@ -522,10 +517,9 @@ class FlatTrainer::State final : private Replica {
   // step after which the weights were compared.
   bool has_requests_ = true;
   std::int64_t compared_ = 0;
-  /// How many groups this worker has been in step with.
-  std::int64_t groups_ = 0;
-  /// Whether the program is in a call after which it may read a mesh's weights.
-  bool awaits_weights_ = false;
+  /// From a recovery to the next step. The state is then saved, and a replacement may be at another line of
+  /// the program than the others, so `save_checkpoint` must make no collective.
+  bool has_just_recovered_ = false;
   double step_seconds_ = 0, waiting_seconds_ = 0;
 };
 

@@ -127,6 +127,23 @@ TEST_F(MeshJob, TheLauncherReplacesALostWorkerAndAllGoBackToTheCheckpoint) {
   }
 }
 
+TEST_F(MeshJob, AReplacementMayCallSaveCheckpointWhileTheOthersAreInFit) {
+  const std::string train =
+      "shoal launch -n 2 -- worker train zero=parameters steps=12 save=5 saves_first=1 ";
+  complete(train + "out=calm");
+  EXPECT_THAT(complete(train + "once=1 die1=7").err, HasSubstr("2 workers go on after step 5"));
+  EXPECT_TRUE(same_file("model.safetensors", "run", "calm"));
+}
+
+TEST_F(MeshJob, AWorkerThatIsLostBetweenAnUpdateAndItsCheckpointIsReplaced) {
+  const std::string train =
+      "shoal launch -n 2 -- worker train zero=parameters steps=6 save=2 validate=0 faulty=1 ";
+  complete(train + "out=calm");
+  // The model has six parameters, so that is the last part of the fourth update.
+  EXPECT_THAT(complete(train + "fatal1=24").err, HasSubstr("2 workers go on after step 2"));
+  EXPECT_TRUE(same_file("model.safetensors", "run", "calm"));
+}
+
 TEST_F(MeshJob, AnotherHostReplacesItsOnlyWorkerIfThatDiesBeforeAnyTrainerExists) {
   const std::string train = "worker train zero=optimizer steps=10 ";
   const std::string launch =

@@ -133,6 +133,7 @@ void fit(const Arguments& arguments, const Model& model, const Loss& objective,
     if (report.step == arguments.own("pause")) std::this_thread::sleep_for(2500ms);
     if (process_index() == 0 && std::filesystem::exists("stop")) trainer.stop();
   });
+  if (arguments.number("saves_first") != 0) trainer.save_checkpoint();
   trainer.fit(data::from_arrays(validation));
   std::cerr << "read " << shards_read << " shards\n";
   if (most_messages > 0)
@@ -140,16 +141,20 @@ void fit(const Arguments& arguments, const Model& model, const Loss& objective,
                      std::to_string(most_messages) + " messages a step\n";
 }
 
-/// `optimizer`, on a processor that gets every update wrong by `error`.
-optim::Optimizer miscomputed(const optim::Optimizer& optimizer, float error) {
-  const CustomOp add_error({.name = "add_error",
-                            .infer = [](const std::vector<ArraySpec>& inputs) { return inputs; },
-                            .kernel =
-                                [error](const HostInputs& in, const HostOutputs& out) {
-                                  std::ranges::transform(in[0].values<float>(),
-                                                         out[0].values<float>().begin(),
-                                                         [&](float x) { return x + error; });
-                                }});
+/// `optimizer`, on a processor that gets every update wrong by `error`. Unless it is a restart, the process
+/// dies at the `fatal`-th array that it updates.
+optim::Optimizer miscomputed(const optim::Optimizer& optimizer, float error, int fatal) {
+  static std::atomic<int> updates = 0;
+  const CustomOp add_error(
+      {.name = "add_error",
+       .infer = [](const std::vector<ArraySpec>& inputs) { return inputs; },
+       .kernel =
+           [=](const HostInputs& in, const HostOutputs& out) {
+             if (++updates == fatal && std::string_view(std::getenv("SHOAL_RESTARTS")) == "0")
+               std::raise(SIGKILL);
+             std::ranges::transform(in[0].values<float>(), out[0].values<float>().begin(),
+                                    [&](float x) { return x + error; });
+           }});
   return {[=](const NamedArrays& parameters) { return optimizer.init(parameters); },
           [=](const NamedArrays& gradients, const optim::State& state, const NamedArrays& parameters) {
             auto result = optimizer.update(gradients, state, parameters);
@@ -166,7 +171,9 @@ void train(const Arguments& arguments) {
                          {.rate = 0.1}};
   const optim::Optimizer adamw = optim::adamw(0.003 * (1 + arguments.own("rate")));
   fit(arguments, model, loss,
-      arguments.number("faulty") != 0 ? miscomputed(adamw, 1e-3F * arguments.own("faulty")) : adamw,
+      arguments.number("faulty") != 0
+          ? miscomputed(adamw, 1e-3F * arguments.own("faulty"), arguments.own("fatal"))
+          : adamw,
       points(1 + arguments.own("data"), arguments.number("examples", 200)), points(9, 100), 7);
 }
 
