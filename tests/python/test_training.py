@@ -228,8 +228,9 @@ def test_the_workers_of_a_mesh_stay_in_step_when_the_writers_disk_is_full(run, s
 
     x = np.ones((8, 64), np.float32)
     loss = lambda w, x: ((x @ w) ** 2).mean()
-    trainer = shoal.Trainer(np.ones((64, 64), np.float32), loss, shoal.optim.adam(0.1), x, batch_size=8, steps=9,
-                            shards=2, mesh=shoal.Mesh(zero="parameters"), out="run", devices=shoal.devices()[:1])
+    trainer = shoal.Trainer(np.ones((64, 64), np.float32), loss, shoal.optim.adam(0.1), x, batch_size=8,
+                            steps=9, shards=2, mesh=shoal.Mesh(zero="parameters"), out="run",
+                            devices=shoal.devices()[:1])
     trainer.step()
     # There is room for the weights, but not for Adam's state too.
     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, resource.RLIM_INFINITY))

@@ -126,7 +126,8 @@ def test_workers_share_a_queue_with_each_element_used_once(run, script, tmp_path
 def test_one_worker_stops_a_job_on_a_dataset_and_the_next_fit_misses_nothing(last, run, script, tmp_path):
     source = f"""{SUMMING}
     batches = data.Dataset.from_tensor_slices(np.arange(40.0)).batch(4)
-    trainer = shoal.Trainer(0.0, lambda w, x: (w * x).sum(), shoal.optim.sgd(1.0), batches, shards=2, out="run")
+    loss = lambda w, x: (w * x).sum()
+    trainer = shoal.Trainer(0.0, loss, shoal.optim.sgd(1.0), batches, shards=2, out="run")
     if shoal.process_index() == 1:
         trainer.on_step(lambda report: report.step == {last} and trainer.stop())
     assert trainer.fit().steps == {last}

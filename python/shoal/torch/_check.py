@@ -42,7 +42,7 @@ def _loss_in_torch(module: torch.nn.Module, loss: Callable[..., Any], batch: Tre
     try:
         for part, own in buffers:
             part._buffers.update({name: x.clone() for name, x in own.items() if x is not None})
-        # Some layers take another path without gradients. No backward pass follows, so nothing is kept for one.
+        # Some layers take another path without gradients. No backward pass follows, so nothing is kept.
         keep_nothing = torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_gradient)
         with TORCH_LOCK, torch.random.fork_rng([]), torch.enable_grad(), keep_nothing, FixedDrawsInTorch():
             value = _value_of(loss(module, tensors))
