@@ -28,14 +28,16 @@ void ReplicatedStrategy::restore(const Checkpoint& checkpoint) {
   gathered_ = checkpoint.workers;
 }
 
-void ReplicatedStrategy::enter_group(bool founding) {
+void ReplicatedStrategy::enter_group(bool founding, std::int64_t step) {
   state_.own.clear();
   if (founding && std::ssize(*gathered_) == process_count()) {
     // The list stays for the first checkpoint, and steps take over the memory of what they are given.
     const NamedArrays& own = (*gathered_)[process_index()];
     return restore_own(tree_unflatten(own, copy_of(tree_leaves(own))));
   }
-  if ((!gathered_ || !gathered_->empty()) && process_index() == 0) {
+  // In a later group `gathered_` cannot tell, since this worker may just have taken another's state.
+  const bool has_own_state = drifts() || options_.compress.has_error_feedback();
+  if ((founding ? !gathered_->empty() : has_own_state && step > 0) && process_index() == 0) {
     options_.log(fmt::format(
         "warning: the workers have changed, so their {} lost. The result will differ in its bits.",
         drifts() ? "local progress is" : "residuals of compression are"));

@@ -15,7 +15,7 @@ class ReplicatedStrategy : public Strategy {
   void gather(BestWeights& best, bool has_folder) final;
   void save(Checkpoint& checkpoint) const final;
   void restore(const Checkpoint& checkpoint) final;
-  void enter_group(bool founding) final;
+  void enter_group(bool founding, std::int64_t step) final;
 
  protected:
   /// Enough to reach the next meeting of workers that have state of their own.

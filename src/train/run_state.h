@@ -62,7 +62,7 @@ class RunState {
   }
   void gather(bool has_folder) { strategy_->gather(best_, has_folder); }
   void deal_out();
-  void enter_group(bool founding) { strategy_->enter_group(founding); }
+  void enter_group(bool founding) { strategy_->enter_group(founding, step_); }
 
   /// For a run that has to end: gives up the steps that only parameter servers hold.
   void roll_back_to_snapshot();

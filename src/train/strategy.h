@@ -58,7 +58,7 @@ class Strategy {
   /// whole, with that state's `step` and `best`.
   virtual void deal_out(std::int64_t& /*step*/, BestWeights& /*best*/) {}
   /// In a new group, once all workers have the same state: takes up what is this worker's own.
-  virtual void enter_group(bool /*founding*/) {}
+  virtual void enter_group(bool /*founding*/, std::int64_t /*step*/) {}
 
   [[nodiscard]] virtual Evaluation evaluate(const Arrays& leaves, const Objective& objective,
                                             const EvaluationOptions& options) const {

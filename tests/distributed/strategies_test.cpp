@@ -79,6 +79,13 @@ TEST_F(Strategies, AChangeOfWorkersLosesOnlyTheirOwnStateAndSaysSo) {
   }
 }
 
+TEST_F(Strategies, AWorkerThatWasBehindStillSaysThatLocalProgressIsLost) {
+  // Rank 1, which is the first of those that remain, takes the state of rank 2.
+  const std::string settings = "steps=70 strategy=local local=64 validate=0 pause1=2 die0=60";
+  EXPECT_THAT(complete("shoal launch -n 3 -- worker train " + settings).err,
+              HasSubstr("local progress is lost"));
+}
+
 TEST_F(Strategies, BadSettingsAreRefused) {
   const std::string train = "shoal train mlp --data images --steps 2 --out run ";
   for (const std::string kind : {"zip", "topk", "topk:0", "topk:2", "topk:nan", "powersgd:1.5", "powersgd:"})
