@@ -33,17 +33,18 @@ class Recording {
   }
 
   void add(const Work& work, std::string_view track, ProfileClock::time_point start,
-           ProfileClock::time_point end, TaskClock::Times times, bool is_sample) {
+           ProfileClock::time_point end, TaskTimes times, bool is_sample) {
     const std::lock_guard lock(mutex_);
     Total& total = total_of(work);
     ++total.calls;
     total.calls_in_chain += 1.0 / static_cast<double>(branches);
     if (is_sample) {
-      total.spans.push_back(times.span.count());
+      total.samples.push_back(std::move(times));
     } else {
       ++total.timed_calls;
       total.seconds += seconds(end - start);
-      total.times = {total.times.work + times.work, total.times.span + times.span};
+      total.work_time += times.work();
+      total.span_time += times.span();
     }
     auto known = std::ranges::find(tracks_, track);
     if (known == tracks_.end()) known = tracks_.emplace(known, track);
@@ -107,16 +108,12 @@ class Recording {
     /// The calls that were cut as usual, and the sums of their times.
     std::int64_t timed_calls = 0;
     double seconds = 0;
-    TaskClock::Times times{};
-    /// Those of the other calls.
-    std::vector<double> spans{};
+    Seconds work_time{}, span_time{};
+    /// The calls that were cut into the finest tasks.
+    std::vector<TaskTimes> samples{};
 
-    /// The median, since a task that the system interrupts would pass for a long one.
-    [[nodiscard]] double span() const {
-      if (spans.empty()) return times.span.count() / static_cast<double>(timed_calls);
-      std::vector<double> sorted = spans;
-      std::ranges::sort(sorted);
-      return sorted[(sorted.size() - 1) / 2];
+    [[nodiscard]] Seconds span() const {
+      return samples.empty() ? span_time / static_cast<double>(timed_calls) : typical_span(samples);
     }
   };
 
@@ -166,8 +163,8 @@ class Recording {
       const double scale = static_cast<double>(total.calls) / static_cast<double>(total.timed_calls);
       rows.back().calls += total.calls;
       rows.back().seconds += scale * total.seconds;
-      rows.back().work_seconds += scale * total.times.work.count();
-      rows.back().chain_seconds += total.calls_in_chain * total.span();
+      rows.back().work_seconds += scale * total.work_time.count();
+      rows.back().chain_seconds += total.calls_in_chain * total.span().count();
     }
     std::ranges::sort(rows, std::greater(), &Row::seconds);
     return rows;
@@ -198,7 +195,7 @@ bool is_profiling() { return profiling.load(std::memory_order_relaxed); }
 void record_work(const Work& work, std::string_view track, ProfileClock::time_point start) {
   const ProfileClock::time_point end = ProfileClock::now();
   if (const auto recording = current_recording())
-    recording->add(work, track, start, end, {end - start, end - start}, false);
+    recording->add(work, track, start, end, {end - start}, false);
 }
 
 void profile_kernel(const Work& work, std::string_view track, FunctionRef<void()> run) {

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdio>
 #include <exception>
-#include <numeric>
 #include <utility>
 
 #include "base/denormals.h"
@@ -84,9 +83,9 @@ class SharedLoop {
 
 void run_timed(const Team& team, std::int64_t count, FunctionRef<void(std::int64_t)> task) {
   using Clock = TaskClock::Clock;
+  const Clock::time_point start = Clock::now();
   std::vector<Seconds> durations(count);
   TaskClock* const clock = std::exchange(TaskClock::current, nullptr);
-  const Clock::time_point start = Clock::now();
   FirstError error;
   error.guard([&] {
     team.parallel_for(count, [&](std::int64_t index) {
@@ -97,8 +96,7 @@ void run_timed(const Team& team, std::int64_t count, FunctionRef<void(std::int64
   });
   TaskClock::current = clock;
   error.rethrow();
-  clock->add_loop(Clock::now() - start,
-                  {std::reduce(durations.begin(), durations.end()), std::ranges::max(durations)});
+  clock->add_loop(start, std::move(durations));
 }
 
 /// Whether this thread is running a task of `run_together`.

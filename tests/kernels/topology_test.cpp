@@ -89,10 +89,20 @@ TEST(TaskClock, TakesAllTasksAsWorkAndTheLongestAsTheSpan) {
     }
     durations.emplace_back(Clock::now() - start);
   });
-  const TaskClock::Times times = clock.until(Clock::now());
+  const TaskTimes times = clock.until(Clock::now());
   std::ranges::sort(durations);
-  EXPECT_GE(times.span, durations.back());
-  EXPECT_GE(times.work - times.span, 9 * durations.front());
+  EXPECT_GE(times.span(), durations.back());
+  EXPECT_GE(times.work() - times.span(), 9 * durations.front());
+}
+
+TEST(TaskClock, LeavesInterruptionsOutOfTheSpanButNotATaskThatIsAlwaysSlow) {
+  const auto run = [](double first, double second, double third) {
+    return TaskTimes{Seconds(1), {{Seconds(first), Seconds(second), Seconds(third)}}};
+  };
+  std::vector runs{run(50, 2, 8), run(2, 50, 8), run(2, 2, 50)};
+  EXPECT_EQ(typical_span(runs), Seconds(9));
+  runs.push_back({Seconds(1), {{Seconds(20), Seconds(3)}}});
+  EXPECT_EQ(typical_span(runs), Seconds(21));
 }
 
 TEST(Profile, CountsOneOfSeveralBranchesInTheLongestChain) {
