@@ -135,9 +135,7 @@ class Scheduler {
       task.reads.push_back(operand.block);
       task.spec.inputs.push_back(operand.layout);
     }
-    for (const BlockId block : task.reads) {
-      if (const auto loop = open_loop_[block]) close(*loop);
-    }
+    close_loops_of(task.reads);
     for (const ValueId output : node.outputs) task.writes.push_back(values_[output].block);
     order_.emplace_back(std::move(task));
   }
@@ -150,12 +148,31 @@ class Scheduler {
 
   /// Closes the loops of `inputs` that do not agree with `role`, which takes the width of those that do.
   void close_all_but(Role& role, const std::vector<Operand>& inputs) {
+    std::vector<BlockId> others;
     for (const Operand& input : inputs) {
       if (const std::optional<Role> offered = role_from(input); offered && offered->agrees_with(role)) {
         role.width = std::max(role.width, offered->width);
-      } else if (const auto loop = open_loop_[input.block]) {
-        close(*loop);
+      } else {
+        others.push_back(input.block);
       }
+    }
+    close_loops_of(others);
+  }
+
+  /// Short loops of one size close as one, since starting a kernel takes longer than running such a loop.
+  void close_loops_of(const std::vector<BlockId>& blocks) {
+    constexpr std::int64_t kShort = 4096;
+    const auto is_short = [&](const Loop& loop) { return loop.width == 0 && loop.size <= kShort; };
+    for (const BlockId block : blocks) {
+      const std::optional<std::size_t> loop = open_loop_[block];
+      if (!loop) continue;
+      for (const BlockId other : blocks) {
+        const std::optional<std::size_t> with = open_loop_[other];
+        if (with && is_short(loops_[*loop]) && is_short(loops_[*with]) &&
+            loops_[*with].size == loops_[*loop].size)
+          merge(*loop, *with);
+      }
+      close(*loop);
     }
   }
 

@@ -75,20 +75,20 @@ Array BatchNorm::operator()(const Array& x, const Pass& pass, const Array& mask)
   if (!pass.is_training()) return evaluate(kept);
 
   const Statistics batch = batch_statistics(kept, weights, options.axis_name);
-  // One value has no variance, as in a last batch of one example. The choice is an op, so that all shards of
-  // a mesh make the same exchanges.
-  const Array has_several =
-      full({}, x.size() > scale.size() || !options.axis_name.empty() ? 1 : 0, DType::boolean);
+  // One value has no variance, as in a last batch of one example. Its statistics are then dropped by an op,
+  // so that all shards of a mesh make the same exchanges.
+  const bool has_several = x.size() > scale.size() || !options.axis_name.empty();
+  const Array is_counted = full({}, has_several ? 1 : 0, DType::boolean);
   const auto moved = [&](const Array& running, const Array& seen) {
     const Array blend = options.momentum * running + (1 - options.momentum) * seen;
     // With the mark, frozen statistics are still frozen when the loss calls this layer again.
     return detail::batch_statistic(
-        stop_gradient(where(has_several & (batch.count > 0), astype(blend, running.dtype()), running)),
+        stop_gradient(where(is_counted & (batch.count > 0), astype(blend, running.dtype()), running)),
         running);
   };
   const auto chosen = [&](const Array& running, const Array& seen) {
     const Array settled = stop_gradient(astype(running, seen.dtype()));
-    return detail::batch_statistic(where(has_several, seen, settled), settled);
+    return detail::batch_statistic(has_several ? seen : where(is_counted, seen, settled), settled);
   };
   const Array center = chosen(running_mean, batch.mean);
   const Array variance = chosen(running_variance, batch.variance);

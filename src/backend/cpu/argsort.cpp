@@ -7,6 +7,7 @@
 
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/registry.h"
+#include "backend/cpu/scratch.h"
 #include "base/numeric.h"
 #include "runtime/axis_view.h"
 

@@ -16,6 +16,7 @@
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/ranges.h"
+#include "backend/cpu/scratch.h"
 #include "runtime/attention_spec.h"
 
 #undef HWY_TARGET_INCLUDE

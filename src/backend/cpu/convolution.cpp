@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <span>
 #include <utility>
 #include <vector>
 
@@ -203,26 +204,32 @@ class Convolution final : public Kernel {
   void run(const KernelCall& call) const override {
     const std::int64_t results = direction_.result_channels / geometry_.groups;
     const std::int64_t terms = geometry_.window.y.taps * geometry_.window.x.taps * direction_.depth;
+    const Team& team = call.context.team;
     const Tiling tiling = Tiling{Ranges::whole(patches_.most_steps()), Ranges::whole(results)}.for_team(
-        call.context.team, patches_.count(), terms * geometry_.groups);
-    call.context.team.parallel_for(patches_.count() * tiling.count(), [&](std::int64_t task) {
+        team, patches_.count(), terms * geometry_.groups);
+    const std::int64_t tiles = patches_.count() * tiling.count();
+    const Ranges phases(std::ssize(phases_), 2 * tiles < team.width() ? 1 : std::ssize(phases_));
+    const Patches::Staging staging(patches_, call.input<float>(0), team);
+    team.parallel_for(tiles * phases.count(), [&](std::int64_t task) {
       const std::int64_t tile = task % tiling.count();
-      const Patches::Patch patch = Patches::part_of(patches_[task / tiling.count()],
-                                                    tile / tiling.columns.count(), tiling.rows.count());
-      if (patch.band.size() > 0) convolve(call, patch, tiling.columns_of(tile));
+      const std::int64_t index = task % tiles / tiling.count();
+      const Patches::Patch part =
+          Patches::part_of(patches_[index], tile / tiling.columns.count(), tiling.rows.count());
+      if (part.band.size() > 0)
+        convolve(call, part, staging.of(index, part), tiling.columns_of(tile), phases[task / tiles]);
     });
   }
 
  private:
   /// `channels` are those of each group's result.
-  void convolve(const KernelCall& call, const Patches::Patch& patch, Range channels) const {
-    const float* const staged =
-        patches_.stage(call.input<float>(0), patch) + (geometry_.depthwise ? channels.begin : 0);
+  void convolve(const KernelCall& call, const Patches::Patch& patch, const float* staged, Range channels,
+                Range phases) const {
+    if (geometry_.depthwise) staged += channels.begin;
     const float* const weights = call.input<float>(1) + channels.begin * direction_.weight_stride_by_result;
     float* const result = call.output<float>(0) + start_of(patch, direction_) + channels.begin;
     const std::int64_t sources = direction_.source_channels / geometry_.groups;
     const std::int64_t results = direction_.result_channels / geometry_.groups;
-    for (const Phase& phase : phases_) {
+    for (const Phase& phase : std::span(phases_).subspan(phases.begin, phases.size())) {
       for (std::int64_t group = 0; group < geometry_.groups; ++group) {
         gemm({.rows = phase.steps_in(patch),
               .columns = channels.size(),
@@ -261,8 +268,9 @@ class WeightGradient final : public Kernel {
                                  kTermsOfSquare}
                               .for_team(call.context.team, sum_.shares().count(),
                                         sum_.shares().longest() * patches_.most_steps() * geometry_.groups);
+    const Patches::Staging staging(patches_, call.input<float>(0), call.context.team);
     sum_.run(call, tiling.count(), [&](Range share, std::int64_t tile, float* sums) {
-      sum_share(call, share, tiling.rows_of(tile), tiling.columns_of(tile), sums);
+      sum_share(call, staging, share, tiling.rows_of(tile), tiling.columns_of(tile), sums);
     });
   }
 
@@ -271,12 +279,12 @@ class WeightGradient final : public Kernel {
   /// The GEMM transposes this many at a time.
   static constexpr std::int64_t kTermsOfSquare = 16;
 
-  void sum_share(const KernelCall& call, Range share, Range terms, Range channels, float* sums) const {
+  void sum_share(const KernelCall& call, const Patches::Staging& staging, Range share, Range terms,
+                 Range channels, float* sums) const {
     const std::int64_t outputs = geometry_.outputs;
     for (std::int64_t index = share.begin; index < share.end; ++index) {
       const Patches::Patch patch = patches_[index];
-      const float* const staged =
-          patches_.stage(call.input<float>(0), patch) + (geometry_.depthwise ? channels.begin : 0);
+      const float* const staged = staging.of(index, patch) + (geometry_.depthwise ? channels.begin : 0);
       const float* const gradient = call.input<float>(1) + start_of(patch, direction_);
       for (std::int64_t group = 0; group < geometry_.groups; ++group) {
         const std::int64_t column = group * geometry_.group_outputs() + channels.begin;

@@ -15,6 +15,7 @@
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/registry.h"
 #include "backend/cpu/row_sums.h"
+#include "backend/cpu/scratch.h"
 #include "backend/cpu/strided.h"
 #include "backend/cpu/transposing_copy.h"
 #include "base/numeric.h"
@@ -184,24 +185,39 @@ class LoopPass {
   [[nodiscard]] std::int64_t units() const { return ceil_div(size_, unit_); }
   [[nodiscard]] std::int64_t unit_elements() const { return std::min(unit_, size_); }
 
-  /// `partial_sums` is [sums, units, width].
+  /// A cut of the columns into strips for `threads`, of which none straddles a tile. Units are blocks of a
+  /// sum, and cannot get smaller.
+  [[nodiscard]] Ranges strips(std::int64_t threads) const {
+    constexpr std::int64_t kStrip = 64;
+    const bool is_cut =
+        threads >= 4 * units() && width_ >= 4 * kStrip && width_ % kStrip == 0 && tile_ % kStrip == 0;
+    return {width_, is_cut ? kStrip : width_};
+  }
+
+  /// `partial_sums` is [sums, units, width]. A body with sums runs only on `columns`, and if those are not
+  /// all, on a row at a time.
   void run(const LoopBody& body, const std::byte* const* inputs, std::byte* const* outputs, Range units,
-           float* partial_sums) const {
+           Range columns, float* partial_sums) const {
     // The odd cache line keeps registers from falling on the same cache sets.
     const std::size_t register_bytes = round_up(tile_ * body.widest, kAlignment) + kAlignment;
     std::byte* const registers =
         thread_scratch(body.registers * register_bytes + body.values * sizeof(std::byte*));
     const auto** tiles = reinterpret_cast<const std::byte**>(registers + body.registers * register_bytes);
     const Range elements{units.begin * unit_, std::min(units.end * unit_, size_)};
-    for (std::size_t sum = 0; sum < body.sums.size(); ++sum)
-      std::fill_n(partial_sums + (sum * this->units() + units.begin) * width_, units.size() * width_, 0.0F);
-    for (std::int64_t first = elements.begin; first < elements.end; first += tile_) {
-      const std::int64_t count = std::min(tile_, elements.end - first);
+    for (std::size_t sum = 0; sum < body.sums.size(); ++sum) {
+      for (std::int64_t unit = units.begin; unit < units.end; ++unit)
+        std::fill_n(partial_sums + (sum * this->units() + unit) * width_ + columns.begin, columns.size(),
+                    0.0F);
+    }
+    const bool is_strip = columns.size() < width_;
+    const std::int64_t start = elements.begin + columns.begin;
+    for (std::int64_t first = start; first < elements.end; first += is_strip ? width_ : tile_) {
+      const std::int64_t count = is_strip ? columns.size() : std::min(tile_, elements.end - first);
       for (std::size_t index = 0; index < inputs_.size(); ++index) {
         const Input& input = inputs_[index];
         if (input.access == Access::direct) {
           tiles[body.inputs[index]] = inputs[index] + offset_of(input.layout, first) * input.element_bytes;
-        } else if (input.access == Access::gathered || first == elements.begin) {
+        } else if (input.access == Access::gathered || first == start || (is_strip && tile_ != width_)) {
           std::byte* const home = registers + index * register_bytes;
           input.gather(input.layout, inputs[index], first, count, home);
           tiles[body.inputs[index]] = home;
@@ -209,8 +225,8 @@ class LoopPass {
       }
       for (const LoopBody::Step& step : body.steps) {
         if (step.instruction == nullptr) {
-          const std::int64_t columns = std::min(count, width_);
-          add_rows(reinterpret_cast<const float*>(tiles[step.operands[0]]), count / columns, columns,
+          const std::int64_t row = std::min(count, width_);
+          add_rows(reinterpret_cast<const float*>(tiles[step.operands[0]]), count / row, row,
                    partial_sums + (step.home * this->units() + first / unit_) * width_ + first % width_);
           continue;
         }
@@ -267,39 +283,32 @@ class FusedKernel final : public Kernel {
       unit_elements_ = std::max(unit_elements_, loop.unit_elements());
     }
     if (width_ == 0) return;
-    const Layout partial_sums = Layout::dense({DType::f32, {first_units_.back(), width_}});
-    rest_of_sum_ = find_kernel("reduce_sum")
-                       ->bind({"reduce_sum", {{"axes", Shape{0}}}, {partial_sums}, {{DType::f32, {width_}}}});
+    const std::int64_t sums = std::ssize(body_.sums);
+    const Layout partial_sums = Layout::dense({DType::f32, {sums, first_units_.back(), width_}});
+    rest_of_sums_ =
+        find_kernel("reduce_sum")
+            ->bind({"reduce_sum", {{"axes", Shape{1}}}, {partial_sums}, {{DType::f32, {sums, width_}}}});
   }
 
   [[nodiscard]] std::size_t scratch_bytes() const override {
-    return width_ == 0 ? 0 : partial_bytes() + rest_of_sum_->scratch_bytes();
+    return width_ == 0 ? 0 : partial_bytes() + sums_bytes() + rest_of_sums_->scratch_bytes();
   }
 
   void run(const KernelCall& call) const override {
-    auto* const partial_sums = reinterpret_cast<float*>(call.scratch);
-    Ranges::of_tasks(call.context.team, first_units_.back(), unit_elements_)
-        .run(call.context.team, [&](Range units) {
-          std::size_t loop = std::ranges::upper_bound(first_units_, units.begin) - first_units_.begin() - 1;
-          for (; first_units_[loop] < units.end; ++loop) {
-            const std::int64_t first = first_units_[loop];
-            loops_[loop].run(
-                body_, &call.inputs[loop * body_.inputs.size()], &call.outputs[loop * body_.outputs],
-                {std::max(units.begin, first) - first, std::min(units.end, first_units_[loop + 1]) - first},
-                partial_sums);
-          }
-        });
-    for (std::size_t sum = 0; sum < body_.sums.size(); ++sum) {
-      const std::byte* const parts = call.scratch + sum * first_units_.back() * width_ * sizeof(float);
-      if (first_units_.back() == 1) {
-        std::copy_n(parts, width_ * sizeof(float), call.outputs[body_.sums[sum]]);
-        continue;
-      }
-      rest_of_sum_->run({{&parts, 1},
-                         call.outputs.subspan(body_.sums[sum], 1),
-                         call.scratch + partial_bytes(),
-                         call.context});
-    }
+    const Team& team = call.context.team;
+    const Ranges parts = Ranges::of_tasks(team, first_units_.back(), unit_elements_);
+    if (width_ == 0) return parts.run(team, [&](Range units) { run_units(call, units); });
+    const Ranges strips = loops_.front().strips(team.width());
+    team.parallel_for(parts.count() * strips.count(), [&](std::int64_t task) {
+      loops_.front().run(body_, call.inputs.data(), call.outputs.data(), parts[task / strips.count()],
+                         strips[task % strips.count()], reinterpret_cast<float*>(call.scratch));
+    });
+    const std::byte* const partial_sums = call.scratch;
+    std::byte* const sums = first_units_.back() == 1 ? call.scratch : call.scratch + partial_bytes();
+    if (first_units_.back() != 1)
+      rest_of_sums_->run({{&partial_sums, 1}, {&sums, 1}, sums + sums_bytes(), call.context});
+    for (std::size_t sum = 0; sum < body_.sums.size(); ++sum)
+      std::copy_n(sums + sum * width_ * sizeof(float), width_ * sizeof(float), call.outputs[body_.sums[sum]]);
   }
 
   [[nodiscard]] bool can_overwrite(std::size_t input, std::size_t output) const override {
@@ -310,6 +319,21 @@ class FusedKernel final : public Kernel {
   }
 
  private:
+  /// For a body without sums, of which there may be several loops.
+  void run_units(const KernelCall& call, Range units) const {
+    std::size_t loop = std::ranges::upper_bound(first_units_, units.begin) - first_units_.begin() - 1;
+    for (; first_units_[loop] < units.end; ++loop) {
+      const std::int64_t first = first_units_[loop];
+      loops_[loop].run(
+          body_, &call.inputs[loop * body_.inputs.size()], &call.outputs[loop * body_.outputs],
+          {std::max(units.begin, first) - first, std::min(units.end, first_units_[loop + 1]) - first}, {0, 0},
+          nullptr);
+    }
+  }
+
+  [[nodiscard]] std::size_t sums_bytes() const {
+    return round_up(body_.sums.size() * width_ * sizeof(float), kAlignment);
+  }
   [[nodiscard]] std::size_t partial_bytes() const {
     return round_up(body_.sums.size() * first_units_.back() * width_ * sizeof(float), kAlignment);
   }
@@ -321,7 +345,7 @@ class FusedKernel final : public Kernel {
   std::vector<std::int64_t> first_units_{0};
   std::int64_t unit_elements_ = 1;
   /// Adds up the partial sums, as the upper levels of the tree of `reduce_sum` would.
-  KernelPtr rest_of_sum_;
+  KernelPtr rest_of_sums_;
 };
 
 KernelPtr bind_fused(const KernelSpec& spec) {

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "backend/cpu/registry.h"
+#include "backend/cpu/scratch.h"
+#include "backend/cpu/tiling.h"
 
 namespace shoal::detail::cpu {
 namespace {
@@ -34,26 +35,47 @@ Patches::Patch Patches::part_of(Patch patch, std::int64_t index, std::int64_t co
   return {cut(patch.images, index / bands, images), cut(patch.band, index % bands, bands)};
 }
 
-const float* Patches::stage(const float* source, const Patch& patch) const {
-  auto* const staged =
-      reinterpret_cast<float*>(thread_scratch(images_.longest() * height_ * row_size_ * sizeof(float)));
+void Patches::stage(const float* source, const Patch& patch, Range rows, float* staged) const {
   // The part of a staged row that comes from the image.
   const std::int64_t begin = std::clamp<std::int64_t>(-x_.first * channels_, 0, row_size_);
   const std::int64_t end = std::clamp((x_.extent - x_.first) * channels_, begin, row_size_);
-  for (std::int64_t image = patch.images.begin; image < patch.images.end; ++image) {
-    for (std::int64_t row = 0; row < y_.span(patch.band.size()); ++row) {
-      float* const to = staged + ((image - patch.images.begin) * height_ + row) * row_size_;
-      const std::int64_t y = patch.band.begin * y_.stride + y_.first + row;
-      if (y < 0 || y >= y_.extent || begin == end) {
-        std::fill_n(to, row_size_, 0.0F);
-        continue;
-      }
-      std::fill_n(to, begin, 0.0F);
-      std::copy_n(source + (((image * y_.extent + y) * x_.extent + x_.first) * channels_ + begin),
-                  end - begin, to + begin);
-      std::fill(to + end, to + row_size_, 0.0F);
+  for (std::int64_t row = rows.begin; row < std::min(rows.end, patch.images.size() * height_); ++row) {
+    if (row % height_ >= y_.span(patch.band.size())) continue;
+    float* const to = staged + row * row_size_;
+    const std::int64_t image = patch.images.begin + row / height_;
+    const std::int64_t y = patch.band.begin * y_.stride + y_.first + row % height_;
+    if (y < 0 || y >= y_.extent || begin == end) {
+      std::fill_n(to, row_size_, 0.0F);
+      continue;
     }
+    std::fill_n(to, begin, 0.0F);
+    std::copy_n(source + (((image * y_.extent + y) * x_.extent + x_.first) * channels_ + begin), end - begin,
+                to + begin);
+    std::fill(to + end, to + row_size_, 0.0F);
   }
+}
+
+Patches::Staging::Staging(const Patches& patches, const float* source, const Team& team)
+    : patches_(patches), source_(source) {
+  const std::int64_t size = patches.staged_size();
+  if (!takes_passes(team, patches.count(), patches.count() * size)) return;
+  all_ = reinterpret_cast<float*>(team_scratch(patches.count() * size * sizeof(float)));
+  const Ranges rows = Ranges::of_tasks(team, patches.images_.longest() * patches.height_, patches.row_size_);
+  team.parallel_for(patches.count() * rows.count(), [&](std::int64_t task) {
+    const std::int64_t index = task / rows.count();
+    patches.stage(source, patches[index], rows[task % rows.count()], all_ + index * size);
+  });
+}
+
+const float* Patches::Staging::of(std::int64_t index, const Patch& part) const {
+  if (all_ != nullptr) {
+    const Patch whole = patches_[index];
+    return all_ + index * patches_.staged_size() +
+           patches_.window_offset(part.images.begin - whole.images.begin, part.band.begin - whole.band.begin,
+                                  0);
+  }
+  auto* const staged = reinterpret_cast<float*>(thread_scratch(patches_.staged_size() * sizeof(float)));
+  patches_.stage(source_, part, {0, part.images.size() * patches_.height_}, staged);
   return staged;
 }
 

@@ -45,8 +45,21 @@ class Patches {
   /// One of `count` parts of a patch, which is a patch too. It may be empty.
   [[nodiscard]] static Patch part_of(Patch patch, std::int64_t index, std::int64_t count);
 
-  /// Copies a patch of `source` to the thread's scratch memory.
-  const float* stage(const float* source, const Patch& patch) const;
+  /// Where tasks find their patches of `source`. Each copies its own to the thread's scratch memory, unless
+  /// the team takes passes: then all are copied at once, for all tasks.
+  class Staging {
+   public:
+    Staging(const Patches& patches, const float* source, const Team& team);
+
+    /// For `part` of the patch with that index.
+    [[nodiscard]] const float* of(std::int64_t index, const Patch& part) const;
+
+   private:
+    const Patches& patches_;
+    const float* source_;
+    /// Null unless all are staged.
+    float* all_ = nullptr;
+  };
 
   /// Calls visit(image, y, x) in order for the steps of the largest patch, but for no more than `rows` by
   /// `columns` steps an image. The steps of any other patch are the first of these.
@@ -63,6 +76,11 @@ class Patches {
   }
 
  private:
+  [[nodiscard]] std::int64_t staged_size() const { return images_.longest() * height_ * row_size_; }
+  /// Copies some rows of a patch with their zeros. They are counted through its images, with `height_` for
+  /// each.
+  void stage(const float* source, const Patch& patch, Range rows, float* staged) const;
+
   Walk y_;
   Walk x_;
   std::int64_t channels_;

@@ -27,6 +27,12 @@ struct Cell {
   std::int64_t column_stride;
   /// That of the first lane.
   std::int64_t channel;
+  /// The offsets in the input that this task may write to.
+  Range own;
+
+  [[nodiscard]] HWY_INLINE bool owns(std::int64_t offset) const {
+    return offset >= own.begin && offset < own.end;
+  }
 
   /// Calls visit(offset) for each pixel, in reading order.
   template <class Visit>
@@ -38,14 +44,23 @@ struct Cell {
   }
 };
 
+/// Gives a pixel of the input its share of a window's gradient.
+template <bool kAccumulate, class Lanes>
+HWY_INLINE void pass_on(const Cell& cell, Floats share, Lanes lanes, float* dx, std::int64_t input) {
+  if constexpr (!kAccumulate) {
+    lanes.store(share, dx + input);
+  } else if (cell.owns(input)) {
+    lanes.store(hn::Add(lanes.load(dx + input), share), dx + input);
+  }
+}
+
 class Pooling : public Kernel {
  protected:
   /// From the shapes of the forward op.
   Pooling(const Attributes& attributes, const Shape& x, const Shape& y)
       : window_(Window::of(attributes, x, y, attributes.integers("window"))),
         images_(x[0]),
-        channels_(x[3]),
-        image_size_(x[1] * x[2] * x[3]) {}
+        channels_(x[3]) {}
 
   /// Whether every input lies under exactly one window.
   [[nodiscard]] bool is_partition() const {
@@ -55,17 +70,36 @@ class Pooling : public Kernel {
     return divides(window_.y) && divides(window_.x);
   }
 
-  /// Calls body(cell, output offset, lanes) for each vector of each output pixel. One task takes whole
-  /// images, since their windows may overlap; it first fills its part of `to_clear` with zeros, if given.
+  /// Calls body(cell, output offset, lanes) for each vector of each output pixel. A task takes whole images,
+  /// or a band of one.
+  ///
+  /// A body that adds to pixels of the input's gradient gives that as `to_clear`, which starts as zeros.
+  /// Windows may overlap, so a task then also visits the earlier ones that reach into its band, and writes
+  /// only to what the cell `owns`.
   template <class Body>
   void for_each_window(const KernelCall& call, float* to_clear, const Body& body) const {
-    Ranges::of_tasks(call.context.team, images_, image_size_)
-        .run(call.context.team, [&](Range images) HWY_ATTR {
-          for (std::int64_t image = images.begin; image < images.end; ++image) {
-            if (to_clear != nullptr) std::fill_n(to_clear + image * image_size_, image_size_, 0.0F);
-            walk_image(image, body);
-          }
-        });
+    const Team& team = call.context.team;
+    const WindowAxis& y = window_.y;
+    const std::int64_t row_size = window_.x.input * channels_;
+    const Ranges groups = Ranges::of_tasks(team, images_, y.input * row_size);
+    const Ranges bands = groups.count() >= team.width()
+                             ? Ranges::whole(y.output)
+                             : Ranges::of_tasks(team, y.output, y.stride * row_size);
+    const std::int64_t band_count = std::max<std::int64_t>(bands.count(), 1);
+    team.parallel_for(groups.count() * band_count, [&](std::int64_t task) HWY_ATTR {
+      const Range images = groups[task / band_count];
+      Range band = bands[task % band_count];
+      const auto start_of = [&](std::int64_t position) {
+        return std::clamp<std::int64_t>(y.source(position, 0), 0, y.input);
+      };
+      const Range rows{start_of(band.begin), band.end == y.output ? y.input : start_of(band.end)};
+      if (to_clear != nullptr) band.begin = std::max<std::int64_t>(band.begin - (y.taps - 1) / y.stride, 0);
+      for (std::int64_t image = images.begin; image < images.end; ++image) {
+        const Range own{(image * y.input + rows.begin) * row_size, (image * y.input + rows.end) * row_size};
+        if (to_clear != nullptr) std::fill(to_clear + own.begin, to_clear + own.end, 0.0F);
+        walk_band(image, band, own, body);
+      }
+    });
   }
 
  private:
@@ -76,19 +110,19 @@ class Pooling : public Kernel {
 
   // Everything is copied to locals, which the compiler need not reload after each store.
   template <class Body>
-  HWY_NOINLINE void walk_image(std::int64_t image, const Body body) const {
+  HWY_NOINLINE void walk_band(std::int64_t image, Range band, Range own, const Body body) const {
     const Window window = window_;
     const std::int64_t channels = channels_;
     const std::int64_t row_stride = window.x.input * channels;
-    std::int64_t output = image * window.y.output * window.x.output * channels;
-    for (std::int64_t y = 0; y < window.y.output; ++y) {
+    std::int64_t output = (image * window.y.output + band.begin) * window.x.output * channels;
+    for (std::int64_t y = band.begin; y < band.end; ++y) {
       const Range rows = covered(window.y, y);
       for (std::int64_t x = 0; x < window.x.output; ++x, output += channels) {
         const Range columns = covered(window.x, x);
         const std::int64_t corner =
             (image * window.y.input + rows.begin) * row_stride + columns.begin * channels;
         for_each_vector(channels, [&](std::int64_t channel, auto lanes) HWY_ATTR {
-          body(Cell{corner + channel, rows.size(), columns.size(), row_stride, channels, channel},
+          body(Cell{corner + channel, rows.size(), columns.size(), row_stride, channels, channel, own},
                output + channel, lanes);
         });
       }
@@ -98,7 +132,6 @@ class Pooling : public Kernel {
   Window window_;
   std::int64_t images_;
   std::int64_t channels_;
-  std::int64_t image_size_;
 };
 
 template <class Combine>
@@ -152,7 +185,7 @@ class MaxPoolGradient final : public Pooling {
                         const auto is_maximum = hn::Or(hn::Eq(value, maximum), hn::IsNaN(value));
                         const Floats share = hn::IfThenElseZero(is_maximum, unclaimed);
                         unclaimed = hn::IfThenZeroElse(is_maximum, unclaimed);
-                        lanes.store(kAccumulate ? hn::Add(lanes.load(dx + input), share) : share, dx + input);
+                        pass_on<kAccumulate>(cell, share, lanes, dx, input);
                       });
                     });
   }
@@ -216,7 +249,7 @@ class Unpool final : public Pooling {
       cell.for_each_pixel([&](std::int64_t input) HWY_ATTR {
         prefetch_ahead(dx + input);
         const Floats share = hn::IfThenElseZero(hn::RebindMask(kFloats, hn::Eq(choice, place)), gradient);
-        lanes.store(kAccumulate ? hn::Add(lanes.load(dx + input), share) : share, dx + input);
+        pass_on<kAccumulate>(cell, share, lanes, dx, input);
         place = hn::Add(place, hn::Set(kChoices, 1));
       });
     };
@@ -234,8 +267,7 @@ class SumPoolGradient final : public Pooling {
     auto* const dx = call.output<float>(0);
     for_each_window(call, dx, [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
       const Floats share = lanes.load(dy + output);
-      cell.for_each_pixel([&](std::int64_t input)
-                              HWY_ATTR { lanes.store(hn::Add(lanes.load(dx + input), share), dx + input); });
+      cell.for_each_pixel([&](std::int64_t input) HWY_ATTR { pass_on<true>(cell, share, lanes, dx, input); });
     });
   }
 };

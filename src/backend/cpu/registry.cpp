@@ -1,12 +1,7 @@
 #include "backend/cpu/registry.h"
 
-#include <array>
 #include <map>
-#include <new>
-#include <vector>
-
-#include "base/numeric.h"
-#include "base/text.h"
+#include <memory>
 
 namespace shoal::detail::cpu {
 namespace {
@@ -17,10 +12,6 @@ std::map<std::string_view, KernelEntry>& entries() {
   return instance;
 }
 
-struct alignas(kAlignment) CacheLine {
-  std::array<std::byte, kAlignment> bytes;
-};
-
 }  // namespace
 
 Registration::Registration(const KernelEntry& entry) { entries().emplace(entry.op, entry); }
@@ -28,21 +19,6 @@ Registration::Registration(const KernelEntry& entry) { entries().emplace(entry.o
 const KernelEntry* find_kernel(std::string_view op) {
   const auto found = entries().find(op);
   return found == entries().end() ? nullptr : &found->second;
-}
-
-std::byte* thread_scratch(std::size_t bytes) {
-  thread_local std::vector<CacheLine> lines;
-  const std::size_t needed = bytes / kAlignment + 1;
-  if (lines.size() < needed) {
-    lines = {};
-    try {
-      lines.resize(needed);
-    } catch (const std::bad_alloc&) {
-      fail<OutOfMemory>("out of memory: a kernel asked for {} of scratch space. Use smaller arrays.",
-                        format_bytes(bytes));
-    }
-  }
-  return lines.front().bytes.data();
 }
 
 }  // namespace shoal::detail::cpu

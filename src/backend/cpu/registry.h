@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstddef>
 #include <string_view>
 
 #include "runtime/kernel_entry.h"
@@ -14,8 +13,5 @@ struct Registration {
 
 /// Null if the op has no CPU kernel.
 const KernelEntry* find_kernel(std::string_view op);
-
-/// Aligned memory of the calling thread, for the length of one task. It grows once and is then reused.
-std::byte* thread_scratch(std::size_t bytes);
 
 }  // namespace shoal::detail::cpu

@@ -5,6 +5,8 @@ namespace {
 
 /// Waking a thread costs about as much as this many multiplications.
 constexpr std::int64_t kSmallestTile = std::int64_t{256} << 10;
+/// From here on, the time until the last thread is done counts for more than that cost.
+constexpr std::int64_t kManyThreads = 16;
 
 /// Whether the last round of tasks leaves the threads idle for less than a tenth of the time.
 bool keeps_busy(std::int64_t tasks, std::int64_t threads) {
@@ -21,22 +23,30 @@ Ranges finer(const Ranges& ranges, std::int64_t multiple) {
 
 Tiling Tiling::for_team(const Team& team, std::int64_t repeats, std::int64_t depth) const {
   const std::int64_t threads = team.width();
+  const std::int64_t smallest = threads < kManyThreads ? kSmallestTile : kSmallestTile / 4;
   Tiling cut = *this;
   while (!keeps_busy(repeats * cut.count(), threads)) {
     const std::int64_t height = cut.rows.longest();
     const std::int64_t width = cut.columns.longest();
-    if (height * width * depth < 2 * kSmallestTile) break;
+    if (height * width * depth < 2 * smallest) break;
     if (width > column_multiple && (width >= height || height <= 2 * row_multiple)) {
       cut.columns = finer(cut.columns, column_multiple);
     } else if (height > 2 * row_multiple) {
       cut.rows = finer(cut.rows, row_multiple);
     } else if (width > fewest_columns) {
       cut.columns = finer(cut.columns, fewest_columns);
+    } else if (height > row_multiple) {
+      cut.rows = finer(cut.rows, row_multiple);
     } else {
       break;
     }
   }
   return cut;
+}
+
+bool takes_passes(const Team& team, std::int64_t tasks, std::int64_t floats) {
+  constexpr std::int64_t kMostFloats = std::int64_t{16} << 20;
+  return team.width() >= kManyThreads && team.width() > tasks && floats <= kMostFloats;
 }
 
 }  // namespace shoal::detail::cpu

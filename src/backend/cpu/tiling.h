@@ -27,4 +27,9 @@ struct Tiling {
   [[nodiscard]] Tiling for_team(const Team& team, std::int64_t repeats, std::int64_t depth) const;
 };
 
+/// Small tasks that each prepare their own operands repeat much of that work. This says whether `team`, for
+/// which a kernel has only `tasks`, should prepare them once, in a pass that needs so many `floats` of
+/// `team_scratch`.
+bool takes_passes(const Team& team, std::int64_t tasks, std::int64_t floats);
+
 }  // namespace shoal::detail::cpu

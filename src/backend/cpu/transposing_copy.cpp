@@ -13,6 +13,7 @@
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/strided.h"
+#include "backend/cpu/tiling.h"
 #include "base/numeric.h"
 #include "graph/graph.h"
 
@@ -62,24 +63,27 @@ class TransposingCopy final : public Kernel {
     }
     from_rows_ = rows_.from.collapsed();
     to_rows_ = columns_.to.collapsed();
-    row_blocks_ = Ranges(rows_.size(), kLongSide, kLineElements);
-    column_blocks_ = Ranges(columns_.size(), kLongSide, kLineElements);
   }
 
   void run(const KernelCall& call) const override {
     const Team& team = call.context.team;
-    const std::int64_t blocks = row_blocks_.count() * column_blocks_.count();
-    Ranges::of_tasks(team, stack_.size() * blocks, row_blocks_.longest() * column_blocks_.longest())
+    const bool is_wide =
+        team.width() * kLongSide * kLongSide > stack_.size() * rows_.size() * columns_.size();
+    const std::int64_t side = is_wide ? kShortSide : kLongSide;
+    const Tiling blocks{{rows_.size(), side, kLineElements}, {columns_.size(), side, kLineElements}};
+    Ranges::of_tasks(team, stack_.size() * blocks.count(), blocks.rows.longest() * blocks.columns.longest())
         .run(team, [&](Range range) {
           for (std::int64_t block = range.begin; block < range.end; ++block) {
-            copy(call, block / blocks, row_blocks_[block % blocks / column_blocks_.count()],
-                 column_blocks_[block % column_blocks_.count()]);
+            copy(call, block / blocks.count(), blocks.rows_of(block % blocks.count()),
+                 blocks.columns_of(block % blocks.count()));
           }
         });
   }
 
  private:
   static constexpr std::int64_t kLongSide = 128;
+  /// For a team that long sides would not keep busy.
+  static constexpr std::int64_t kShortSide = 48;
 
   /// The offsets of a block's rows or columns.
   static std::array<std::int64_t, kLongSide> offsets_in(const Layout& layout, Range range) {
@@ -125,7 +129,6 @@ class TransposingCopy final : public Kernel {
   Axes stack_, rows_, columns_;
   /// Where the rows start in the source, and where the columns do in the result.
   Layout from_rows_, to_rows_;
-  Ranges row_blocks_{0, 1}, column_blocks_{0, 1};
 };
 
 KernelPtr bind_copy(const Layout& source) { return std::make_unique<TransposingCopy>(source); }

@@ -8,6 +8,10 @@
 // images are large enough. The choice never follows their number, so an image's bits do not depend on its
 // batch. The weights may lie as PyTorch keeps them, which spares a transposed copy. A zero weight hides a
 // pixel only up to rounding, and an infinite pixel can give NaN.
+//
+// A task maps, multiplies and maps back by itself, so that the points stay in its cache. Small tasks would
+// all map the same operands, so a team that has more threads than tasks takes those three steps as passes
+// over the whole op, in which each point is a product of its own. The bits are the same.
 
 #include "backend/cpu/winograd.h"
 
@@ -21,6 +25,7 @@
 #include "backend/cpu/dispatch.h"
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/ranges.h"
+#include "backend/cpu/scratch.h"
 #include "backend/cpu/shared_sum.h"
 #include "backend/cpu/tiling.h"
 
@@ -28,8 +33,7 @@
 #define HWY_TARGET_INCLUDE "backend/cpu/winograd.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/transpose-inl.h"
-#include "backend/cpu/winograd_maps-inl.h"
+#include "backend/cpu/winograd_weights-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace shoal::detail::cpu::HWY_NAMESPACE {
@@ -45,82 +49,26 @@ struct TileRun {
   static TileRun of(const WinogradOp& op) { return op.in_bf16 != nullptr ? TileRun{32, 16} : TileRun{36, 6}; }
 };
 
-/// The weights' points lie in panels of this many of the result's channels, which the GEMM need not pack.
-constexpr std::int64_t kPanel = 64;
-
 float* thread_floats(std::int64_t count) {
   return reinterpret_cast<float*>(thread_scratch(count * sizeof(float)));
 }
 
-/// The weights as the forward op reads them, or as the input gradient does: that takes the taps backwards,
-/// and swaps the two channel axes.
-class WeightReader {
- public:
-  /// The floats of scratch memory that `to_points` needs.
-  static constexpr std::int64_t kScratch = 2 * kTaps * kLineElements * kPanel;
+/// Maps all tiles of some images to points [tiles, channels], as tasks of a pass.
+template <std::size_t kSide, Line<4> (*kMap)(const Line<kSide>&)>
+struct TilePass {
+  const Tiles& tiles;
+  const Images& images;
+  const float* data;
+  Spaced points;
+  Ranges runs{tiles.count(), kSmallestTask / (kPoints * images.channels())};
 
-  WeightReader(const WinogradOp& op, std::int64_t sources, std::int64_t results)
-      : backward_(op.kind == ConvolutionKind::input_gradient),
-        oihw_(op.oihw),
-        inputs_(backward_ ? results : sources),
-        outputs_(backward_ ? sources : results) {}
-
-  /// Maps the weights between some channels of the source and at most a panel of the result's.
-  void to_points(const float* weights, Range sources, Range results, float* scratch, Spaced points) const {
-    for (std::int64_t first = sources.begin; first < sources.end; first += kLineElements) {
-      const Range rows{first, std::min(first + kLineElements, sources.end)};
-      Block block =
-          backward_ ? block_of(weights, results, rows, scratch) : block_of(weights, rows, results, scratch);
-      if (backward_) block = swapped(block, results.size(), rows.size(), scratch + kScratch / 2);
-      for (std::int64_t row = 0; row < rows.size(); ++row) {
-        map_square<3, 4, from_weights>(block.taps.moved_by(row * block.row_stride),
-                                       points.moved_by((first - sources.begin + row) * kPanel),
-                                       results.size());
-      }
-    }
+  void operator()(std::int64_t task) const {
+    const std::int64_t channels = images.channels();
+    float* const zeros = thread_floats(channels);
+    std::fill_n(zeros, channels, 0.0F);
+    tiles.to_points<kSide, kMap>(runs[task], images, data, zeros, channels,
+                                 points.moved_by(runs[task].begin * channels));
   }
-
-  /// Asks the memory for one of `kPoints` parts of what `to_points` would read.
-  HWY_INLINE void prefetch(const float* weights, Range sources, Range results, std::int64_t part) const {
-    const Range inputs = backward_ ? results : sources;
-    const Range outputs = backward_ ? sources : results;
-    const std::int64_t runs = oihw_ ? outputs.size() : kTaps * inputs.size();
-    const std::int64_t length = oihw_ ? kTaps * inputs.size() : outputs.size();
-    for (std::int64_t run = runs * part / kPoints; run < runs * (part + 1) / kPoints; ++run) {
-      const float* const start =
-          weights + (oihw_ ? ((outputs.begin + run) * inputs_ + inputs.begin) * kTaps
-                           : (run % kTaps * inputs_ + inputs.begin + run / kTaps) * outputs_ + outputs.begin);
-      for (std::int64_t j = 0; j < length; j += kLineElements) __builtin_prefetch(start + j);
-    }
-  }
-
- private:
-  /// A matrix with contiguous rows for each tap.
-  struct Block {
-    SpacedOf<const float> taps;
-    std::int64_t row_stride;
-  };
-
-  /// Matrices [inputs, outputs], where they lie or else in `scratch`.
-  [[nodiscard]] Block block_of(const float* weights, Range inputs, Range outputs, float* scratch) const {
-    if (!oihw_) return {{weights + inputs.begin * outputs_ + outputs.begin, inputs_ * outputs_}, outputs_};
-    const std::int64_t width = round_up(outputs.size(), kLineElements);
-    transpose_block(weights + (outputs.begin * inputs_ + inputs.begin) * kTaps, Axis(inputs_ * kTaps),
-                    outputs.size(), inputs.size() * kTaps, scratch, Axis(width));
-    return {{scratch, width}, kTaps * width};
-  }
-
-  /// The transposes of the block's matrices, from the last tap to the first.
-  static Block swapped(const Block& block, std::int64_t rows, std::int64_t columns, float* scratch) {
-    const Spaced taps{scratch, kLineElements * kPanel};
-    for (std::int64_t tap = 0; tap < kTaps; ++tap)
-      transpose_block(block.taps[kTaps - 1 - tap], Axis(block.row_stride), rows, columns, taps[tap],
-                      Axis(kPanel));
-    return {{taps.first, taps.stride}, kPanel};
-  }
-
-  bool backward_, oihw_;
-  std::int64_t inputs_, outputs_;
 };
 
 /// What the two kernels for the forward op and the input gradient share.
@@ -131,9 +79,26 @@ struct Correlation {
         tiles(op.result),
         weights(op, depth(), op.result[3]),
         run(TileRun::of(op)),
-        in_bf16(op.in_bf16) {}
+        in_bf16(op.in_bf16),
+        all_sources(tiles.count(), depth()),
+        of_panel(depth(), kPanel),
+        all_results(tiles.count(), kPanel) {}
 
   [[nodiscard]] std::int64_t depth() const { return source.channels(); }
+  [[nodiscard]] std::int64_t panels() const { return ceil_div(result.channels(), kPanel); }
+  [[nodiscard]] Range panel(std::int64_t index) const {
+    return {index * kPanel, std::min((index + 1) * kPanel, result.channels())};
+  }
+  [[nodiscard]] std::int64_t all_points() const {
+    return all_sources.size() + panels() * (of_panel.size() + all_results.size());
+  }
+
+  /// Maps a square of the weights to the points of all panels, which lie at `memory`.
+  void map_weights(const KernelCall& call, Range sources, Range results, float* memory) const {
+    const Spaced points = of_panel.at(memory + results.begin / kPanel * of_panel.size());
+    weights.to_points(call.input<float>(1), sources, results, thread_floats(WeightReader::kScratch),
+                      points.moved_by(sources.begin * kPanel + results.begin % kPanel));
+  }
 
   /// Maps the points of a panel's tiles back to pixels. `outside` takes those beyond the edge.
   void write(const KernelCall& call, Range some_tiles, Range channels, Spaced points, float* outside) const {
@@ -144,11 +109,60 @@ struct Correlation {
                              });
   }
 
+  /// A sum starts anew after every `slice` of the source's channels.
+  void in_passes(const KernelCall& call, std::int64_t slice) const {
+    const Team& team = call.context.team;
+    const Spaced sources =
+        all_sources.at(reinterpret_cast<float*>(team_scratch(all_points() * sizeof(float))));
+    float* const all_weights = sources[kPoints];
+    const auto results_of = [&](std::int64_t index) {
+      return all_results.at(all_weights + panels() * of_panel.size() + index * all_results.size());
+    };
+
+    const TilePass<4, from_source> map_tiles{tiles, source, call.input<float>(0), sources};
+    const Tiling squares{{depth(), kLineElements, kLineElements},
+                         {result.channels(), kLineElements, kLineElements}};
+    team.parallel_for(squares.count() + map_tiles.runs.count(), [&](std::int64_t task) {
+      if (task >= squares.count()) return map_tiles(task - squares.count());
+      map_weights(call, squares.rows_of(task), squares.columns_of(task), all_weights);
+    });
+
+    const Tiling cut = Tiling{Ranges::whole(tiles.count()), Ranges::whole(kPanel), run.multiple}.for_team(
+        team, kPoints * panels(), depth());
+    team.parallel_for(kPoints * panels() * cut.count(), [&](std::int64_t task) {
+      const std::int64_t point = task / cut.count() / panels();
+      const std::int64_t index = task / cut.count() % panels();
+      const Range rows = cut.rows_of(task % cut.count());
+      const Range columns = cut.columns_of(task % cut.count());
+      const std::int64_t width = std::min(columns.end, panel(index).size()) - columns.begin;
+      const float* const right = of_panel.at(all_weights + index * of_panel.size())[point] + columns.begin;
+      for (std::int64_t first = 0; first < depth() && width > 0; first += slice) {
+        gemm({.rows = rows.size(),
+              .columns = width,
+              .depth = std::min(slice, depth() - first),
+              .a = {sources[point] + rows.begin * depth() + first, depth(), 1},
+              .b = {right + first * kPanel, kPanel},
+              .c = {results_of(index)[point] + rows.begin * kPanel + columns.begin, kPanel},
+              .accumulate = first > 0,
+              .in_bf16 = in_bf16});
+      }
+    });
+
+    const Ranges runs = Ranges::of_tasks(team, tiles.count(), kPoints * kPanel);
+    team.parallel_for(panels() * runs.count(), [&](std::int64_t task) {
+      const Range rows = runs[task % runs.count()];
+      const std::int64_t index = task / runs.count();
+      write(call, rows, panel(index), results_of(index).moved_by(rows.begin * kPanel), thread_floats(kPanel));
+    });
+  }
+
   Images source, result;
   Tiles tiles;
   WeightReader weights;
   TileRun run;
   const Bf16Kernel* in_bf16;
+  /// Those of all tiles in the source, of a panel's weights, and of all tiles in a panel of the result.
+  Points all_sources, of_panel, all_results;
 };
 
 /// For many tiles. It maps all weights first, and each task maps its own tiles, whose points stay in its
@@ -156,43 +170,37 @@ struct Correlation {
 class ManyTilesKernel final : public Kernel {
  public:
   explicit ManyTilesKernel(const WinogradOp& op)
-      : op_(op),
-        weights_(op_.depth(), kPanel),
-        sources_(op_.run.most, op_.depth()),
-        results_(op_.run.most, kPanel) {}
+      : op_(op), sources_(op_.run.most, op_.depth()), results_(op_.run.most, kPanel) {}
 
   [[nodiscard]] std::size_t scratch_bytes() const override {
-    return panels() * weights_.size() * sizeof(float);
+    return op_.panels() * op_.of_panel.size() * sizeof(float);
   }
 
   void run(const KernelCall& call) const override {
     const Team& team = call.context.team;
-    const std::int64_t squares = ceil_div(op_.depth(), kLineElements);
-    Ranges::of_tasks(team, panels() * squares, kPoints * kLineElements * kPanel).run(team, [&](Range parts) {
-      for (std::int64_t part = parts.begin; part < parts.end; ++part) {
-        const std::int64_t row = part % squares * kLineElements;
-        const std::int64_t channel = part / squares * kPanel;
-        op_.weights.to_points(call.input<float>(1), {row, std::min(row + kLineElements, op_.depth())},
-                              {channel, std::min(channel + kPanel, op_.result.channels())},
-                              thread_floats(WeightReader::kScratch),
-                              panel_from(call, channel).moved_by(row * kPanel));
-      }
-    });
     const Tiling tiling = Tiling{{op_.tiles.count(), op_.run.most, op_.run.multiple},
                                  Ranges::whole(op_.result.channels()),
                                  op_.run.multiple,
                                  kPanel,
                                  kPanel}
                               .for_team(team, 1, kPoints * op_.depth());
+    if (takes_passes(team, tiling.count(), op_.all_points())) return op_.in_passes(call, op_.depth());
+    const Ranges rows(op_.depth(), kLineElements, kLineElements);
+    Ranges::of_tasks(team, op_.panels() * rows.count(), kPoints * kLineElements * kPanel)
+        .run(team, [&](Range parts) {
+          for (std::int64_t part = parts.begin; part < parts.end; ++part) {
+            op_.map_weights(call, rows[part % rows.count()], op_.panel(part / rows.count()),
+                            reinterpret_cast<float*>(call.scratch));
+          }
+        });
     team.parallel_for(tiling.count(), [&](std::int64_t task) {
       convolve(call, tiling.rows_of(task), tiling.columns_of(task));
     });
   }
 
  private:
-  [[nodiscard]] std::int64_t panels() const { return ceil_div(op_.result.channels(), kPanel); }
   [[nodiscard]] Spaced panel_from(const KernelCall& call, std::int64_t channel) const {
-    return weights_.at(reinterpret_cast<float*>(call.scratch) + channel / kPanel * weights_.size());
+    return op_.of_panel.at(reinterpret_cast<float*>(call.scratch) + channel / kPanel * op_.of_panel.size());
   }
 
   void convolve(const KernelCall& call, Range tiles, Range channels) const {
@@ -220,7 +228,7 @@ class ManyTilesKernel final : public Kernel {
   }
 
   Correlation op_;
-  Points weights_, sources_, results_;
+  Points sources_, results_;
 };
 
 /// For small images with many channels, whose weights' points would cost more to store and fetch than to use.
@@ -235,6 +243,11 @@ class ManyWeightsKernel final : public Kernel {
 
   void run(const KernelCall& call) const override {
     const Team& team = call.context.team;
+    const Tiling tiling = Tiling{{op_.tiles.count(), 2 * op_.run.most, op_.run.multiple},
+                                 {op_.result.channels(), kPanel, kLineElements},
+                                 op_.run.multiple}
+                              .for_team(team, 1, kPoints * op_.depth());
+    if (takes_passes(team, tiling.count(), op_.all_points())) return op_.in_passes(call, kSlice);
     const Ranges runs = Ranges::of_tasks(team, op_.tiles.count(), kPoints * kSlice);
     team.parallel_for(slices() * runs.count(), [&](std::int64_t task) {
       const Range channels = slice(task / runs.count());
@@ -244,10 +257,6 @@ class ManyWeightsKernel final : public Kernel {
       op_.tiles.to_points<4, from_source>(tiles, op_.source, call.input<float>(0) + channels.begin, zeros,
                                           channels.size(), sources_of(call, task / runs.count(), tiles));
     });
-    const Tiling tiling = Tiling{{op_.tiles.count(), 2 * op_.run.most, op_.run.multiple},
-                                 {op_.result.channels(), kPanel, kLineElements},
-                                 op_.run.multiple}
-                              .for_team(team, 1, kPoints * op_.depth());
     team.parallel_for(tiling.count(), [&](std::int64_t task) {
       convolve(call, tiling.rows_of(task), tiling.columns_of(task));
     });
@@ -303,7 +312,7 @@ class WeightGradient final : public Kernel {
   explicit WeightGradient(const WinogradOp& op)
       : source_{op.source, op.top, op.left},
         result_{op.result},
-        oihw_(op.oihw),
+        writer_(op),
         tiles_(op.result),
         in_bf16_(op.in_bf16),
         runs_(tiles_.count(), TileRun::of(op).most, in_bf16_ != nullptr ? TileRun::of(op).most : 1),
@@ -311,13 +320,18 @@ class WeightGradient final : public Kernel {
                 {result_.channels(), kOutputsOfTask, kLineElements},
                 kLineElements,
                 2 * kLineElements},
-        sum_(runs_.count(), kTaps * source_.channels() * result_.channels()) {}
+        sum_(runs_.count(), kTaps * source_.channels() * result_.channels()),
+        all_sources_(tiles_.count(), source_.channels()),
+        all_results_(tiles_.count(), result_.channels()),
+        of_share_(source_.channels(), result_.channels()) {}
 
   [[nodiscard]] std::size_t scratch_bytes() const override { return sum_.scratch_bytes(); }
 
   void run(const KernelCall& call) const override {
     const Tiling blocks = blocks_.for_team(call.context.team, sum_.shares().count(),
                                            kPoints * runs_.longest() * sum_.shares().longest());
+    if (takes_passes(call.context.team, sum_.shares().count() * blocks.count(), all_points()))
+      return in_passes(call);
     sum_.run(call, blocks.count(), [&](Range share, std::int64_t block, float* sums) {
       sum_share(call, share, blocks.rows_of(block), blocks.columns_of(block), sums);
     });
@@ -334,7 +348,7 @@ class WeightGradient final : public Kernel {
     const Points of_results(runs_.longest(), width);
     const Points of_weights(height, width);
     float* const memory = thread_floats(of_sources.size() + of_results.size() + of_weights.size() +
-                                        std::max(kTaps * kLineElements * height, width));
+                                        std::max(WeightWriter::scratch_for(height), width));
     const Spaced sources = of_sources.at(memory);
     const Spaced results = of_results.at(sources[kPoints]);
     const Spaced weights = of_weights.at(results[kPoints]);
@@ -357,40 +371,70 @@ class WeightGradient final : public Kernel {
               .in_bf16 = in_bf16_});
       }
     }
-    if (oihw_) return write_oihw(weights, inputs, outputs, zeros, sums);
-    write(weights, inputs, outputs, sums);
+    writer_.from_points(weights, width, inputs, outputs, zeros, sums);
   }
 
-  void write(Spaced points, Range inputs, Range outputs, float* sums) const {
-    const Spaced taps{sums + outputs.begin, source_.channels() * result_.channels()};
-    for (std::int64_t row = 0; row < inputs.size(); ++row) {
-      map_square<4, 3, to_weights>(points.moved_by(row * outputs.size()),
-                                   taps.moved_by((inputs.begin + row) * result_.channels()), outputs.size());
-    }
+  [[nodiscard]] std::int64_t all_points() const {
+    return all_sources_.size() + all_results_.size() + sum_.shares().count() * of_share_.size();
   }
 
-  /// It transposes a `strip` [inputs, taps, a line of outputs] at a time.
-  void write_oihw(Spaced points, Range inputs, Range outputs, float* strip, float* sums) const {
-    const std::int64_t filter = source_.channels() * kTaps;
-    for (std::int64_t first = 0; first < outputs.size(); first += kLineElements) {
-      const std::int64_t width = std::min(kLineElements, outputs.size() - first);
-      for (std::int64_t row = 0; row < inputs.size(); ++row) {
-        map_square<4, 3, to_weights>(points.moved_by(row * outputs.size() + first),
-                                     Spaced{strip + row * kTaps * kLineElements, kLineElements}, width);
+  void in_passes(const KernelCall& call) const {
+    const Team& team = call.context.team;
+    const std::int64_t height = source_.channels();
+    const std::int64_t width = result_.channels();
+    const Ranges& shares = sum_.shares();
+    const Spaced sources =
+        all_sources_.at(reinterpret_cast<float*>(team_scratch(all_points() * sizeof(float))));
+    const Spaced results = all_results_.at(sources[kPoints]);
+    const auto weights_of = [&](Range share) {
+      return of_share_.at(results[kPoints] + share.begin / shares.longest() * of_share_.size());
+    };
+
+    const TilePass<4, from_source> map_sources{tiles_, source_, call.input<float>(0), sources};
+    const TilePass<2, from_result> map_results{tiles_, result_, call.input<float>(1), results};
+    team.parallel_for(map_sources.runs.count() + map_results.runs.count(), [&](std::int64_t task) {
+      task < map_sources.runs.count() ? map_sources(task) : map_results(task - map_sources.runs.count());
+    });
+
+    const Tiling cut = Tiling{Ranges::whole(height), Ranges::whole(width), kLineElements}.for_team(
+        team, kPoints * shares.count(), shares.longest() * runs_.longest());
+    team.parallel_for(kPoints * shares.count() * cut.count(), [&](std::int64_t task) {
+      const std::int64_t point = task / cut.count() % kPoints;
+      const Range share = shares[task / cut.count() / kPoints];
+      const Range inputs = cut.rows_of(task % cut.count());
+      const Range outputs = cut.columns_of(task % cut.count());
+      for (std::int64_t index = share.begin; index < share.end; ++index) {
+        const Range tiles = runs_[index];
+        gemm({.rows = inputs.size(),
+              .columns = outputs.size(),
+              .depth = tiles.size(),
+              .a = {sources[point] + tiles.begin * height + inputs.begin, 1, height},
+              .b = {results[point] + tiles.begin * width + outputs.begin, width},
+              .c = {weights_of(share)[point] + inputs.begin * width + outputs.begin, width},
+              .accumulate = index > share.begin,
+              .in_bf16 = in_bf16_});
       }
-      transpose_block(strip, Axis(kLineElements), inputs.size() * kTaps, width,
-                      sums + (outputs.begin + first) * filter + inputs.begin * kTaps, Axis(filter));
-    }
+    });
+
+    const Tiling squares{{height, kLineElements, kLineElements}, {width, kLineElements, kLineElements}};
+    sum_.run(call, squares.count(), [&](Range share, std::int64_t square, float* sums) {
+      const Range inputs = squares.rows_of(square);
+      const Range outputs = squares.columns_of(square);
+      writer_.from_points(weights_of(share).moved_by(inputs.begin * width + outputs.begin), width, inputs,
+                          outputs, thread_floats(WeightWriter::scratch_for(inputs.size())), sums);
+    });
   }
 
   Images source_;
   Images result_;
-  bool oihw_;
+  WeightWriter writer_;
   Tiles tiles_;
   const Bf16Kernel* in_bf16_;
   Ranges runs_;
   Tiling blocks_;
   SharedSum sum_;
+  /// Those of all tiles, and of the weights' gradient over one share of them.
+  Points all_sources_, all_results_, of_share_;
 };
 
 KernelPtr bind_method(const WinogradOp& op) {
