@@ -1,5 +1,7 @@
 #include "backend/cpu/tiling.h"
 
+#include <algorithm>
+
 namespace shoal::detail::cpu {
 namespace {
 
@@ -13,10 +15,10 @@ bool keeps_busy(std::int64_t tasks, std::int64_t threads) {
   return 10 * tasks >= 9 * round_up(tasks, threads);
 }
 
-/// The next finer cut that there is.
-Ranges finer(const Ranges& ranges, std::int64_t multiple) {
-  const std::int64_t limit = (ranges.longest() - 1) / multiple * multiple;
-  return {ranges.total(), limit, multiple};
+/// The next finer cut that there is, or with `halves` one of about twice as many ranges.
+Ranges finer(const Ranges& ranges, std::int64_t multiple, bool halves) {
+  const std::int64_t next = (ranges.longest() - 1) / multiple * multiple;
+  return {ranges.total(), halves ? std::min(next, round_up(ranges.longest() / 2, multiple)) : next, multiple};
 }
 
 }  // namespace
@@ -29,14 +31,16 @@ Tiling Tiling::for_team(const Team& team, std::int64_t repeats, std::int64_t dep
     const std::int64_t height = cut.rows.longest();
     const std::int64_t width = cut.columns.longest();
     if (height * width * depth < 2 * smallest) break;
+    // This loop is serial time in every call, so it takes long steps while it is far from its end.
+    const bool halves = 4 * repeats * cut.count() <= threads;
     if (width > column_multiple && (width >= height || height <= 2 * row_multiple)) {
-      cut.columns = finer(cut.columns, column_multiple);
+      cut.columns = finer(cut.columns, column_multiple, halves);
     } else if (height > 2 * row_multiple) {
-      cut.rows = finer(cut.rows, row_multiple);
+      cut.rows = finer(cut.rows, row_multiple, halves);
     } else if (width > fewest_columns) {
-      cut.columns = finer(cut.columns, fewest_columns);
+      cut.columns = finer(cut.columns, fewest_columns, halves);
     } else if (height > row_multiple) {
-      cut.rows = finer(cut.rows, row_multiple);
+      cut.rows = finer(cut.rows, row_multiple, halves);
     } else {
       break;
     }
