@@ -62,8 +62,8 @@ class Scheduler {
         const Operand operand = for_loop(input, type.size());
         inputs.push_back({operand.block, operand.layout.broadcast(type.shape)});
       }
-      if (is_cheaper_than_its_result(node, inputs)) repeatable_[node.outputs[0]] = {&node, inputs};
-      values_[node.outputs[0]] = add_to_loop(&node, std::move(inputs), type);
+      values_[node.outputs[0]] = add_to_loop(&node, inputs, type);
+      if (is_cheaper_than_its_result(node, inputs)) repeatable_[node.outputs[0]] = {&node, std::move(inputs)};
     } else if (const std::optional<Role> role = reduction_role(node)) {
       values_[node.outputs[0]] = add_reduction(node, *role);
     } else {
@@ -76,32 +76,37 @@ class Scheduler {
     return role_of_reduction(node, graph_.type(node.inputs[0]), backend_);
   }
 
-  /// Widening reads fewer bytes than its result has. A scaled input of the program could stay alive for long:
-  /// every gradient would, from its norm to its update. A bias or a mean costs nothing to apply again to an
-  /// array that is stored anyway, and that spares writing a second one.
+  /// Widening reads fewer bytes than its result has. A bias, a mean or a factor costs nothing to apply again
+  /// to an array that is stored anyway, and that spares writing a second one: every scaled gradient would
+  /// else stay alive from its norm to its update.
   [[nodiscard]] bool is_cheaper_than_its_result(const Node& node, const std::vector<Operand>& inputs) const {
     constexpr std::int64_t kFewestRows = 16;
     const Type& first = graph_.type(node.inputs[0]);
     if (first.size() <= 1) return false;
     if (node.op == "cast") return size_of(first.dtype) < size_of(graph_.type(node.outputs[0]).dtype);
-    if (is_add_or_subtract(node)) {
-      return !open_loop_[inputs[0].block] && inputs[0].layout.is_dense() &&
+    if (open_loop_[inputs[0].block]) return false;
+    if (is_add_or_subtract(node))
+      return inputs[0].layout.is_dense() &&
              schedule_.blocks[inputs[1].block].bytes * kFewestRows <= first.bytes();
-    }
     return node.op == "multiply" && graph_.type(node.inputs[1]).size() == 1 &&
-           schedule_.blocks[inputs[0].block].address.space == Address::Space::input;
+           (inputs[0].layout.is_dense() || is_input(inputs[0]));
   }
 
-  /// A loop over `size` elements repeats an op that is cheaper than reading its stored result. A sum is not,
-  /// if the loop would broadcast it, or if a kernel has it stored anyway.
+  [[nodiscard]] bool is_input(const Operand& operand) const {
+    return schedule_.blocks[operand.block].address.space == Address::Space::input;
+  }
+
+  /// A loop over `size` elements repeats an op that is cheaper than reading its stored result. Arithmetic on
+  /// a temporary is not, if the loop would broadcast it, or if a kernel has it stored anyway.
   Operand for_loop(ValueId value, std::int64_t size) {
     const auto op = repeatable_.find(value);
     const BlockId block = values_[value].block;
-    if (op == repeatable_.end() || open_loop_[block] ||
-        (is_add_or_subtract(*op->second.first) &&
-         (graph_.type(value).size() != size || read_by_kernel_.contains(block))))
+    if (op == repeatable_.end() || open_loop_[block]) return values_[value];
+    const auto& [node, inputs] = op->second;
+    const bool always_pays = node->op == "cast" || (node->op == "multiply" && is_input(inputs[0]));
+    if (!always_pays && (graph_.type(value).size() != size || read_by_kernel_.contains(block)))
       return values_[value];
-    return values_[value] = add_to_loop(op->second.first, op->second.second, graph_.type(value));
+    return values_[value] = add_to_loop(node, inputs, graph_.type(value));
   }
 
   Operand view(const Op& op, const Node& node, std::size_t output) {

@@ -49,6 +49,17 @@ const Op& kCheckLabels = define_op({
         },
 });
 
+// The classes, the label and the position of the first bad label that the program has met so far, or 0
+// classes. The program then ends without that error, which is for its caller to raise. The input only sets
+// the op's place in the order. A back end without a kernel for it has stopped at that label.
+const Op& kTakeLabelFault = define_op({
+    .name = "take_label_fault",
+    .infer = [](const Attributes& /*attributes*/,
+                const Types& /*inputs*/) { return Types{{DType::i64, {3}}}; },
+    .decompose = [](const Attributes& /*attributes*/,
+                    const Arrays& /*inputs*/) { return Arrays{zeros({3}, DType::i64)}; },
+});
+
 bool are_labels_for(const Type& labels, const Type& logits) {
   return logits.rank() > 0 && logits.shape.back() > 0 && is_floating(logits.dtype) &&
          labels.matches({DType::i32, part(logits.shape, 0, logits.shape.size() - 1)});

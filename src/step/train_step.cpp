@@ -76,23 +76,28 @@ TrainStep::TrainStep(const TrainingInputs& inputs, const TrainerOptions& options
           },
           first_pass_options(sharding_, options)),
       update_(std::bind_front(&TrainStep::updated, this),
-              Jit({.donate_argnums = {0}, .devices = options.devices, .wait = {options.wait.timeout}})) {
+              Jit({.donate_argnums = {0}, .devices = options.devices, .wait = {options.wait.timeout}})),
+      has_lone_gpu_(options.devices.size() == 1 && !options.devices.front().impl().is_host() &&
+                    options.devices.front().memory().limit == 0) {
   assign_roles();
-  if (allocation == Allocation::eager) take_memory(variables_.model);
+  if (allocation == Allocation::eager) settle_model();
   const auto start = [&] { return optimizer_.init(name_parameters(selected(variables_.model, trained_))); };
   const optim::State state = allocation == Allocation::eager ? start() : shoal::defer(start);
   optimizer_paths_ = tree_paths(state);
   // A state may hold one array twice, or a parameter itself.
   variables_.optimizer = copy_of(tree_leaves(state));
-  // A plan for limited memory has no room for a second batch.
-  const auto has_room = [](const Device& device) {
-    return !device.impl().is_host() && device.memory().limit == 0;
-  };
   // A stream's next batch may be a long wait off, and its own `prefetch` reads ahead.
-  if (allocation == Allocation::eager && !objective_.stream && options.devices.size() == 1 &&
-      has_room(options.devices.front())) {
+  if (allocation == Allocation::eager && !objective_.stream && has_lone_gpu_) {
     prefetcher_.emplace([this](std::int64_t step, RowRange rows) { return tree_leaves(load(step, rows)); },
                         batches_, options.devices.front());
+  }
+}
+
+void TrainStep::settle_model() {
+  take_memory(variables_.model);
+  const Device& device = sharding_.devices.front();
+  for (std::size_t i = 0; i < leaves().size() && !device.impl().is_host(); ++i) {
+    if (!trained_[i] && !assigned_[i]) variables_.model[i] = shoal::device_put(leaves()[i], device);
   }
 }
 
@@ -307,6 +312,12 @@ void TrainStep::apply(const Sums& sums) {
   }
 }
 
+Mask TrainStep::changing_variables() const {
+  Mask changes(variables_.model.size() + variables_.optimizer.size(), true);
+  for (std::size_t i = 0; i < variables_.model.size(); ++i) changes[i] = trained_[i] || assigned_[i];
+  return changes;
+}
+
 std::vector<std::string> TrainStep::fixed_paths() const {
   Mask fixed;
   for (std::size_t i = 0; i < setting_.paths.size(); ++i) fixed.push_back(!trained_[i] && !assigned_[i]);
@@ -331,12 +342,12 @@ void TrainStep::restore(const NamedArrays& weights, const NamedArrays& optimizer
   variables_ = {select_leaves(weights),
                 select_named(optimizer_paths_, variables_.optimizer, optimizer_state)};
   if (allocation_ == Allocation::deferred) return;
-  take_memory(variables_.model);
+  settle_model();
   take_memory(variables_.optimizer);
 }
 
 std::vector<std::string> TrainStep::compile_reasons() const {
-  std::vector<std::string> reasons = sum_.compile_reasons();
+  std::vector<std::string> reasons = joined(sum_.compile_reasons(), at_once_.reasons());
   for (const auto& [workers, sum] : own_sums_)
     std::ranges::copy(sum.compile_reasons(), std::back_inserter(reasons));
   for (const std::string& reason : update_.compile_reasons()) reasons.push_back("update: " + reason);

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/function_ref.h"
+#include "runtime/program.h"
 #include "shoal/jit.h"
 #include "shoal/shard_sum.h"
 #include "spmd/whole_step.h"
@@ -20,6 +21,7 @@
 #include "step/options.h"
 #include "step/shard_loss.h"
 #include "step/shard_prefetcher.h"
+#include "transform/signature_cache.h"
 
 namespace shoal::detail {
 
@@ -81,6 +83,10 @@ class TrainStep {
   [[nodiscard]] Sums unflatten_sums(const Arrays& leaves) const { return tree_unflatten(sums_like_, leaves); }
   /// Takes the optimizer's step. It cannot be cancelled, since it writes over the weights.
   void apply(const Sums& sums);
+  /// Whether a step is one shard on one GPU, with nothing to exchange.
+  [[nodiscard]] bool runs_at_once() const;
+  /// For such a step: `sums`, and `apply` if the loss is finite, without the host in between.
+  Evaluation train_at_once(std::int64_t step);
 
   [[nodiscard]] const Batches& batches() const { return batches_; }
 
@@ -137,6 +143,9 @@ class TrainStep {
   using Differentiate = ShardSum<std::function<Sums(const Arrays&, const Shard&)>>;
 
   void assign_roles();
+  /// Reads the leaves that are deferred. Those that never change go to a GPU now, as no update takes them
+  /// there.
+  void settle_model();
   [[nodiscard]] LossInputs loss_inputs(const Shard& shard) const;
   [[nodiscard]] Sums sums_of(const ShardLoss& loss, std::int64_t rows) const;
   [[nodiscard]] Sums differentiate(const Arrays& model, const Shard& shard) const;
@@ -145,6 +154,11 @@ class TrainStep {
   /// Gradients are divided by this before they are rounded, which keeps their sum within the range of f16.
   [[nodiscard]] double rounding_unit() const;
   [[nodiscard]] Variables updated(Variables variables, const Sums& sums) const;
+  /// By variable.
+  [[nodiscard]] Mask changing_variables() const;
+  /// From the variables and a flat shard to those that change, the fault of any label, and the leaves of Sums
+  /// without gradients.
+  [[nodiscard]] Program compile_at_once(const Types& shard) const;
 
   Objective objective_;
   optim::Optimizer optimizer_;
@@ -174,7 +188,10 @@ class TrainStep {
   double input_seconds_ = 0;
   std::thread::id trainer_thread_ = std::this_thread::get_id();
   Transformed<std::function<Variables(const Variables&, const Sums&)>, Jit> update_;
-  /// Only if the one device is a GPU. Its threads use the members above.
+  /// Whether the one device is a GPU without a limit on its memory, which a plan would have filled.
+  bool has_lone_gpu_;
+  SignatureCache<Program> at_once_;
+  /// Only for such a GPU. Its threads use the members above.
   std::optional<ShardPrefetcher> prefetcher_;
 };
 

@@ -23,6 +23,8 @@ class SyncStrategy final : public ReplicatedStrategy {
   }
 
   Evaluation train(std::int64_t step) override {
+    if (!options_.compress.has_error_feedback() && train_step_.runs_at_once())
+      return train_step_.train_at_once(step);
     return train_with_vote(step, [] { return true; }).value();
   }
 

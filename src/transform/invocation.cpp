@@ -17,26 +17,26 @@ bool is_sole_owner(const Buffer& buffer) {
 
 }  // namespace
 
-Invocation::Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device,
+Invocation::Invocation(const Program& program, std::vector<Stored>&& inputs, DeviceImpl& device,
                        std::size_t least_arena_bytes)
     : program_(&program),
       device_(&device),
-      values_(std::move(inputs)),
       arena_(device.allocate(std::max(program.arena_bytes, least_arena_bytes))) {
-  pointers_.reserve(values_.size() + program.outputs.size());
-  values_.reserve(pointers_.capacity());
-  for (Stored& input : values_) {
+  pointers_.reserve(inputs.size() + program.outputs.size());
+  inputs.reserve(pointers_.capacity());
+  for (Stored& input : inputs) {
     if (!device.can_use(*input.device, input.data.get()))
       input = within_reach(device, input, program.inputs[pointers_.size()].bytes());
     pointers_.push_back(input.data.get());
   }
   for (std::size_t output = 0; output < program.outputs.size(); ++output) {
     const auto donor = program.donors[output];
-    const bool takes_over = donor && values_[*donor].device == &device && is_sole_owner(values_[*donor].data);
-    values_.push_back(takes_over ? values_[*donor]
-                                 : Stored{device.allocate(program.outputs[output].bytes()), &device});
-    pointers_.push_back(values_.back().data.get());
+    const bool takes_over = donor && inputs[*donor].device == &device && is_sole_owner(inputs[*donor].data);
+    inputs.push_back(takes_over ? inputs[*donor]
+                                : Stored{device.allocate(program.outputs[output].bytes()), &device});
+    pointers_.push_back(inputs.back().data.get());
   }
+  values_ = std::move(inputs);
 }
 
 void Invocation::run(RunContext context, const StepObserver& observer) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -15,12 +16,14 @@ class Invocation {
  public:
   /// Inputs that are out of the reach of `device` are copied to it. An output takes over its donor only if
   /// nothing else shares that memory. Programs that take turns can ask for one `least_arena_bytes`, so that
-  /// the device's cache keeps one block for all.
-  Invocation(const Program& program, std::vector<Stored> inputs, DeviceImpl& device,
+  /// the device's cache keeps one block for all. If memory runs out, `inputs` keep their values.
+  Invocation(const Program& program, std::vector<Stored>&& inputs, DeviceImpl& device,
              std::size_t least_arena_bytes = 0);
 
   void run(RunContext context, const StepObserver& observer = {}) const;
 
+  /// Where the device reads them.
+  [[nodiscard]] std::span<const Stored> inputs() const { return std::span(values_).first(input_count()); }
   [[nodiscard]] const Stored& output(std::size_t index) const { return values_[input_count() + index]; }
   /// The same without a copy, once the run is over.
   Stored take_output(std::size_t index) { return std::move(values_[input_count() + index]); }

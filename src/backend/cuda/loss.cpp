@@ -26,6 +26,19 @@ class CheckLabels final : public Kernel {
   Launch launch_;
 };
 
+class TakeLabelFault final : public Kernel {
+ public:
+  explicit TakeLabelFault(const KernelSpec& /*spec*/) {}
+
+  void run(const KernelCall& call) const override {
+    Queue& queue = queue_of(call.context);
+    launch_(queue, {queue.label_fault(), call.outputs[0]});
+  }
+
+ private:
+  Launch launch_{{.files = {"packs", "loss"}, .type = "TakeLabelFault"}, 2, 1, {}};
+};
+
 /// The loss, its gradient, or both.
 class CrossEntropy final : public Kernel {
  public:
@@ -68,6 +81,7 @@ class CrossEntropy final : public Kernel {
 };
 
 const Registration kCheckLabels({"check_labels", bind_kernel<CheckLabels>});
+const Registration kTakeLabelFault({"take_label_fault", bind_kernel<TakeLabelFault>});
 const Registration kLoss({"softmax_cross_entropy", bind_kernel<CrossEntropy>, only_f32});
 const Registration kLossGradient({"softmax_cross_entropy_grad", bind_kernel<CrossEntropy>, only_f32});
 const Registration kFusedLoss({"fused_cross_entropy", bind_kernel<CrossEntropy>});

@@ -30,6 +30,17 @@ struct CheckLabels {
   }
 };
 
+struct TakeLabelFault {
+  i64* fault;
+  i64* out;
+
+  void operator()() const {
+    if (thread_index() != 0) return;
+    for (int i = 0; i < 3; ++i) out[i] = fault[i];
+    fault[0] = 0;
+  }
+};
+
 /// A group of threads takes a row of `width`, of which the first `classes` count. `losses` may be null, and
 /// so may `g` and `gradient`. The gradient may lie over the logits: a thread writes only what it alone reads.
 template <class T, int kGroup>
