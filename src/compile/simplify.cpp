@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "compile/accumulation.h"
 #include "compile/convolutions.h"
 #include "compile/loop_weights.h"
 #include "compile/losses.h"
@@ -104,9 +105,9 @@ Graph simplify(const Graph& graph, const Backend& backend) {
     prepared = for_matrix_units(*prepared, backend);
   }
   Graph runnable = without_waste(*made_runnable(prepared ? *prepared : graph, backend, Replace::all));
-  for (const auto improve :
-       {with_fused_losses, with_weight_products, with_early_pooling, with_merged_transposes,
-        with_transposed_products, with_oihw_convolutions, with_packed_loop_weights}) {
+  for (const auto improve : {with_fused_losses, with_weight_products, with_early_pooling,
+                             with_merged_transposes, with_transposed_products, with_oihw_convolutions,
+                             with_packed_loop_weights, with_accumulating_products}) {
     if (const GraphPtr improved = improve(runnable, backend)) runnable = without_waste(*improved);
   }
   return runnable;

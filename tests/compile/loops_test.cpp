@@ -68,6 +68,27 @@ TEST(Loops, CopyEveryTransposition) {
   }
 }
 
+TEST(Loops, ThatAreShortAndEndTogetherAreOneStep) {
+  const Arrays inputs{random::normal(random::key(0), {200, 64}), random::normal(random::key(1), {64}),
+                      random::normal(random::key(2), {64})};
+  expect_same_bits_in_steps(2, inputs,
+                            [](const Arrays& x) { return Arrays{where(x[0] > 0, tanh(x[1]), exp(x[2]))}; });
+}
+
+TEST(Matmuls, AddThemselvesToAnInputWhereThatKeepsTheBits) {
+  const auto added = [](const Arrays& x) { return Arrays{x[2] + matmul(transpose(x[0]), x[1])}; };
+  // A long sum starts anew with each panel, and a single column is computed as a row.
+  for (const auto& [depth, columns, steps] :
+       std::vector<std::array<std::int64_t, 3>>{{1, 70, 1}, {260, 300, 1}, {500, 70, 2}, {40, 1, 2}}) {
+    const Arrays inputs{random::normal(random::key(0), {depth, 530}),
+                        random::normal(random::key(1), {depth, columns}),
+                        random::normal(random::key(2), {530, columns})};
+    expect_same_bits_in_steps(steps, inputs, added);
+    const Array expected = mixed_precision(added)(inputs)[0];
+    EXPECT_TRUE(test::same_bits(jit(mixed_precision(added), {.donate_argnums = {0}})(inputs)[0], expected));
+  }
+}
+
 TEST(Transposes, ThatUndoEachOtherCostNothing) {
   expect_same_bits_in_steps(1, {random::normal(random::key(0), {40, 40})},
                             [](const Arrays& x) { return Arrays{transpose(transpose(matmul(x[0], x[0])))}; });

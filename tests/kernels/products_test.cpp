@@ -264,7 +264,8 @@ TEST(Conv, RoundsOperandsToBf16WhereThatIsFaster) {
   for (const Convolution& c :
        {Convolution{
             .x = {3, 7, 6, 32}, .weights = {3, 3, 32, 96}, .dilation = {1, 2}, .padding = {1, 1, 1, 1}},
-        {.x = {2, 9, 9, 128}, .weights = {2, 3, 64, 64}, .stride = {2, 2}}}) {
+        {.x = {2, 9, 9, 128}, .weights = {2, 3, 64, 64}, .stride = {2, 2}},
+        {.x = {5, 32, 48, 3}, .weights = {16, 16, 3, 64}, .stride = {16, 16}}}) {
     // Operands that rounding leaves alone give one result on every instruction set.
     expect_all_three(c, true);
   }

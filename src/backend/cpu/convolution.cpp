@@ -23,12 +23,18 @@ namespace {
 
 using Offsets = std::vector<std::int64_t>;
 
-/// Rounding is asked for to gain speed, so a convolution stays in f32 where it would lose some. Few channels
-/// make short runs, which take longer to round than to multiply.
+/// Rounding is asked for to gain speed, so a convolution stays in f32 where it would lose some. Short runs of
+/// terms take longer to round than to multiply. A run is the channels of a pixel, or a row of the window
+/// where windows do not overlap, as in a transformer's patches.
 bool runs_in_bf16(const Attributes& attributes, const Shape& weights) {
   constexpr std::int64_t kChannelsOfRun = 32;
-  return attributes.find("operands") != nullptr && weights[2] % kChannelsOfRun == 0 &&
-         weights[3] / attributes.integer("groups") % kChannelsOfRun == 0 && has_bf16_products();
+  constexpr std::int64_t kTermsOfVector = 16;
+  const std::int64_t groups = attributes.integer("groups");
+  const std::int64_t row = weights[1] * weights[2];
+  const bool has_patches = groups == 1 && attributes.integers("stride")[1] == weights[1] && weights[1] > 1 &&
+                           row >= kChannelsOfRun && row % kTermsOfVector == 0;
+  return attributes.find("operands") != nullptr && (weights[2] % kChannelsOfRun == 0 || has_patches) &&
+         weights[3] / groups % kChannelsOfRun == 0 && has_bf16_products();
 }
 
 struct Geometry {

@@ -178,11 +178,12 @@ class LoopPass {
         width_(width),
         tile_(std::min(width > 0 ? choose_tile(width) : choose_tile(inputs), size_)),
         unit_(width > 0 ? blocks_of_rows(size_ / width, width).longest() * width
-                        : round_up(kSmallestTask, tile_)) {
+                        : round_up(kSmallestTask, tile_)),
+        units_(ceil_div(size_, unit_)) {
     for (const Layout& input : inputs) add_input(input.collapsed());
   }
 
-  [[nodiscard]] std::int64_t units() const { return ceil_div(size_, unit_); }
+  [[nodiscard]] std::int64_t units() const { return units_; }
   [[nodiscard]] std::int64_t unit_elements() const { return std::min(unit_, size_); }
 
   /// A cut of the columns into strips for `threads`, of which none straddles a tile. Units are blocks of a
@@ -206,8 +207,7 @@ class LoopPass {
     const Range elements{units.begin * unit_, std::min(units.end * unit_, size_)};
     for (std::size_t sum = 0; sum < body.sums.size(); ++sum) {
       for (std::int64_t unit = units.begin; unit < units.end; ++unit)
-        std::fill_n(partial_sums + (sum * this->units() + unit) * width_ + columns.begin, columns.size(),
-                    0.0F);
+        std::fill_n(partial_sums + (sum * units_ + unit) * width_ + columns.begin, columns.size(), 0.0F);
     }
     const bool is_strip = columns.size() < width_;
     const std::int64_t start = elements.begin + columns.begin;
@@ -227,7 +227,7 @@ class LoopPass {
         if (step.instruction == nullptr) {
           const std::int64_t row = std::min(count, width_);
           add_rows(reinterpret_cast<const float*>(tiles[step.operands[0]]), count / row, row,
-                   partial_sums + (step.home * this->units() + first / unit_) * width_ + first % width_);
+                   partial_sums + (step.home * units_ + first / unit_) * width_ + first % width_);
           continue;
         }
         std::array<const std::byte*, kMostOperands> operands{};
@@ -268,7 +268,7 @@ class LoopPass {
     inputs_.push_back({runs, access, function, static_cast<std::int64_t>(size_of(runs.dtype))});
   }
 
-  std::int64_t size_, width_, tile_, unit_;
+  std::int64_t size_, width_, tile_, unit_, units_;
   std::vector<Input> inputs_;
 };
 

@@ -458,6 +458,10 @@ void gemm_blocked(const GemmArgs& args) {
 
 float dot_of(const float* a, const float* b, std::int64_t count) { return dot(a, b, count); }
 
+bool is_one_panel(std::int64_t depth, bool in_bf16) {
+  return depth <= (in_bf16 ? kPanelDepthInBf16 : kPanelDepth);
+}
+
 std::int64_t columns_of_panel() { return kPanelColumns; }
 
 }  // namespace
@@ -470,10 +474,16 @@ namespace shoal::detail::cpu {
 HWY_EXPORT(gemm_blocked);
 HWY_EXPORT(columns_of_panel);
 HWY_EXPORT(dot_of);
+HWY_EXPORT(is_one_panel);
 HWY_EXPORT(multiplies_pairs);
 
 float dot_product(const float* a, const float* b, std::int64_t count) {
   return HWY_DYNAMIC_DISPATCH(dot_of)(a, b, count);
+}
+
+bool accumulates_last(std::int64_t depth, const Bf16Kernel* in_bf16) {
+  return depth > 0 && HWY_DYNAMIC_DISPATCH(is_one_panel)(depth, in_bf16 != nullptr) &&
+         (in_bf16 == nullptr || in_bf16->multiply == nullptr);
 }
 
 bool has_bf16_vectors() { return HWY_DYNAMIC_DISPATCH(multiplies_pairs)(); }

@@ -50,6 +50,10 @@ struct GemmArgs {
 /// Runs on the calling thread. It leaves `thread_scratch` to the caller.
 void gemm(const GemmArgs& args);
 
+/// Whether `accumulate` gives the bits of adding `c` to the finished product, which it does if each element
+/// is one sum that starts at zero.
+bool accumulates_last(std::int64_t depth, const Bf16Kernel* in_bf16);
+
 /// The sum of the products of two dense vectors, in an order of its own.
 float dot_product(const float* a, const float* b, std::int64_t count);
 

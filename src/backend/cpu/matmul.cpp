@@ -106,12 +106,18 @@ Tiling cut_into_tiles(const Operands& operands, bool is_rounded) {
   return tiling;
 }
 
-/// The right operand of an f32 product may have 16 bits; see weight_products.cpp.
+const Bf16Kernel* bf16_kernel_of(const Attributes& attributes) {
+  return attributes.find("operands") != nullptr ? &best_bf16_kernel() : nullptr;
+}
+
+/// The right operand of an f32 product may have 16 bits; see weight_products.cpp. A third input is added to
+/// the result; see compile/accumulation.cpp.
 template <class T>
 class Matmul final : public Kernel {
  public:
   explicit Matmul(const KernelSpec& spec)
-      : in_bf16_(spec.attributes.find("operands") != nullptr ? &best_bf16_kernel() : nullptr),
+      : in_bf16_(bf16_kernel_of(spec.attributes)),
+        accumulates_(spec.inputs.size() > 2),
         right_dtype_(spec.inputs[1].dtype),
         takes_dots_(in_bf16_ == nullptr && !is_half(right_dtype_) && are_inner_products(spec)),
         operands_(arrange(spec, takes_dots_)),
@@ -122,6 +128,7 @@ class Matmul final : public Kernel {
     const Operand& a = operands_.a;
     const Operand& b = operands_.b;
     const bool swapped = operands_.swapped;
+    const bool copies_addend = accumulates_ && call.inputs[2] != call.outputs[0];
     const Tiling tiling = tiling_.for_team(team, a.batch.size(), a.columns);
     const std::int64_t work =
         tiling.rows.longest() * tiling.columns.longest() * std::max<std::int64_t>(a.columns, 16);
@@ -130,6 +137,10 @@ class Matmul final : public Kernel {
       const Range matrices = stacks[task / tiling.count()];
       const Range rows = tiling.rows_of(task % tiling.count());
       const Range columns = tiling.columns_of(task % tiling.count());
+      for (std::int64_t row = rows.begin; copies_addend && row < rows.end; ++row) {
+        const std::int64_t first = row * b.columns + columns.begin;
+        std::copy_n(call.input<T>(2) + first, columns.size(), call.output<T>(0) + first);
+      }
       for (std::int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
         multiply(call.input<T>(swapped ? 1 : 0) + a.start_of(matrix) + rows.begin * a.row_stride,
                  call.inputs[swapped ? 0 : 1] +
@@ -138,6 +149,10 @@ class Matmul final : public Kernel {
                  columns.size());
       }
     });
+  }
+
+  [[nodiscard]] bool can_overwrite(std::size_t input, std::size_t /*output*/) const override {
+    return input == 2;
   }
 
  private:
@@ -156,6 +171,7 @@ class Matmul final : public Kernel {
                           .a = {left, a.row_stride, a.column_stride},
                           .b = {right, b.row_stride, b.column_stride, right_dtype_},
                           .c = {result, b.columns},
+                          .accumulate = accumulates_,
                           .in_bf16 = in_bf16_};
       gemm(args);
     } else {
@@ -173,6 +189,7 @@ class Matmul final : public Kernel {
   }
 
   const Bf16Kernel* in_bf16_;
+  bool accumulates_;
   DType right_dtype_;
   bool takes_dots_;
   Operands operands_;
@@ -189,6 +206,17 @@ const Registration kMatmul({.op = "matmul",
                             .bind = bind_matmul,
                             .supports = not_half,
                             .reads_strided = [](std::size_t, const Layout&) { return true; }});
+
+const Registration kMatmulAdd({.op = "matmul_add",
+                               .bind = bind_matmul,
+                               .supports =
+                                   [](const Attributes& attributes, const Types& inputs) {
+                                     const Shape& result = inputs[2].shape;
+                                     return only_f32(attributes, inputs) && result.size() == 2 &&
+                                            result[1] > 1 &&
+                                            accumulates_last(inputs[0].shape[1], bf16_kernel_of(attributes));
+                                   },
+                               .reads_strided = [](std::size_t input, const Layout&) { return input < 2; }});
 
 }  // namespace
 }  // namespace shoal::detail::cpu

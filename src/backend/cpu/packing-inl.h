@@ -93,7 +93,8 @@ class Packer {
       const std::int64_t lines = std::min(kLanes, from.count - line);
       const std::int64_t terms = std::clamp(from.depth - kTerms * word, std::int64_t{0}, kTerms * kLanes);
       const bool is_whole = lines == kLanes && terms == kTerms * kLanes;
-      if (is_whole && from.terms.is_run(kTerms * word, terms))
+      if (is_whole && from.terms.is_run(kTerms * word, kLanes) &&
+          (kTerms == 1 || from.terms.is_run(kTerms * word + kLanes, kLanes)))
         return along(from, line, kTerms * word, corner, stride);
       if (is_whole && from.starts.is_run(line, lines))
         return across(from, line, kTerms * word, corner, stride);
@@ -124,10 +125,11 @@ class Packer {
     }
   }
 
-  /// For terms that are adjacent.
+  /// For terms that are adjacent, a vector at a time.
   static HWY_INLINE void along(const Lines<Element>& from, std::int64_t line, std::int64_t term, float* to,
                                std::int64_t stride) {
     const Element* const data = from.data + from.terms[term];
+    const std::int64_t second = kTerms == 1 ? 0 : from.terms[term + kLanes] - from.terms[term];
     const Axis starts = from.starts;
     write<PackedRows::lines>(
         [=](std::int64_t i) HWY_ATTR __attribute__((always_inline)) {
@@ -136,7 +138,7 @@ class Packer {
             return load_widened(run, AllLanes{});
           } else {
             return paired_in_order<kNatively>(load_widened(run, AllLanes{}),
-                                              load_widened(run + kLanes, AllLanes{}));
+                                              load_widened(run + second, AllLanes{}));
           }
         },
         to, stride);

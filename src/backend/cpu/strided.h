@@ -22,6 +22,7 @@ inline std::int64_t offset_of(const Layout& layout, std::int64_t index) {
 template <class Visit>
 void for_each_run(const Layout& layout, std::int64_t first, std::int64_t count, const Visit& visit) {
   const int last = layout.rank() - 1;
+  if (last == 0 && count > 0) return void(visit(0, first * layout.strides[0], count));
   const std::int64_t width = layout.shape[last];
   const std::int64_t height = last > 0 ? layout.shape[last - 1] : 1;
   const std::int64_t row_stride = last > 0 ? layout.strides[last - 1] : 0;
