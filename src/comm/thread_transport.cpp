@@ -23,16 +23,15 @@ using Kind = Collective::Kind;
 
 constexpr std::string_view kMessage = "a message between stages";
 
-/// Ranks meet in a tree with this many to a node, so that few of them write to any one cache line.
+/// Ranks meet in a tree with this many to a node, so that few of them write to any one cache line. All watch
+/// the root's children themselves: in a small group, one line then brings both a peer's arrival and its
+/// operands.
 constexpr int kFanIn = 8;
 constexpr int kMostLevels = 4;
 
 /// What the ranks of a group wait for. The slot of its first member holds it.
 struct alignas(64) Gate {
-  /// How many barriers all ranks have reached.
-  std::atomic<std::uint64_t> passed = 0;
-  /// The arrivals at the root of the tree. The last finds this line in its cache when it opens the gate.
-  std::atomic<std::uint64_t> count = 0;
+  /// Only in a group that is too large for a waiting rank to watch every member.
   std::atomic<bool> has_lost_a_rank = false;
   std::atomic<bool> disagrees = false;
   Signal changed;
@@ -42,12 +41,14 @@ struct alignas(64) Gate {
 struct alignas(64) Slot {
   /// How many barriers the rank has reached. Peers read the fields below between two barriers.
   std::atomic<std::uint64_t> arrivals = 0;
+  /// If the rank is the first below a child of the root: how many all ranks below that child have reached.
+  std::atomic<std::uint64_t> branch_arrivals = 0;
   std::atomic<bool> left = false;
   const Collective* collective = nullptr;
   std::span<const std::byte* const> inputs;
   std::span<std::byte* const> outputs;
   /// By level, the arrivals at the lower nodes of the tree whose first member this is.
-  alignas(64) std::array<std::atomic<std::uint64_t>, kMostLevels> counts{};
+  alignas(64) std::array<std::atomic<std::uint64_t>, kMostLevels - 1> counts{};
   Gate gate;
 };
 
@@ -120,28 +121,37 @@ void exchange(const Group& group, const Collective& collective) {
   }
 }
 
-/// Climbs the tree for as long as this rank is the last to reach a node, and says whether it has passed the
-/// root. At each node it compares the collectives of the children.
-bool arrives_last(const Group& group, std::uint64_t barrier) {
-  for (int level = 0, step = 1; step < group.size; ++level, step *= kFanIn) {
-    const int reach = level + 1 < kMostLevels ? step * kFanIn : group.size;
-    const int first = group.self / reach * reach;
-    const int end = std::min(first + reach, group.size);
-    std::atomic<std::uint64_t>& count =
-        reach >= group.size ? group[0].gate.count : group[first].counts[level];
-    if (++count < barrier * ceil_div(end - first, step)) return false;
-    for (int child = first + step; child < end; child += step) {
-      const Collective* const own = group[first].collective;
-      const Collective* const other = group[child].collective;
-      if (other != own && other->fingerprint != own->fingerprint) group[0].gate.disagrees = true;
-    }
-    if (reach >= group.size) break;
+/// How many ranks each child of the root stands for.
+int ranks_of_branch(const Group& group) {
+  int ranks = 1;
+  for (int level = 1; level < kMostLevels && ranks * kFanIn < group.size; ++level) ranks *= kFanIn;
+  return ranks;
+}
+
+/// Whether the members from `first` to `end`, `step` apart, have brought one collective.
+bool agree(const Group& group, int first, int end, int step) {
+  const Collective* const own = group[first].collective;
+  for (int member = first + step; member < end; member += step) {
+    const Collective* const other = group[member].collective;
+    if (other != own && other->fingerprint != own->fingerprint) return false;
+  }
+  return true;
+}
+
+/// Climbs the tree for as long as this rank is the last to reach a node, and says whether it has come to the
+/// root. At each node on the way it compares the collectives of the children.
+bool reaches_root(const Group& group, std::uint64_t barrier, int branch) {
+  for (int level = 0, step = 1; step < branch; ++level, step *= kFanIn) {
+    const int first = group.self / (step * kFanIn) * (step * kFanIn);
+    const int end = std::min(first + step * kFanIn, group.size);
+    if (++group[first].counts[level] < barrier * ceil_div(end - first, step)) return false;
+    if (!agree(group, first, end, step)) group[0].gate.disagrees = true;
   }
   return true;
 }
 
 void check_fingerprints(const Group& group) {
-  if (!group[0].gate.disagrees) return;
+  if (!group[0].gate.disagrees && agree(group, 0, group.size, ranks_of_branch(group))) return;
   const std::string& first = group[0].collective->fingerprint;
   for (int member = 1; member < group.size; ++member) {
     const std::string& other = group[member].collective->fingerprint;
@@ -270,7 +280,7 @@ class ThreadCommunicator final : public Communicator {
     for (int axis = 0; axis < std::ssize(state_->mesh); ++axis) {
       const Group group = group_along(axis);
       group[group.self].left = true;
-      group[0].gate.has_lost_a_rank = true;
+      if (group.size > kFanIn) group[0].gate.has_lost_a_rank = true;
       group[0].gate.changed.notify();
     }
 
@@ -327,12 +337,20 @@ class ThreadCommunicator final : public Communicator {
   }
 
   void barrier(const Group& group, const WaitLimit& limit) const {
-    const std::uint64_t goal = ++group[group.self].arrivals;
+    // Only this rank writes its count, which others read once they have lost a rank or waited too long.
+    const std::uint64_t goal = group[group.self].arrivals.load(std::memory_order_relaxed) + 1;
+    group[group.self].arrivals.store(goal, std::memory_order_release);
     Gate& gate = group[0].gate;
-    if (arrives_last(group, goal)) {
-      gate.passed = goal;
-      return gate.changed.notify();
+    const int branch = ranks_of_branch(group);
+    if (reaches_root(group, goal, branch)) {
+      group[group.self / branch * branch].branch_arrivals = goal;
+      gate.changed.notify();
     }
+    const auto all_have_come = [&] {
+      int first = 0;
+      while (first < group.size && group[first].branch_arrivals >= goal) first += branch;
+      return first >= group.size;
+    };
     const auto first_missing = [&](bool has_left) {
       int member = 0;
       while (member < group.size && ((has_left && !group[member].left) || group[member].arrivals >= goal))
@@ -341,13 +359,16 @@ class ThreadCommunicator final : public Communicator {
     };
     const std::string& fingerprint = group[group.self].collective->fingerprint;
     gate.changed.wait(
-        [&] { return gate.passed >= goal || (gate.has_lost_a_rank && first_missing(true) < group.size); },
+        [&] {
+          const bool may_have_left = group.size <= kFanIn || gate.has_lost_a_rank;
+          return all_have_come() || (may_have_left && first_missing(true) < group.size);
+        },
         limit,
         [&] {
           return fmt::format("rank {} to join {}", group.rank(first_missing(false) % group.size),
                              fingerprint);
         });
-    if (gate.passed < goal) {
+    if (!all_have_come()) {
       fail<Error>(
           "rank {} finished while rank {} waited for it in {}. Every rank has to make the same collectives.",
           group.rank(first_missing(true)), rank_, fingerprint);

@@ -8,8 +8,10 @@
 namespace shoal::detail {
 
 std::string_view pop_field_name(std::string_view& names) {
-  names.remove_prefix(names.find_first_not_of(", "));
-  const std::string_view name = names.substr(0, names.find_first_of(", "));
+  // Every call of a compiled function comes here, and `find_first_of` would call memchr for each character.
+  const auto separates = [](char c) { return c == ',' || c == ' '; };
+  names.remove_prefix(std::ranges::find_if_not(names, separates) - names.begin());
+  const std::string_view name(names.begin(), std::ranges::find_if(names, separates));
   names.remove_prefix(name.size());
   return name;
 }
