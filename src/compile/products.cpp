@@ -13,6 +13,7 @@
 #include "ops/trace.h"
 #include "shoal/linalg.h"
 #include "shoal/manipulation.h"
+#include "shoal/math.h"
 
 namespace shoal::detail {
 namespace {
@@ -68,6 +69,20 @@ Array padded_to(const Array& x, const Shape& shape) {
   std::vector<std::pair<std::int64_t, std::int64_t>> widths;
   for (const std::int64_t extent : shape) widths.emplace_back(0, extent - x.shape()[widths.size()]);
   return pad(x, widths);
+}
+
+/// Flash attention is asked for as many key heads as query heads, so each is repeated for its `group`. That
+/// takes memory in proportion to the context, where plain ops would take its square.
+Array with_repeated_heads(const Array& x, std::int64_t group) {
+  const Shape& shape = x.shape();
+  return reshape(broadcast_to(expand_dims(x, 3), {shape[0], shape[1], shape[2], group, shape[3]}),
+                 {shape[0], shape[1], shape[2] * group, shape[3]});
+}
+
+/// The gradient of that, in f32.
+Array with_summed_heads(const Array& x, std::int64_t group) {
+  const Shape& shape = x.shape();
+  return sum(reshape(astype(x, DType::f32), {shape[0], shape[1], shape[2] / group, group, shape[3]}), 3);
 }
 
 class ProductRewriter {
@@ -196,8 +211,15 @@ class ProductRewriter {
       if (operands[i].ndim() == 4)
         operands[i] = rounded(node.inputs[i], operands[i], node.attributes.dtype("operands"));
     }
+    const bool is_attention = op.name == "attention" || op.name == "attention_grad";
+    const std::int64_t group =
+        is_attention && operands[1].size() > 0 ? operands[0].shape(2) / operands[1].shape(2) : 1;
+    for (std::size_t i = 1; i <= 2 && group > 1; ++i) operands[i] = with_repeated_heads(operands[i], group);
     if (!backend_.has_kernel(op.name, node.attributes, types_of(operands))) return std::nullopt;
-    return apply_op(op, node.attributes, operands);
+    Arrays results = apply_op(op, node.attributes, operands);
+    for (std::size_t i = 1; i <= 2 && group > 1 && op.name == "attention_grad"; ++i)
+      results[i] = with_summed_heads(results[i], group);
+    return results;
   }
 
   std::optional<Arrays> joined_gradients(const Node& concatenation) {

@@ -101,6 +101,17 @@ TEST_F(Products, AttentionAndItsGradientAreIn16Bits) {
   EXPECT_EQ(count("cast", DType::bf16), 4);
 }
 
+TEST_F(Products, AttentionWithFewerKeyHeadsRepeatsThem) {
+  const auto loss = [](const Arrays& x) {
+    return sum(square(attention(x[0], x[1], x[2], {.causal = true})));
+  };
+  rewrite([&](const Arrays& x) { return grad(mixed_precision(loss))(x); },
+          {{2, 5, 6, 8}, {2, 5, 2, 8}, {2, 5, 2, 8}}, 0.03);
+  EXPECT_EQ(count("attention_grad", DType::bf16), 1);
+  // The keys and the values, once for both passes.
+  EXPECT_EQ(count("broadcast", DType::bf16), 2);
+}
+
 TEST_F(Products, TheGradientsOfAttentionAreWrittenSideBySide) {
   const auto loss = [](const Arrays& x) {
     const Arrays parts = split(x[0], 3, 2);

@@ -152,8 +152,8 @@ TEST(Kernels, PoolingComesBeforeTheRelu) {
 TEST(Kernels, AttentionInMixedPrecisionIsCloseToF32) {
   const auto attend = [](In x) { return sum(square(attention(x[0], x[1], x[2], {.causal = true}))); };
   const auto rounded = jit(Function([&](In x) { return grad(mixed_precision(attend))(x); }));
-  for (const auto& [queries, keys] : {std::pair{64, 64}, {37, 37}, {16, 80}}) {
-    const Arrays inputs{drawn_array({2, queries, 2, 64}, 0, DType::f32, -1, 1),
+  for (const auto& [queries, keys, heads] : {std::array{64, 64, 2}, {37, 37, 2}, {16, 80, 2}, {64, 64, 6}}) {
+    const Arrays inputs{drawn_array({2, queries, heads, 64}, 0, DType::f32, -1, 1),
                         drawn_array({2, keys, 2, 64}, 1, DType::f32, -1, 1),
                         drawn_array({2, keys, 2, 64}, 2, DType::f32, -1, 1)};
     const Arrays actual = rounded(inputs);
