@@ -87,9 +87,9 @@ check-arm: ## Cross-compile for Arm, and run the tests of ops, kernels and the s
 	cmake --build build/arm --parallel $(JOBS) --target ops_test kernels_test processors_test
 	$(CTEST) --test-dir build/arm --parallel $(JOBS) --tests-regex '^(ops|kernels|processors)$$'
 
-check-gpu: all ## On a GPU: run its tests, compute-sanitizer, and the benchmark beside PyTorch and JAX
+check-gpu: python ## On a GPU: run its tests, compute-sanitizer, and the benchmark beside PyTorch and JAX
 	$(COMPILE) --target gpu_test
-	scripts/check_gpu.sh $(BUILD)/bin
+	$(WITH_MODULE) scripts/check_gpu.sh $(BUILD)/bin
 
 count-gpu: all ## Count the bytes, launches and memory of a step of GPT-2 on a GPU; needs CUDA, but no card
 	$(COMPILE) --target gpu_counts

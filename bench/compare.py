@@ -56,11 +56,15 @@ def run_json(command: list[str], environment: dict[str, str]) -> Any:
 def run_once(contestant: str, workload: str, options: argparse.Namespace) -> Any:
     arguments = [workload, "--devices", str(options.devices)]
     sizes = WORKLOADS[workload]
+    tf32 = {"SHOAL_GPU_TF32": str(int(contestant == WITH_TF32))}
     if isinstance(sizes, Imported):
-        environment = {"SHOAL_CPU_DEVICES": str(options.devices)} | (
-            {} if contestant == "shoal" else PEER_ENVIRONMENT
+        environment = {"SHOAL_CPU_DEVICES": str(options.devices)} | tf32
+        environment |= {} if contestant == "shoal" or options.gpu else PEER_ENVIRONMENT
+        mode = "shoal" if contestant == WITH_TF32 else contestant
+        return run_json(
+            [sys.executable, str(HERE / "imported.py"), mode, *arguments, *["--gpu"] * options.gpu],
+            environment,
         )
-        return run_json([sys.executable, str(HERE / "imported.py"), contestant, *arguments], environment)
     if contestant == "shoal" and isinstance(WORKLOADS[workload], UserModel):
         return run_json(
             [str(options.bin / "user_models"), workload], {"SHOAL_CPU_DEVICES": str(options.devices)}
@@ -68,9 +72,7 @@ def run_once(contestant: str, workload: str, options: argparse.Namespace) -> Any
     shoal = str(options.bin / "shoal")
     if contestant in ("shoal", WITH_TF32):
         arguments += ["--dtype", "bf16", "--batch", str(sizes.batch)] * uses_bf16(sizes)
-        return run_json(
-            [shoal, "bench", *arguments, "--json"], {"SHOAL_GPU_TF32": str(int(contestant == WITH_TF32))}
-        )
+        return run_json([shoal, "bench", *arguments, "--json"], tf32)
     if contestant == PROCESSES:
         return run_json(
             [shoal, "launch", "-n", str(options.devices), "--", shoal, "bench", workload, "--json"], {}
@@ -85,7 +87,8 @@ def contestants(workload: str, options: argparse.Namespace) -> list[str]:
     peers: list[str] = options.peers
     if isinstance(sizes := WORKLOADS[workload], Imported):
         own = [peer for peer in peers if peer in OWN_PEERS[sizes.framework]]
-        return ["shoal", *[AS_BACKEND] * (sizes.framework == "torch" and not sizes.bf16), *own]
+        second = WITH_TF32 if options.gpu else AS_BACKEND
+        return ["shoal", *[second] * (sizes.framework == "torch" and not sizes.bf16), *own]
     if options.gpu:
         in_f32 = not uses_bf16(WORKLOADS[workload])
         return ["shoal", *[WITH_TF32] * in_f32, *(peer for peer in peers if peer in GPU_PEERS)]
@@ -176,8 +179,9 @@ def main() -> int:
     options = parser.parse_args()
     if options.gpu:
         options.devices = 1
-        if any(isinstance(WORKLOADS[name], Imported) for name in options.workloads or ()):
-            parser.error("the imported models race only on the CPU. Leave them out, or --gpu")
+        chosen = [WORKLOADS[name] for name in options.workloads or ()]
+        if any(isinstance(each, Imported) and each.framework == "jax" for each in chosen):
+            parser.error("the models from JAX race only on the CPU. Leave them out, or --gpu")
 
     cores = sorted(os.sched_getaffinity(0))
     if not 1 <= options.devices <= len(cores):

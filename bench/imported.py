@@ -35,6 +35,8 @@ def main() -> None:
         with importlib.import_module("shoal").Profiler() as profiler:
             measure(step, options.seconds)
         print(profiler.summary())
+    if options.gpu:
+        figures["peak_device_bytes"] = models.peak_device_bytes(options)
     report(figures | {"peak_rss_mib": figures["peak_rss_mib"] - imported_mib})
 
 

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 import shoal.torch
+from peer_torch import prepare_gpu
 from workloads import CLASSES, FINE_TUNING_RATE, IN_BF16, WORKLOADS, uses_bf16
 
 Batch = tuple[Tensor, Tensor]
@@ -70,7 +71,7 @@ MODELS = {make.__name__: make for make in (llama, bert, resnet18, vit)}
 
 def loss_of(options: argparse.Namespace) -> Callable[[Any, Tensor, Tensor], Tensor]:
     def loss(module: Any, x: Tensor, y: Tensor) -> Tensor:
-        with torch.autocast("cpu", enabled=uses_bf16(WORKLOADS[options.workload])):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=uses_bf16(WORKLOADS[options.workload])):
             return module(x, labels=y).loss
 
     return loss
@@ -87,11 +88,16 @@ def trainer(options: argparse.Namespace) -> Callable[[], shoal.torch.Trainer]:
     module, batch = build(options)
     optimizer = torch.optim.AdamW(module.parameters(), FINE_TUNING_RATE)
     loss = loss_of(options)
-    return lambda: shoal.torch.Trainer(module, loss, optimizer, batch, batch_size=len(batch[0]), steps=10**6)
+    settings: dict[str, Any] = {"batch_size": len(batch[0]), "steps": 10**6}
+    settings |= {"devices": shoal.devices("gpu")[:1]} if options.gpu else {}
+    return lambda: shoal.torch.Trainer(module, loss, optimizer, batch, **settings)
 
 
 def own_step(options: argparse.Namespace) -> Callable[[], None]:
     module, (x, y) = build(options)
+    if options.gpu:
+        prepare_gpu()
+        module, x, y = module.cuda(), x.cuda(), y.cuda()
     if x.ndim == 4 and options.mode != "shoal-backend":
         # PyTorch's convolutions are faster in this layout.
         module, x = module.to(memory_format=torch.channels_last), x.to(memory_format=torch.channels_last)
@@ -105,5 +111,13 @@ def own_step(options: argparse.Namespace) -> Callable[[], None]:
         optimizer.zero_grad()
         loss(module, x, y).backward()
         optimizer.step()
+        if options.gpu:
+            torch.cuda.synchronize()
 
     return step
+
+
+def peak_device_bytes(options: argparse.Namespace) -> int:
+    if options.mode != "shoal":
+        return torch.cuda.max_memory_allocated()
+    return shoal.devices("gpu")[0].memory_stats()["peak_bytes_in_use"]

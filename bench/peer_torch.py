@@ -85,6 +85,12 @@ def first_rank_count(count: int) -> int:
     return int(shared)
 
 
+def prepare_gpu() -> None:
+    """What people who care for speed set: TF32, and convolutions that are chosen by timing."""
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = True
+
+
 def run(options: argparse.Namespace, rank: int = 0) -> None:
     ranks = options.devices if options.mode == "ddp" else 1
     torch.manual_seed(0)
@@ -94,9 +100,7 @@ def run(options: argparse.Namespace, rank: int = 0) -> None:
     workload = WORKLOADS[options.workload]
     device = "cuda" if options.gpu else "cpu"
     if options.gpu:
-        # What people who care for speed set: TF32, and convolutions that are chosen by timing.
-        torch.set_float32_matmul_precision("high")
-        torch.backends.cudnn.benchmark = True
+        prepare_gpu()
     model = make_model(workload).to(device)
     x, y = (torch.from_numpy(whole).to(device).tensor_split(ranks)[rank] for whole in make_batch(workload))
     if isinstance(workload, Cnn):

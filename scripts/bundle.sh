@@ -20,8 +20,9 @@ strip "$tree"/bin/* "$tree"/lib/libshoal*
 for file in "$tree"/{bin,lib}/*; do patchelf --set-rpath "\$ORIGIN/../lib" "$file"; done
 
 checkout=$(dirname "$0")/..
-mkdir "$tree"/{bench,scripts}
-cp "$checkout"/bench/{compare,peer,peer_jax,peer_torch,workloads}.py "$tree/bench"
+mkdir "$tree"/{bench,scripts,tests,tests/gpu}
+cp "$checkout"/bench/{compare,imported,imported_torch,peer,peer_jax,peer_torch,workloads}.py "$tree/bench"
+cp "$checkout/tests/gpu/test_dlpack.py" "$tree/tests/gpu"
 cp "$checkout/scripts/check_gpu.sh" "$tree/scripts"
 # The tests have GoogleTest compiled in.
 printf '%s\n' "${libraries[@]}" "$(pkg-config --variable includedir gtest)/gtest/gtest.h" | grep -v libshoal |

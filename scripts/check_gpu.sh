@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # check_gpu.sh [BIN]: checks the GPU back end on a card, from a build or a bundle, in 9 minutes at most.
 #
-# The races need a python3 with PyTorch, JAX and optax. Each figure is printed as it comes, and the logs go to
-# $OUT, or to ./gpu-check.
+# The races need a python3 with PyTorch, JAX and optax, and the imported models need Shoal's module and
+# transformers there too. $STAGES picks some stages by name. Each figure is printed as it comes, and the logs go
+# to $OUT, or to ./gpu-check.
 set -uo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -21,6 +22,7 @@ failed=0
 stage() {
   local name=$1 limit=$(($2 < deadline - SECONDS ? $2 : deadline - SECONDS)) start=$SECONDS verdict=passed
   shift 2
+  [[ " ${STAGES:-$name} " == *" $name "* ]] || return 0
   timeout --kill-after 3 $((limit > 5 ? limit - 4 : 1)) "$@" 2>&1 | tee "$out/$name.log" |
     grep --line-buffered -E '^\||, round |^\[  (PASSED|FAILED)|ERROR SUMMARY'
   case ${PIPESTATUS[0]} in
@@ -45,11 +47,13 @@ stage tests 150 "${tests[@]}"
 # NVIDIA's libraries probe the driver with calls that are meant to fail. Shoal checks each of its own.
 stage sanitizer 90 compute-sanitizer --error-exitcode 1 --report-api-errors no "$bin/gpu_test" --gtest_brief=1 \
   --gtest_filter='Kernels.*:Loops.*'
-# It needs Shoal's module in that Python, which a bundle does not have.
-if python3 -c 'from shoal import jit' 2>/dev/null && [ -f "$root/tests/gpu/test_dlpack.py" ]; then
-  stage dlpack 60 python3 -m pytest -q "$root/tests/gpu/test_dlpack.py"
+stage small-models 150 "${race[@]}" mlp cnn gpt-tiny
+if python3 -c 'import shoal.torch, transformers' 2>"$out/imports.log"; then
+  stage dlpack 40 python3 -m pytest -q "$root/tests/gpu/test_dlpack.py"
+  stage imported $deadline "${race[@]}" llama resnet18
+else
+  rows+=("| dlpack, imported | left out: $(tail -n 1 "$out/imports.log") | 0 |")
 fi
-stage small-models $deadline "${race[@]}" mlp cnn gpt-tiny
 
 rm "$out/parts"
 printf '%s\n' '' '| Stage | Result | Seconds |' '|---|---|--:|' "${rows[@]}"

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/tuple.h>
 
@@ -100,6 +102,15 @@ void bind_devices(nb::module_& module) {
                    [](const Device& device) { return device.name().substr(0, device.name().find(':')); })
       .def_prop_ro("device_kind", &Device::description, "The processor and its instruction set, or the card.")
       .def_prop_ro("threads", &Device::threads)
+      .def(
+          "memory_stats",
+          [](const Device& device) {
+            const DeviceMemory memory = device.memory();
+            return std::map<std::string, std::int64_t>{{"bytes_in_use", memory.in_use},
+                                                       {"peak_bytes_in_use", memory.peak},
+                                                       {"bytes_limit", memory.limit}};
+          },
+          "What its arrays and programs take, the most since the limit was set, and that limit or 0.")
       .def("limit_memory", &Device::limit_memory, nb::arg("bytes"),
            "Makes a request past `bytes` raise OutOfMemory. 0 lifts the limit.")
       .def("__eq__",

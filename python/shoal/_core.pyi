@@ -72,6 +72,11 @@ class Device:
     @property
     def threads(self) -> int: ...
 
+    def memory_stats(self) -> dict[str, int]:
+        """
+        What its arrays and programs take, the most since the limit was set, and that limit or 0.
+        """
+
     def limit_memory(self, bytes: int) -> None:
         """Makes a request past `bytes` raise OutOfMemory. 0 lifts the limit."""
 

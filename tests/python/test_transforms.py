@@ -171,6 +171,14 @@ def test_pmap_nests_and_keeps_its_rows_on_their_devices():
         pmap(jnp.sin)(jnp.ones(16))
 
 
+def test_a_device_says_how_much_memory_is_in_use():
+    before = shoal.devices()[0].memory_stats()
+    x = jnp.arange(2**20) + 1
+    after = shoal.devices()[0].memory_stats()
+    assert after["bytes_in_use"] - before["bytes_in_use"] == pytest.approx(x.nbytes, rel=0.1)
+    assert after["peak_bytes_in_use"] >= after["bytes_in_use"]
+
+
 def test_shard_sum_gives_the_same_bits_on_any_devices():
     rows = shoal.random.normal(shoal.random.key(0), (50, 7))
     part = grad(lambda w, x: jnp.tanh(x @ w).sum())
