@@ -14,15 +14,24 @@ mkdir -p "$out"
 
 export PYTHONUNBUFFERED=1
 PATH=$PATH:/usr/local/cuda/bin
+known=(gpt2 tests sanitizer small-models dlpack imported)
+for name in ${STAGES:-}; do
+  if [[ " ${known[*]} " != *" $name "* ]]; then
+    echo "There is no stage \"$name\". Choose from: ${known[*]}" >&2
+    exit 2
+  fi
+done
 "$bin/shoal" devices --devices gpu:0 || exit 2
 
 rows=()
 failed=0
+is_chosen() { [[ " ${STAGES:-$1} " == *" $1 "* ]]; }
+
 # stage NAME SECONDS COMMAND...
 stage() {
   local name=$1 limit=$(($2 < deadline - SECONDS ? $2 : deadline - SECONDS)) start=$SECONDS verdict=passed
   shift 2
-  [[ " ${STAGES:-$name} " == *" $name "* ]] || return 0
+  is_chosen "$name" || return 0
   timeout --kill-after 3 $((limit > 5 ? limit - 4 : 1)) "$@" 2>&1 | tee "$out/$name.log" |
     grep --line-buffered -E '^\||, round |^\[  (PASSED|FAILED)|ERROR SUMMARY'
   case ${PIPESTATUS[0]} in
@@ -33,6 +42,25 @@ stage() {
   esac
   [ "$verdict" = passed ] || failed=1
   rows+=("| $name | $verdict | $((SECONDS - start)) |")
+}
+
+# optional NAME SECONDS MODULES COMMAND...: a stage that needs MODULES, and SECONDS of the time that is left. It is
+# left out without them, which is a failure only if it was asked for by name.
+optional() {
+  local name=$1 seconds=$2 modules=$3 lack=
+  shift 3
+  is_chosen "$name" || return 0
+  if ((deadline - SECONDS < seconds)); then
+    lack="no time is left; run it with STAGES=$name"
+  elif ! timeout 30 python3 -c "from shoal import jit; import $modules" 2>"$out/$name.log"; then
+    lack="python3 cannot import Shoal's module and $modules; see $name.log"
+  fi
+  if [ -z "$lack" ]; then
+    stage "$name" "$deadline" "$@"
+  else
+    [ -z "${STAGES:-}" ] || failed=1
+    rows+=("| $name | left out: $lack | 0 |")
+  fi
 }
 
 # Compiling the kernels takes most of the tests' time, so they are cut among the cores.
@@ -48,12 +76,8 @@ stage tests 150 "${tests[@]}"
 stage sanitizer 90 compute-sanitizer --error-exitcode 1 --report-api-errors no "$bin/gpu_test" --gtest_brief=1 \
   --gtest_filter='Kernels.*:Loops.*'
 stage small-models 150 "${race[@]}" mlp cnn gpt-tiny
-if python3 -c 'import shoal.torch, transformers' 2>"$out/imports.log"; then
-  stage dlpack 40 python3 -m pytest -q "$root/tests/gpu/test_dlpack.py"
-  stage imported $deadline "${race[@]}" llama resnet18
-else
-  rows+=("| dlpack, imported | left out: $(tail -n 1 "$out/imports.log") | 0 |")
-fi
+optional dlpack 40 "torch, pytest" python3 -m pytest -q "$root/tests/gpu/test_dlpack.py"
+optional imported 240 "torch, transformers" "${race[@]}" llama resnet18
 
 rm "$out/parts"
 printf '%s\n' '' '| Stage | Result | Seconds |' '|---|---|--:|' "${rows[@]}"

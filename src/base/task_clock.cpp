@@ -16,7 +16,7 @@ TaskTimes medians_of(const std::vector<const TaskTimes*>& runs) {
   const auto median = [&](FunctionRef<Seconds(const TaskTimes*)> time) {
     std::ranges::transform(runs, times.begin(), time);
     std::ranges::sort(times);
-    return times[(times.size() - 1) / 2];
+    return times[times.size() / 2];
   };
   TaskTimes medians{median([](const TaskTimes* run) { return run->serial; }), runs.front()->loops};
   for (std::size_t loop = 0; loop < medians.loops.size(); ++loop) {

@@ -76,9 +76,7 @@ TrainStep::TrainStep(const TrainingInputs& inputs, const TrainerOptions& options
           },
           first_pass_options(sharding_, options)),
       update_(std::bind_front(&TrainStep::updated, this),
-              Jit({.donate_argnums = {0}, .devices = options.devices, .wait = {options.wait.timeout}})),
-      has_lone_gpu_(options.devices.size() == 1 && !options.devices.front().impl().is_host() &&
-                    options.devices.front().memory().limit == 0) {
+              Jit({.donate_argnums = {0}, .devices = options.devices, .wait = {options.wait.timeout}})) {
   assign_roles();
   if (allocation == Allocation::eager) settle_model();
   const auto start = [&] { return optimizer_.init(name_parameters(selected(variables_.model, trained_))); };
@@ -87,10 +85,15 @@ TrainStep::TrainStep(const TrainingInputs& inputs, const TrainerOptions& options
   // A state may hold one array twice, or a parameter itself.
   variables_.optimizer = copy_of(tree_leaves(state));
   // A stream's next batch may be a long wait off, and its own `prefetch` reads ahead.
-  if (allocation == Allocation::eager && !objective_.stream && has_lone_gpu_) {
+  if (allocation == Allocation::eager && !objective_.stream && has_lone_gpu()) {
     prefetcher_.emplace([this](std::int64_t step, RowRange rows) { return tree_leaves(load(step, rows)); },
                         batches_, options.devices.front());
   }
+}
+
+bool TrainStep::has_lone_gpu() const {
+  const Device& first = sharding_.devices.front();
+  return sharding_.devices.size() == 1 && !first.impl().is_host() && first.memory().limit == 0;
 }
 
 void TrainStep::settle_model() {

@@ -142,6 +142,8 @@ class TrainStep {
 
   using Differentiate = ShardSum<std::function<Sums(const Arrays&, const Shard&)>>;
 
+  /// Whether the one device is a GPU without a limit on its memory, which a plan would have filled.
+  [[nodiscard]] bool has_lone_gpu() const;
   void assign_roles();
   /// Reads the leaves that are deferred. Those that never change go to a GPU now, as no update takes them
   /// there.
@@ -188,10 +190,8 @@ class TrainStep {
   double input_seconds_ = 0;
   std::thread::id trainer_thread_ = std::this_thread::get_id();
   Transformed<std::function<Variables(const Variables&, const Sums&)>, Jit> update_;
-  /// Whether the one device is a GPU without a limit on its memory, which a plan would have filled.
-  bool has_lone_gpu_;
   SignatureCache<Program> at_once_;
-  /// Only for such a GPU. Its threads use the members above.
+  /// Only with a lone GPU. Its threads use the members above.
   std::optional<ShardPrefetcher> prefetcher_;
 };
 

@@ -18,7 +18,7 @@
 namespace shoal::detail {
 
 bool TrainStep::runs_at_once() const {
-  return has_lone_gpu_ && sharding_.shards == 1 && process_count() == 1;
+  return has_lone_gpu() && sharding_.shards == 1 && process_count() == 1;
 }
 
 Program TrainStep::compile_at_once(const Types& shard) const {

@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "gpu/helpers.h"
+#include "shoal/custom_op.h"
 #include "shoal/nn.h"
 #include "shoal/optim.h"
 
@@ -73,6 +74,38 @@ TEST(StepAtOnce, LeavesTheWeightsAsTheyWereAfterABadLossOrLabel) {
     EXPECT_TRUE(same_bits(trainer.model().weights, before.weights)) << cause;
     EXPECT_TRUE(same_bits(trainer.model().bias, before.bias)) << cause;
   }
+}
+
+TEST(StepAtOnce, GoesOnAfterAnErrorInTheMiddleOfItsProgram) {
+  static bool fails = false;
+  static const CustomOp kFallible({.name = "fallible",
+                                   .infer = [](const std::vector<ArraySpec>& inputs) { return inputs; },
+                                   .kernel =
+                                       [](const HostInputs& in, const HostOutputs& out) {
+                                         if (fails) throw Error("planted");
+                                         std::ranges::copy(in[0].bytes, out[0].bytes.begin());
+                                       },
+                                   .vjp = [](const Arrays& /*inputs*/, const Arrays& /*outputs*/,
+                                             const Arrays& cotangents) { return kFallible(cotangents); }});
+  const auto loss = [](Classifier model, const data::Examples& batch) {
+    model.weights = kFallible({model.weights})[0];
+    return classifier_loss(model, batch);
+  };
+  const auto weights_after = [&](int failing_step) {
+    Trainer trainer(Classifier(), loss, optim::adamw(0.1), data::from_arrays(clean_examples()),
+                    {.batch = 4, .shards = 1, .steps = 100, .devices = gpus(1)});
+    for (int step = 0; step < 5; ++step) {
+      fails = step == failing_step;
+      if (fails) {
+        EXPECT_TRUE(throws<Error>([&] { trainer.step(); }, {"planted"}));
+      }
+      fails = false;
+      trainer.step();
+    }
+    return trainer.model().weights;
+  };
+  const Array undisturbed = weights_after(-1);
+  for (const int step : {0, 3}) EXPECT_TRUE(same_bits(weights_after(step), undisturbed)) << step;
 }
 
 TEST(TrainerOnGpu, SendsFrozenWeightsOnce) {
