@@ -20,6 +20,7 @@ struct AttentionCall {
   Shape band{};
   std::optional<Tensor> mask{}, bias{};
   double dropout = 0;
+  bool in_bf16 = false;
 
   [[nodiscard]] Tensor dropout_keys() const {
     return random_integers({q.extent(0), q.extent(2), 1, 2}, 5, DType::u32, 0, 0xffffffff);
@@ -28,6 +29,7 @@ struct AttentionCall {
   [[nodiscard]] detail::Attributes attributes() const {
     detail::Attributes all{{"scale", scale}, {"causal", causal}};
     if (!band.empty()) all = all.with("band", band);
+    if (in_bf16) all = all.with("operands", DType::bf16);
     if (mask) all = all.with("mask", true);
     if (bias) all = all.with("bias", true);
     return dropout > 0 ? all.with("dropout", dropout) : all;
@@ -75,7 +77,7 @@ struct AttentionResults {
 /// Adds the share of query `i` of one head to `r`.
 void attend(const AttentionCall& call, const Tensor& d_out, Index example, Index head, Index i,
             AttentionResults& r) {
-  const auto& [q, k, v, scale, causal, band, mask, bias, dropout] = call;
+  const auto& [q, k, v, scale, causal, band, mask, bias, dropout, in_bf16] = call;
   const Index queries = q.extent(1);
   const Index keys = k.extent(1);
   const Index depth = q.extent(3);
@@ -281,6 +283,17 @@ TEST(Attention, DropoutIsTheSameInBothPasses) {
   call.mask = random_integers({2, 1, 1, 150}, 6, DType::boolean, 0, 1);
   call.bias = random_floats({1, 4, 38, 150}, 7);
   expect_attention(call);
+}
+
+TEST(Attention, InBf16IsCloseAndHasTheSameBitsOnAnyTeam) {
+  for (const auto& [queries, keys] : {std::pair<Index, Index>{1, 40}, {70, 70}, {37, 300}, {75, 30}}) {
+    for (const bool causal : {false, true}) {
+      AttentionCall call = grouped(queries, keys);
+      call.causal = causal;
+      call.in_bf16 = true;
+      expect_attention(call, 0.02);
+    }
+  }
 }
 
 }  // namespace

@@ -45,5 +45,15 @@ TEST(MixedPrecision, LeavesOtherDtypesAlone) {
   EXPECT_EQ(distance(mixed_precision(&product)(a, transpose(a)), matmul(a, transpose(a))), 0);
 }
 
+TEST(MixedPrecision, RoundsAttentionWhereItRoundsConvolutions) {
+  const Array x = random::normal(random::key(0), {1, 40, 2, 32});
+  const auto attend = [](const Array& y) { return attention(y, y, y); };
+  const auto convolve = [](const Array& y) { return conv2d(y, ones({1, 1, 32, 32})); };
+  const auto is_rounded = [&](const auto& function) {
+    return !same_bits(mixed_precision(function)(x), function(x));
+  };
+  EXPECT_EQ(is_rounded(attend), is_rounded(convolve));
+}
+
 }  // namespace
 }  // namespace shoal::test

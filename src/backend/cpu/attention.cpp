@@ -4,6 +4,8 @@
 // lanes. Only one block's scores exist at a time: memory is linear in the context, and the gradient computes
 // them again, and draws its dropout again. Keys before and after those that a block sees are skipped, whether
 // a causal mask, a window or padding hides them. A query that sees no key yields zeros.
+//
+// Under mixed precision the products round their operands where that is faster. The softmax stays f32.
 
 #include <algorithm>
 #include <array>
@@ -104,6 +106,8 @@ class Workspace {
 struct Block {
   Range queries;
   Range keys;
+  /// Null in f32.
+  const Bf16Kernel* in_bf16;
 
   /// scores[key, query] = per_key[key] . per_query[query]
   void score(Rows<const float> per_key, Rows<const float> per_query, Rows<float> scores) const {
@@ -112,7 +116,8 @@ struct Block {
           .depth = per_key.width,
           .a = {per_key.data, per_key.stride, 1},
           .b = {per_query.data, 1, per_query.stride},
-          .c = {scores.data, scores.stride}});
+          .c = {scores.data, scores.stride},
+          .in_bf16 = in_bf16});
   }
 
   /// result[query] = the sum over keys of weights[key, query] * per_key[key]
@@ -124,7 +129,8 @@ struct Block {
           .a = {weights.data, 1, weights.stride},
           .b = {per_key.data, per_key.stride},
           .c = {result.data, result.stride},
-          .accumulate = accumulate});
+          .accumulate = accumulate,
+          .in_bf16 = in_bf16});
   }
 
   /// result[key] += the sum over queries of weights[key, query] * per_query[query]
@@ -135,7 +141,8 @@ struct Block {
           .a = {weights.data, weights.stride, 1},
           .b = {per_query.data, per_query.stride},
           .c = {result.data, result.stride},
-          .accumulate = true});
+          .accumulate = true,
+          .in_bf16 = in_bf16});
   }
 };
 
@@ -206,11 +213,15 @@ struct Marks {
 class AttentionBase : public Kernel {
  protected:
   explicit AttentionBase(const KernelSpec& spec)
-      : inputs_(spec.inputs), spec_(spec.attributes, queries(), keys()) {
+      : inputs_(spec.inputs),
+        spec_(spec.attributes, queries(), keys()),
+        in_bf16_(spec.attributes.find("operands") != nullptr && has_bf16_products() ? &best_bf16_kernel()
+                                                                                    : nullptr) {
     for (const Type& output : spec.outputs) outputs_.push_back(Layout::dense(output));
   }
 
   [[nodiscard]] const AttentionSpec& spec() const { return spec_; }
+  [[nodiscard]] Block block_of(Range queries, Range keys) const { return {queries, keys, in_bf16_}; }
   // Heads are counted over all examples.
   [[nodiscard]] std::int64_t heads() const { return inputs_[0].shape[0] * inputs_[0].shape[2]; }
   [[nodiscard]] std::int64_t key_heads() const { return inputs_[1].shape[0] * inputs_[1].shape[2]; }
@@ -299,6 +310,7 @@ class AttentionBase : public Kernel {
   std::vector<Layout> inputs_;
   std::vector<Layout> outputs_;
   AttentionSpec spec_;
+  const Bf16Kernel* in_bf16_;
 };
 
 class Attention final : public AttentionBase {
@@ -333,7 +345,7 @@ class Attention final : public AttentionBase {
 
     for (std::int64_t first = part.begin; first < part.end; first += kQueryBlock) {
       const Range range{first, std::min(first + kQueryBlock, part.end)};
-      const Block block{range, mark(call, head, range, marks)};
+      const Block block = block_of(range, mark(call, head, range, marks));
       PerQuery inverse_totals{};
       score(call, head, block, k.from(block.keys.begin - band.begin), q.from(first), scores);
       exponentiate(block, marks.visible, scores.data, inverse_totals,
@@ -511,7 +523,7 @@ class AttentionGradient final : public AttentionBase {
     const Ranges key_blocks(seen.size(), kKeyBlock);
     for (std::int64_t index = 0; index < key_blocks.count(); ++index) {
       const std::int64_t key = seen.begin + key_blocks[index].begin;
-      const Block block{range, {key, key + key_blocks[index].size()}};
+      const Block block = block_of(range, {key, key + key_blocks[index].size()});
       score(call, head, block, m.k.from(key), m.q, m.weights);
       block.score(m.v.from(key), m.d_out, m.d_scores);
       drop(block, m.marks.kept, m.d_scores.data);
