@@ -119,5 +119,5 @@ def own_step(options: argparse.Namespace) -> Callable[[], None]:
 
 def peak_device_bytes(options: argparse.Namespace) -> int:
     if options.mode != "shoal":
-        return torch.cuda.max_memory_allocated()
+        return int(torch.cuda.max_memory_allocated())
     return shoal.devices("gpu")[0].memory_stats()["peak_bytes_in_use"]

@@ -1,5 +1,6 @@
 import dataclasses
 import functools
+import gc
 import re
 import resource
 import sys
@@ -172,6 +173,7 @@ def test_pmap_nests_and_keeps_its_rows_on_their_devices():
 
 
 def test_a_device_says_how_much_memory_is_in_use():
+    gc.collect()
     before = shoal.devices()[0].memory_stats()
     x = jnp.arange(2**20) + 1
     after = shoal.devices()[0].memory_stats()

@@ -33,14 +33,14 @@ Tiling Tiling::for_team(const Team& team, std::int64_t repeats, std::int64_t dep
     if (height * width * depth < 2 * smallest) break;
     // This loop is serial time in every call, so it takes long steps while it is far from its end.
     const bool halves = 4 * repeats * cut.count() <= threads;
+    // The last two rows of micro-kernel tiles part only once the columns are as narrow as they get.
+    const std::int64_t fewest_rows = width > fewest_columns ? 2 * row_multiple : row_multiple;
     if (width > column_multiple && (width >= height || height <= 2 * row_multiple)) {
       cut.columns = finer(cut.columns, column_multiple, halves);
-    } else if (height > 2 * row_multiple) {
+    } else if (height > fewest_rows) {
       cut.rows = finer(cut.rows, row_multiple, halves);
     } else if (width > fewest_columns) {
       cut.columns = finer(cut.columns, fewest_columns, halves);
-    } else if (height > row_multiple) {
-      cut.rows = finer(cut.rows, row_multiple, halves);
     } else {
       break;
     }
