@@ -39,11 +39,19 @@ void Patches::stage(const float* source, const Patch& patch, Range rows, float* 
   // The part of a staged row that comes from the image.
   const std::int64_t begin = std::clamp<std::int64_t>(-x_.first * channels_, 0, row_size_);
   const std::int64_t end = std::clamp((x_.extent - x_.first) * channels_, begin, row_size_);
-  for (std::int64_t row = rows.begin; row < std::min(rows.end, patch.images.size() * height_); ++row) {
-    if (row % height_ >= y_.span(patch.band.size())) continue;
+  const std::int64_t last = std::min(rows.end, patch.images.size() * height_);
+  if (rows.begin >= last) return;
+  const std::int64_t lines = y_.span(patch.band.size());
+  // With few channels, a division for each row would take as long as its copy.
+  std::int64_t image = patch.images.begin + rows.begin / height_;
+  for (std::int64_t row = rows.begin, line = rows.begin % height_; row < last; ++row, ++line) {
+    if (line == height_) {
+      line = 0;
+      ++image;
+    }
+    if (line >= lines) continue;
     float* const to = staged + row * row_size_;
-    const std::int64_t image = patch.images.begin + row / height_;
-    const std::int64_t y = patch.band.begin * y_.stride + y_.first + row % height_;
+    const std::int64_t y = patch.band.begin * y_.stride + y_.first + line;
     if (y < 0 || y >= y_.extent || begin == end) {
       std::fill_n(to, row_size_, 0.0F);
       continue;
