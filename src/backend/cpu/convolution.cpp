@@ -161,6 +161,8 @@ struct Phase {
   /// For each term of a sum, where it lies in the window and where its weights lie.
   Offsets terms;
   Offsets weights;
+  /// 0 unless `weights` are the multiples of this.
+  std::int64_t weight_stride = 0;
 
   Phase(const Geometry& geometry, const Direction& direction, const Patches& patches, std::int64_t y_phase,
         std::int64_t x_phase)
@@ -180,6 +182,15 @@ struct Phase {
         }
       }
     }
+    const auto is_uneven = [&](std::int64_t one, std::int64_t next) { return next - one != weights[1]; };
+    if (weights.size() > 1 && weights[0] == 0 &&
+        std::ranges::adjacent_find(weights, is_uneven) == weights.end())
+      weight_stride = weights[1];
+  }
+
+  /// The GEMM can foresee weights that are evenly spaced, and needs no copy of them.
+  [[nodiscard]] Axis weight_axis() const {
+    return weight_stride != 0 ? Axis(weight_stride) : Axis(weights.data());
   }
 
   [[nodiscard]] std::int64_t steps_in(const Patches::Patch& patch) const {
@@ -241,7 +252,7 @@ class Convolution final : public Kernel {
               .columns = channels.size(),
               .depth = std::ssize(phase.terms),
               .a = {staged + group * sources, Axis(phase.windows.data()), Axis(phase.terms.data())},
-              .b = {weights + group * geometry_.group_outputs(), Axis(phase.weights.data()),
+              .b = {weights + group * geometry_.group_outputs(), phase.weight_axis(),
                     direction_.weight_stride_by_result},
               .c = {result + group * results, Axis(phase.results.data())},
               .per_column = geometry_.depthwise,

@@ -66,35 +66,60 @@ HWY_INLINE const Weight* elements_of(const GemmArgs::Right& b) {
 
 std::int64_t bytes_per_element(const GemmArgs::Right& b) { return b.dtype == DType::f32 ? 4 : 2; }
 
-/// Asks for the next panel's part of `b` a few cache lines at a time, while this one is being used. Its lines
-/// lie too far apart for the hardware to foresee them.
+/// A tile's loop along the depth runs in turns, each of which starts by asking for a few cache lines. All at
+/// once, they would fill the queue of misses, behind which the tile's own loads would wait.
+struct Turns {
+  explicit Turns(std::int64_t depth) {
+    // The last row of `c` has to arrive within one turn.
+    constexpr std::int64_t kFewestSteps = 32;
+    count = depth >= 6 * kFewestSteps ? 6 : std::clamp<std::int64_t>(depth / kFewestSteps, 1, 3);
+    steps = ceil_div(depth, count);
+    rows = kTileRows / count;
+  }
+
+  std::int64_t count;
+  /// What each turn takes: its steps, and the rows of `c` that it asks for.
+  std::int64_t steps, rows;
+};
+
+/// Asks for the next panel's part of `b` while this one is being used. Its lines lie too far apart for the
+/// hardware to foresee them.
 class PanelPrefetcher {
  public:
-  PanelPrefetcher(const GemmArgs& args, std::int64_t next) {
-    const GemmArgs::Right& b = args.b;
-    if (next + kPanelColumns > args.columns || b.depth.offsets() != nullptr) return;
+  /// `next` is the first element of that part, or null. It is asked for in `turns` calls of `advance`.
+  PanelPrefetcher(const GemmArgs& block, const void* next, std::int64_t turns) {
+    const GemmArgs::Right& b = block.b;
     const bool by_steps = b.column_stride == 1;
+    if (next == nullptr || b.depth.offsets() != nullptr || (!by_steps && b.depth.stride() != 1)) return;
     const std::int64_t bytes = bytes_per_element(b);
-    run_ = elements_of<std::byte>(b) + bytes * next * b.column_stride;
+    piece_ = static_cast<const std::byte*>(next);
     run_stride_ = bytes * (by_steps ? b.depth.stride() : b.column_stride);
-    run_length_ = bytes * (by_steps ? kPanelColumns : b.depth.stride() == 1 ? args.depth : 0);
-    runs_left_ = by_steps ? args.depth : kPanelColumns;
-    runs_per_tile_ = ceil_div(runs_left_, ceil_div(args.rows, kTileRows));
+    run_bytes_ = round_up(bytes * (by_steps ? kPanelColumns : block.depth), kPieceBytes);
+    run_end_ = piece_ + run_bytes_;
+    pieces_left_ = (by_steps ? block.depth : kPanelColumns) * run_bytes_ / kPieceBytes;
+    pieces_per_turn_ = ceil_div(pieces_left_, turns);
   }
 
   HWY_INLINE void advance() {
-    for (std::int64_t i = 0; i < runs_per_tile_ && runs_left_ > 0; ++i, --runs_left_, run_ += run_stride_) {
-      for (std::int64_t j = 0; j < run_length_; j += 4 * kLineElements) __builtin_prefetch(run_ + j, 0, 2);
+    for (std::int64_t i = std::min(pieces_per_turn_, pieces_left_); i > 0; --i, --pieces_left_) {
+#pragma GCC unroll 4
+      for (std::int64_t j = 0; j < kPieceBytes; j += 4 * kLineElements) __builtin_prefetch(piece_ + j, 0, 2);
+      piece_ += kPieceBytes;
+      if (piece_ != run_end_) continue;
+      run_end_ += run_stride_;
+      piece_ = run_end_ - run_bytes_;
     }
   }
 
  private:
-  /// All three are in bytes.
-  const std::byte* run_ = nullptr;
+  static constexpr std::int64_t kPieceBytes = kPanelColumns * sizeof(float);
+
+  const std::byte* piece_ = nullptr;
+  const std::byte* run_end_ = nullptr;
   std::int64_t run_stride_ = 0;
-  std::int64_t run_length_ = 0;
-  std::int64_t runs_left_ = 0;
-  std::int64_t runs_per_tile_ = 0;
+  std::int64_t run_bytes_ = 0;
+  std::int64_t pieces_left_ = 0;
+  std::int64_t pieces_per_turn_ = 0;
 };
 
 /// How a tile finds the elements of `a` along the depth, and what they hold.
@@ -140,7 +165,7 @@ HWY_INLINE std::array<T*, kRows> locate_rows(T* data, Axis axis, std::int64_t fi
 
 template <Reading kReading, int kRows, int kVectors, bool kCopies = false>
 HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int64_t first_row,
-                             std::int64_t rows) {
+                             std::int64_t rows, Turns turns, PanelPrefetcher& prefetcher) {
   const FirstLanes last_lanes{panel.columns.size() - (kVectors - 1) * kLanes};
   const auto a = locate_rows<kRows>(args.a.data + (kReading == Reading::per_column ? panel.columns.begin : 0),
                                     args.a.rows, first_row, rows);
@@ -149,40 +174,44 @@ HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int6
 #pragma GCC unroll 6
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) {
-      sums[r][v] = splat(0);
-      if (v * kLanes % kLineElements == 0) hwy::Prefetch(c[r] + v * kLanes);
-    }
+    for (int v = 0; v < kVectors; ++v) sums[r][v] = splat(0);
   }
 
   const std::int64_t* const offsets = args.a.depth.offsets();
   const std::int64_t stride = args.a.depth.stride();
   const float* panel_row = panel.data;
   std::int64_t offset = 0;
+  for (std::int64_t step = 0, row = 0; step < args.depth;) {
+    prefetcher.advance();
+    for (const std::int64_t end = std::min<std::int64_t>(row + turns.rows, kRows); row < end; ++row) {
 #pragma GCC unroll 4
-  for (std::int64_t step = 0; step < args.depth; ++step, offset += stride) {
-    if (kReading == Reading::listed || kReading == Reading::per_column) offset = offsets[step];
-    // Hides the offset's pattern, so that the rows share one index instead of each getting arithmetic of its
-    // own.
-    asm("" : "+r"(offset));
-    Floats b[kVectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) b[v] = hn::LoadU(kFloats, panel_row + v * kLanes);
-    panel_row += panel.stride;
-    if constexpr (kCopies) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v)
-        hn::Store(b[v], kFloats, panel.copy + step * kPanelColumns + v * kLanes);
+      for (std::int64_t j = 0; j < kVectors * kLanes; j += kLineElements) hwy::Prefetch(c[row] + j);
     }
-#pragma GCC unroll 6
-    for (int r = 0; r < kRows; ++r) {
+    for (const std::int64_t end = std::min(step + turns.steps, args.depth); step < end;
+         ++step, offset += stride) {
+      if (kReading == Reading::listed || kReading == Reading::per_column) offset = offsets[step];
+      // Hides the offset's pattern, so that the rows share one index instead of each getting arithmetic of
+      // its own.
+      asm("" : "+r"(offset));
+      Floats b[kVectors];
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        const float* const from = a[r] + offset;
-        const Floats factor = kReading != Reading::per_column ? splat(*from)
-                              : v + 1 < kVectors              ? AllLanes().load(from + v * kLanes)
-                                                              : last_lanes.load(from + v * kLanes);
-        sums[r][v] = multiply_add<kReading>(sums[r][v], factor, b[v]);
+      for (int v = 0; v < kVectors; ++v) b[v] = hn::LoadU(kFloats, panel_row + v * kLanes);
+      panel_row += panel.stride;
+      if constexpr (kCopies) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v)
+          hn::Store(b[v], kFloats, panel.copy + step * kPanelColumns + v * kLanes);
+      }
+#pragma GCC unroll 6
+      for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kVectors; ++v) {
+          const float* const from = a[r] + offset;
+          const Floats factor = kReading != Reading::per_column ? splat(*from)
+                                : v + 1 < kVectors              ? AllLanes().load(from + v * kLanes)
+                                                                : last_lanes.load(from + v * kLanes);
+          sums[r][v] = multiply_add<kReading>(sums[r][v], factor, b[v]);
+        }
       }
     }
   }
@@ -213,10 +242,11 @@ HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int6
 }
 
 template <Reading kReading, int kVectors = kTileVectors>
-HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part, PanelPrefetcher prefetcher) {
+HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part, Turns turns,
+                               PanelPrefetcher prefetcher) {
   if constexpr (kVectors > 1) {
     if (part.columns.size() <= (kVectors - 1) * kLanes)
-      return macro_kernel<kReading, kVectors - 1>(whole, part, prefetcher);
+      return macro_kernel<kReading, kVectors - 1>(whole, part, turns, prefetcher);
   }
   // Vector stores may alias anything but locals.
   const GemmArgs args = whole;
@@ -224,24 +254,24 @@ HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part, PanelPr
   std::int64_t row = 0;
   if constexpr (kReading == Reading::strided && kVectors == kTileVectors) {
     if (panel.copy != nullptr) {
-      prefetcher.advance();
-      micro_kernel<kReading, kTileRows, kVectors, true>(args, panel, 0, kTileRows);
+      micro_kernel<kReading, kTileRows, kVectors, true>(args, panel, 0, kTileRows, turns, prefetcher);
       panel = {panel.columns, panel.copy, kPanelColumns};
       row = kTileRows;
     }
   }
   while (row < args.rows) {
-    prefetcher.advance();
     const std::int64_t left = args.rows - row;
     // Two rows have too few sums to keep the FMA units busy, so eight are cut into four and four.
     if (left == 5 || left == 6 || left > 8) {
-      micro_kernel<kReading, kTileRows, kVectors>(args, panel, row, std::min<std::int64_t>(left, kTileRows));
+      micro_kernel<kReading, kTileRows, kVectors>(args, panel, row, std::min<std::int64_t>(left, kTileRows),
+                                                  turns, prefetcher);
       row += kTileRows;
     } else if (left > 2) {
-      micro_kernel<kReading, 4, kVectors>(args, panel, row, std::min<std::int64_t>(left, 4));
+      micro_kernel<kReading, 4, kVectors>(args, panel, row, std::min<std::int64_t>(left, 4), turns,
+                                          prefetcher);
       row += 4;
     } else {
-      micro_kernel<kReading, 2, kVectors>(args, panel, row, left);
+      micro_kernel<kReading, 2, kVectors>(args, panel, row, left, turns, prefetcher);
       row += 2;
     }
   }
@@ -333,8 +363,19 @@ GemmArgs part_of(const GemmArgs& args, Range rows, Range steps) {
 /// With room for what packing and a tile kernel may touch beyond the last step.
 using PanelMemory = std::array<float, (kPanelDepth + 1) * kPanelColumns + PairedBlock::kSideMultiple>;
 
+const void* column_of(const GemmArgs::Right& b, std::int64_t column) {
+  return elements_of<std::byte>(b) + bytes_per_element(b) * column * b.column_stride;
+}
+
+/// For the panel of `block` that ends at the column `end`.
+PanelPrefetcher prefetcher_after(const GemmArgs& block, std::int64_t end, Turns turns) {
+  return {block, end < block.columns ? column_of(block.b, end) : block.b.next,
+          turns.count * ceil_div(block.rows, kTileRows)};
+}
+
 /// Multiplies a block of `a` with every panel of `b`.
 void gemm_block(const GemmArgs& block) {
+  const Turns turns(block.depth);
   HWY_ALIGN_MAX PanelMemory panel;
   const bool is_listed = block.a.depth.offsets() != nullptr;
   const auto run = block.per_column ? &macro_kernel<Reading::per_column>
@@ -358,7 +399,7 @@ void gemm_block(const GemmArgs& block) {
     } else {
       pack_panel<Packing::floats>(block, columns, block.depth, panel.data());
     }
-    run(block, source, {block, columns.end});
+    run(block, source, turns, prefetcher_after(block, columns.end, turns));
   }
 }
 
@@ -407,6 +448,7 @@ void gemm_block_in_bf16(const GemmArgs& block) {
   GemmArgs pairs = block;
   pairs.depth = ceil_div(block.depth, 2);
   const std::int64_t words = round_up(pairs.depth, PairedBlock::kDepthMultiple);
+  const Turns turns(pairs.depth);
   pairs.a = pack_rows<kPacking>(block, words);
   for (std::int64_t first = 0; first < block.columns; first += kPanelColumns) {
     const Range columns{first, std::min(first + kPanelColumns, block.columns)};
@@ -417,7 +459,8 @@ void gemm_block_in_bf16(const GemmArgs& block) {
                                block.accumulate});
     } else {
       constexpr Reading kReading = kPacking == Packing::pairs ? Reading::paired : Reading::paired_natively;
-      macro_kernel<kReading>(pairs, {columns, panel.data(), kPanelColumns}, {block, columns.end});
+      macro_kernel<kReading>(pairs, {columns, panel.data(), kPanelColumns}, turns,
+                             prefetcher_after(block, columns.end, turns));
     }
   }
 }
@@ -452,7 +495,15 @@ void gemm_blocked(const GemmArgs& args) {
   const Ranges rows(args.rows, std::min(terms * block_elements() / steps.longest(), kMostBlockRows),
                     8 * kTileRows);
   for (std::int64_t i = 0; i < rows.count(); ++i) {
-    for (std::int64_t k = 0; k < steps.count(); ++k) multiply_block(part_of(args, rows[i], steps[k]));
+    for (std::int64_t k = 0; k < steps.count(); ++k) {
+      GemmArgs block = part_of(args, rows[i], steps[k]);
+      if (k + 1 < steps.count()) {
+        block.b.next = part_of(args, rows[i], steps[k + 1]).b.data;
+      } else if (i + 1 < rows.count()) {
+        block.b.next = args.b.data;
+      }
+      multiply_block(block);
+    }
   }
 }
 

@@ -27,6 +27,8 @@ struct GemmArgs {
     std::int64_t column_stride = 1;
     /// Or bf16 or f16, which are widened as they are packed.
     DType dtype = DType::f32;
+    /// Where the `b` of the caller's next product starts, if it has the same strides. It is only prefetched.
+    const void* next = nullptr;
   };
   struct Result {
     float* data;

@@ -129,6 +129,7 @@ class Matmul final : public Kernel {
     const Operand& b = operands_.b;
     const bool swapped = operands_.swapped;
     const bool copies_addend = accumulates_ && call.inputs[2] != call.outputs[0];
+    const bool runs_in_order = team.width() == 1;
     const Tiling tiling = tiling_.for_team(team, a.batch.size(), a.columns);
     const std::int64_t work =
         tiling.rows.longest() * tiling.columns.longest() * std::max<std::int64_t>(a.columns, 16);
@@ -146,7 +147,7 @@ class Matmul final : public Kernel {
                  call.inputs[swapped ? 0 : 1] +
                      (b.start_of(matrix) + columns.begin * b.column_stride) * right_bytes_,
                  call.output<T>(0) + (matrix * a.rows + rows.begin) * b.columns + columns.begin, rows.size(),
-                 columns.size());
+                 columns.size(), runs_in_order && columns.end < b.columns);
       }
     });
   }
@@ -156,8 +157,9 @@ class Matmul final : public Kernel {
   }
 
  private:
-  void multiply(const T* left, const std::byte* right, T* result, std::int64_t rows,
-                std::int64_t columns) const {
+  /// With `goes_on`, this thread will take the next columns too.
+  void multiply(const T* left, const std::byte* right, T* result, std::int64_t rows, std::int64_t columns,
+                bool goes_on) const {
     const Operand& a = operands_.a;
     const Operand& b = operands_.b;
     if constexpr (std::is_same_v<T, float>) {
@@ -169,7 +171,8 @@ class Matmul final : public Kernel {
                           .columns = columns,
                           .depth = a.columns,
                           .a = {left, a.row_stride, a.column_stride},
-                          .b = {right, b.row_stride, b.column_stride, right_dtype_},
+                          .b = {right, b.row_stride, b.column_stride, right_dtype_,
+                                goes_on ? right + columns * b.column_stride * right_bytes_ : nullptr},
                           .c = {result, b.columns},
                           .accumulate = accumulates_,
                           .in_bf16 = in_bf16_};

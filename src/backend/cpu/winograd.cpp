@@ -219,7 +219,7 @@ class ManyTilesKernel final : public Kernel {
               .columns = width,
               .depth = depth,
               .a = {sources[point], depth, 1},
-              .b = {weights[point], kPanel},
+              .b = {.data = weights[point], .depth = kPanel, .next = weights[point + 1]},
               .c = {results[point], kPanel},
               .in_bf16 = op_.in_bf16});
       }
