@@ -2,6 +2,7 @@
 #include <deque>
 #include <fstream>
 
+#include "backend/cpu/chain.h"
 #include "backend/cpu/gemm.h"
 #include "backend/cpu/instruction.h"
 #include "backend/cpu/pages.h"
@@ -22,7 +23,10 @@ class CpuBackend final : public Backend {
   [[nodiscard]] bool has_kernel(std::string_view op, const Attributes& attributes,
                                 const Types& inputs) const override {
     const KernelEntry* entry = find_kernel(op);
-    if (entry == nullptr) return find_instruction(op, attributes, inputs) != nullptr;
+    if (entry == nullptr) {
+      return (!inputs.empty() && find_vector_op(op, inputs.back().dtype)) ||
+             find_instruction(op, attributes, inputs) != nullptr;
+    }
     return entry->supports == nullptr || entry->supports(attributes, inputs);
   }
 

@@ -1,6 +1,5 @@
-// The fused loop: its ops run one after another on a tile that stays in the L1 cache, so that memory is
-// passed over once and there is no code to generate. A tile of about 512 elements is too short for the
-// hardware's prefetcher to get ahead, so each op prefetches for itself.
+// The fused loop: its steps run one after another on a tile that stays in the L1 cache, so that memory is
+// passed over once and there is no code to generate. Consecutive ops of f32 are one step; see chain.h.
 //
 // A loop can also sum the columns of its values, and one kernel can run the loops of many arrays.
 
@@ -11,7 +10,7 @@
 #include <optional>
 #include <vector>
 
-#include "backend/cpu/instruction.h"
+#include "backend/cpu/loop_body.h"
 #include "backend/cpu/ranges.h"
 #include "backend/cpu/registry.h"
 #include "backend/cpu/row_sums.h"
@@ -80,94 +79,6 @@ std::int64_t choose_tile(std::int64_t width) {
          std::min<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(kTile / width)), kRowsOfBlock);
 }
 
-double parameter_of(const Attributes& attributes) {
-  for (const auto& [name, value] : attributes) {
-    if (const auto* number = std::get_if<double>(&value)) return *number;
-  }
-  return 0;
-}
-
-/// What a loop does with each tile. A register is the memory of one tile.
-struct LoopBody {
-  struct Step {
-    /// Null for the sum of columns, whose `output` gets the result only when all tiles are done.
-    Instruction instruction;
-    ValueIds operands;
-    ValueId result;
-    std::size_t element_bytes;
-    double parameter = 0;
-    /// Where the result goes: to an output, or else to the register `home`. For a sum, `home` is its number.
-    std::optional<std::size_t> output{};
-    std::size_t home = 0;
-  };
-
-  /// The first registers are those of the inputs.
-  explicit LoopBody(const Graph& graph)
-      : inputs(graph.inputs()),
-        outputs(graph.outputs().size()),
-        values(graph.value_count()),
-        registers(inputs.size()) {
-    for (ValueId value = 0; value < values; ++value)
-      widest = std::max(widest, size_of(graph.type(value).dtype));
-    add_steps(graph);
-    assign_registers();
-  }
-
-  ValueIds inputs;
-  std::size_t outputs, values, registers;
-  std::size_t widest = 1;
-  std::vector<Step> steps;
-  /// The outputs that are sums.
-  std::vector<std::size_t> sums;
-  /// By value: the last step that reads it.
-  std::vector<std::size_t> last_read;
-
- private:
-  void add_steps(const Graph& graph) {
-    for (const Node& node : graph.nodes()) {
-      const bool is_sum = node.op == "reduce_sum";
-      if (is_sum && std::ranges::count(graph.outputs(), node.outputs[0]) == 0) continue;
-      steps.push_back(
-          {is_sum ? nullptr : find_instruction(node.op, node.attributes, graph.types(node.inputs)),
-           node.inputs, node.outputs[0], size_of(graph.type(node.outputs[0]).dtype),
-           parameter_of(node.attributes)});
-    }
-    for (std::size_t output = 0; output < outputs; ++output) {
-      const ValueId value = graph.outputs()[output];
-      const DType dtype = graph.type(value).dtype;
-      auto writer = std::ranges::find(steps, value, &Step::result);
-      if (writer == steps.end() || writer->output)
-        writer = steps.insert(steps.end(), {copy_instruction(dtype), {value}, values++, size_of(dtype)});
-      writer->output = output;
-      if (writer->instruction != nullptr) continue;
-      writer->home = sums.size();
-      sums.push_back(output);
-    }
-  }
-
-  void assign_registers() {
-    last_read.resize(values);
-    for (std::size_t index = 0; index < steps.size(); ++index) {
-      for (const ValueId value : steps[index].operands) last_read[value] = index;
-    }
-    std::vector<std::optional<std::size_t>> held(values);
-    std::vector<std::size_t> free;
-    for (std::size_t index = 0; index < steps.size(); ++index) {
-      Step& step = steps[index];
-      // The result is placed first: one of another width must not share a register with an operand.
-      if (!step.output) {
-        if (free.empty()) free.push_back(registers++);
-        held[step.result] = step.home = free.back();
-        free.pop_back();
-      }
-      for (const ValueId value : step.operands) {
-        if (last_read[value] != index) continue;
-        if (const auto home = std::exchange(held[value], std::nullopt)) free.push_back(*home);
-      }
-    }
-  }
-};
-
 /// One loop: a body's run over one set of operands. Its elements are cut into units, of which tasks take
 /// some.
 class LoopPass {
@@ -186,6 +97,15 @@ class LoopPass {
   [[nodiscard]] std::int64_t units() const { return units_; }
   [[nodiscard]] std::int64_t unit_elements() const { return std::min(unit_, size_); }
 
+  [[nodiscard]] bool is_long() const { return size_ > 4 * kTile; }
+
+  [[nodiscard]] LoopBody::Source source_of(std::size_t input) const {
+    const Input& found = inputs_[input];
+    if (found.access == Access::word) return LoopBody::Source::scalar;
+    const bool streams = found.access <= Access::direct && found.layout.strides.front() != 0 && is_long();
+    return streams ? LoopBody::Source::stream : LoopBody::Source::other;
+  }
+
   /// A cut of the columns into strips for `threads`, of which none straddles a tile. Units are blocks of a
   /// sum, and cannot get smaller.
   [[nodiscard]] Ranges strips(std::int64_t threads) const {
@@ -199,11 +119,7 @@ class LoopPass {
   /// all, on a row at a time.
   void run(const LoopBody& body, const std::byte* const* inputs, std::byte* const* outputs, Range units,
            Range columns, float* partial_sums) const {
-    // The odd cache line keeps registers from falling on the same cache sets.
-    const std::size_t register_bytes = round_up(tile_ * body.widest, kAlignment) + kAlignment;
-    std::byte* const registers =
-        thread_scratch(body.registers * register_bytes + body.values * sizeof(std::byte*));
-    const auto** tiles = reinterpret_cast<const std::byte**>(registers + body.registers * register_bytes);
+    std::byte** const tiles = lay_out_tiles(body, inputs);
     const Range elements{units.begin * unit_, std::min(units.end * unit_, size_)};
     for (std::size_t sum = 0; sum < body.sums.size(); ++sum) {
       for (std::int64_t unit = units.begin; unit < units.end; ++unit)
@@ -213,72 +129,137 @@ class LoopPass {
     const std::int64_t start = elements.begin + columns.begin;
     for (std::int64_t first = start; first < elements.end; first += is_strip ? width_ : tile_) {
       const std::int64_t count = is_strip ? columns.size() : std::min(tile_, elements.end - first);
-      for (std::size_t index = 0; index < inputs_.size(); ++index) {
-        const Input& input = inputs_[index];
-        if (input.access == Access::direct) {
-          tiles[body.inputs[index]] = inputs[index] + offset_of(input.layout, first) * input.element_bytes;
-        } else if (input.access == Access::gathered || first == start || (is_strip && tile_ != width_)) {
-          std::byte* const home = registers + index * register_bytes;
-          input.gather(input.layout, inputs[index], first, count, home);
-          tiles[body.inputs[index]] = home;
-        }
-      }
+      fetch(inputs, first, count, first == start || (is_strip && tile_ != width_), body, tiles);
+      for (std::size_t output = 0; output < body.outputs; ++output)
+        tiles[body.inputs + output] = outputs[output] + first * body.element_bytes[output];
       for (const LoopBody::Step& step : body.steps) {
-        if (step.instruction == nullptr) {
+        if (step.kind == LoopBody::Step::Kind::chain) {
+          body.kit.run(&body.links[step.place], tiles, count);
+        } else if (step.kind == LoopBody::Step::Kind::sum) {
           const std::int64_t row = std::min(count, width_);
           add_rows(reinterpret_cast<const float*>(tiles[step.operands[0]]), count / row, row,
-                   partial_sums + (step.home * units_ + first / unit_) * width_ + first % width_);
-          continue;
+                   partial_sums + (step.place * units_ + first / unit_) * width_ + first % width_);
+        } else {
+          std::array<const std::byte*, kMostOperands> operands{};
+          std::ranges::transform(step.operands, operands.begin(),
+                                 [&](std::uint32_t slot) { return tiles[slot]; });
+          step.instruction(operands.data(), tiles[step.place], count);
         }
-        std::array<const std::byte*, kMostOperands> operands{};
-        std::ranges::transform(step.operands, operands.begin(), [&](ValueId value) { return tiles[value]; });
-        std::byte* result = step.output ? outputs[*step.output] + first * step.element_bytes
-                                        : registers + step.home * register_bytes;
-        step.instruction(operands.data(), result, count, step.parameter);
-        tiles[step.result] = result;
       }
     }
   }
 
  private:
   enum class Access : std::uint8_t {
+    /// All elements lie in order.
+    dense,
     /// Every tile lies in one piece.
     direct,
+    /// One f32, or another value of its size, stands for all elements.
+    word,
     /// Every tile is the same.
     constant,
     gathered,
   };
 
   struct Input {
-    Layout layout;
     Access access;
+    std::int32_t element_bytes;
     Gather gather;
-    std::int64_t element_bytes;
+    Layout layout;
   };
 
   void add_input(const Layout& runs) {
     const std::int64_t width = runs.shape.back();
+    const auto element_bytes = static_cast<std::int32_t>(size_of(runs.dtype));
     Access access = Access::gathered;
     if (runs.strides.back() == 1 && (runs.rank() == 1 || width % tile_ == 0)) {
-      access = Access::direct;
+      access = runs.rank() == 1 ? Access::dense : Access::direct;
     } else if (runs.strides.front() == 0 && tile_ % (size_ / runs.shape.front()) == 0) {
-      access = Access::constant;
+      access = runs.rank() == 1 && element_bytes == sizeof(float) ? Access::word : Access::constant;
     }
     const Gather function = visit_size(runs.dtype, []<class T>(T /*tag*/) -> Gather { return gather<T>; });
-    inputs_.push_back({runs, access, function, static_cast<std::int64_t>(size_of(runs.dtype))});
+    inputs_.push_back({access, element_bytes, function, runs});
+  }
+
+  /// The table of tiles, in which the inputs and temporaries point to memory of this thread.
+  std::byte** lay_out_tiles(const LoopBody& body, const std::byte* const* inputs) const {
+    // The odd cache line keeps tiles from falling on the same cache sets.
+    const std::size_t tile_bytes = round_up(tile_ * body.widest, kAlignment) + kAlignment;
+    const std::size_t table_bytes = round_up(body.slots() * sizeof(std::byte*), kAlignment);
+    std::byte* const memory = thread_scratch(table_bytes + (body.inputs + body.temporaries) * tile_bytes);
+    auto** const tiles = reinterpret_cast<std::byte**>(memory);
+    std::byte* next = memory + table_bytes;
+    for (std::size_t slot = body.inputs + body.outputs; slot < body.slots(); ++slot, next += tile_bytes)
+      tiles[slot] = next;
+    for (std::size_t slot = 0; slot < body.inputs; ++slot) {
+      // Scalars and biases each lie elsewhere, and their misses should overlap.
+      __builtin_prefetch(inputs[slot]);
+      tiles[slot] = next;
+      if (inputs_[slot].access > Access::direct) next += tile_bytes;
+    }
+    return tiles;
+  }
+
+  /// Finds or makes the inputs' tiles. Those that are the same for every tile are made only `anew`.
+  void fetch(const std::byte* const* inputs, std::int64_t first, std::int64_t count, bool anew,
+             const LoopBody& body, std::byte** tiles) const {
+    for (std::size_t slot = 0; slot < body.inputs; ++slot) {
+      const Input& input = inputs_[slot];
+      if (input.access <= Access::direct) {
+        const std::int64_t offset = input.access == Access::dense ? first : offset_of(input.layout, first);
+        tiles[slot] = const_cast<std::byte*>(inputs[slot]) + offset * input.element_bytes;
+      } else if (input.access == Access::word && anew) {
+        fill_words(tiles[slot], body.needs_one_block[slot] ? std::min(count, body.kit.block_elements) : count,
+                   inputs[slot]);
+      } else if (input.access == Access::gathered || anew) {
+        input.gather(input.layout, inputs[slot], first, count, tiles[slot]);
+      }
+    }
   }
 
   std::int64_t size_, width_, tile_, unit_, units_;
   std::vector<Input> inputs_;
 };
 
+std::vector<LoopPass> loops_of(const KernelSpec& spec, std::int64_t width) {
+  const std::size_t inputs = spec.attributes.graph("body")->inputs().size();
+  std::vector<LoopPass> loops;
+  for (std::size_t first = 0; first < spec.inputs.size(); first += inputs)
+    loops.emplace_back(std::span(spec.inputs).subspan(first, inputs), width);
+  return loops;
+}
+
+/// The one body of all `loops`.
+LoopBody body_for(const Graph& graph, std::span<const LoopPass> loops) {
+  using Source = LoopBody::Source;
+  std::vector<Source> sources;
+  for (std::size_t input = 0; input < graph.inputs().size(); ++input) {
+    const auto loops_with = [&](Source source) {
+      return std::ranges::count(loops, source, [&](const LoopPass& loop) { return loop.source_of(input); });
+    };
+    sources.push_back(loops_with(Source::scalar) == std::ssize(loops) ? Source::scalar
+                      : loops_with(Source::stream) > 0                ? Source::stream
+                                                                      : Source::other);
+  }
+  return {graph, sources, std::ranges::any_of(loops, &LoopPass::is_long)};
+}
+
+std::int64_t width_of_sums(const KernelSpec& spec) {
+  const Graph& body = *spec.attributes.graph("body");
+  const auto is_kept_sum = [&](const Node& node) {
+    return node.op == "reduce_sum" && std::ranges::count(body.outputs(), node.outputs[0]) > 0;
+  };
+  return std::ranges::any_of(body.nodes(), is_kept_sum) ? fused_width(spec) : 0;
+}
+
 class FusedKernel final : public Kernel {
  public:
   explicit FusedKernel(const KernelSpec& spec)
-      : body_(*spec.attributes.graph("body")), width_(body_.sums.empty() ? 0 : fused_width(spec)) {
-    for (std::size_t first = 0; first < spec.inputs.size(); first += body_.inputs.size()) {
-      const LoopPass& loop =
-          loops_.emplace_back(std::span(spec.inputs).subspan(first, body_.inputs.size()), width_);
+      : width_(width_of_sums(spec)),
+        loops_(loops_of(spec, width_)),
+        body_(body_for(*spec.attributes.graph("body"), loops_)) {
+    for (const LoopPass& loop : loops_) {
       first_units_.push_back(first_units_.back() + loop.units());
       unit_elements_ = std::max(unit_elements_, loop.unit_elements());
     }
@@ -312,10 +293,8 @@ class FusedKernel final : public Kernel {
   }
 
   [[nodiscard]] bool can_overwrite(std::size_t input, std::size_t output) const override {
-    if (input / body_.inputs.size() != output / body_.outputs) return false;
-    const auto writer = std::ranges::find(body_.steps, output % body_.outputs, &LoopBody::Step::output);
-    return writer->instruction != nullptr && body_.last_read[body_.inputs[input % body_.inputs.size()]] <=
-                                                 static_cast<std::size_t>(writer - body_.steps.begin());
+    return input / body_.inputs == output / body_.outputs &&
+           body_.can_overwrite(input % body_.inputs, output % body_.outputs);
   }
 
  private:
@@ -325,7 +304,7 @@ class FusedKernel final : public Kernel {
     for (; first_units_[loop] < units.end; ++loop) {
       const std::int64_t first = first_units_[loop];
       loops_[loop].run(
-          body_, &call.inputs[loop * body_.inputs.size()], &call.outputs[loop * body_.outputs],
+          body_, &call.inputs[loop * body_.inputs], &call.outputs[loop * body_.outputs],
           {std::max(units.begin, first) - first, std::min(units.end, first_units_[loop + 1]) - first}, {0, 0},
           nullptr);
     }
@@ -338,9 +317,9 @@ class FusedKernel final : public Kernel {
     return round_up(body_.sums.size() * first_units_.back() * width_ * sizeof(float), kAlignment);
   }
 
-  LoopBody body_;
   std::int64_t width_;
   std::vector<LoopPass> loops_;
+  LoopBody body_;
   /// The units of all loops are counted together. This has the first of each, and the end of the last.
   std::vector<std::int64_t> first_units_{0};
   std::int64_t unit_elements_ = 1;

@@ -1,5 +1,5 @@
 // Every elementwise op for every dtype, as loops that the compiler vectorises where it can. In f32, those
-// that are hot or that a C library would round in its own way have vector instructions instead.
+// that are hot or that a C library would round in its own way are links of a chain instead.
 
 #include "backend/cpu/instruction.h"
 
@@ -26,12 +26,12 @@ void map(const std::byte* const* operands, std::byte* result, std::int64_t count
 }
 
 template <auto kFunction, class Result, class... Operands>
-void loop(const std::byte* const* operands, std::byte* result, std::int64_t count, double /*parameter*/) {
+void loop(const std::byte* const* operands, std::byte* result, std::int64_t count) {
   map<kFunction, Result, Operands...>(operands, result, count, std::index_sequence_for<Operands...>{});
 }
 
 template <class T>
-void copy(const std::byte* const* operands, std::byte* result, std::int64_t count, double /*parameter*/) {
+void copy(const std::byte* const* operands, std::byte* result, std::int64_t count) {
   if (result != operands[0]) std::memcpy(result, operands[0], count * sizeof(T));
 }
 
@@ -209,9 +209,7 @@ Instruction find_instruction(std::string_view op, const Attributes& attributes, 
   const DType dtype = inputs.back().dtype;
   if (op == "cast") return cast(dtype, attributes.dtype("dtype"));
   if (op == "bitcast") return copy_instruction(dtype);
-  if (const Instruction tuned = find_vector_instruction(op, dtype)) return tuned;
-  if (const Instruction function = dtype == DType::f32 ? find_library_instruction(op) : nullptr)
-    return function;
+  if (op == "where" && dtype == DType::f32) return vector_choice();
   if (op == "where") {
     return visit_size(dtype, []<class T>(T /*tag*/) -> Instruction {
       return loop<[](std::uint8_t flag, T a, T b) { return flag != 0 ? a : b; }, T, std::uint8_t, T, T>;

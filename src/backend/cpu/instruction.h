@@ -1,6 +1,6 @@
 #pragma once
 
-// The elementwise ops, each as a loop over one tile.
+// The elementwise ops that are no links of a chain, each as a loop over one tile.
 
 #include <cstddef>
 #include <cstdint>
@@ -14,17 +14,14 @@ namespace shoal::detail::cpu {
 inline constexpr std::size_t kMostOperands = 6;
 
 /// The operands are dense and may be unaligned; the result may be one of them. An element's result does not
-/// depend on its position. `parameter` is the op's number attribute, if it has one.
-using Instruction = void (*)(const std::byte* const* operands, std::byte* result, std::int64_t count,
-                             double parameter);
+/// depend on its position.
+using Instruction = void (*)(const std::byte* const* operands, std::byte* result, std::int64_t count);
 
 /// Null if the op is not elementwise, or has no loop for these dtypes.
 Instruction find_instruction(std::string_view op, const Attributes& attributes, const Types& inputs);
 
-/// The ops of the hot path, in the widest vectors of this processor. Null for the others.
-Instruction find_vector_instruction(std::string_view op, DType dtype);
-/// The same for the functions of f32 that come from SLEEF.
-Instruction find_library_instruction(std::string_view op);
+/// `where` for f32, in the widest vectors of this processor.
+Instruction vector_choice();
 /// "AVX2" and so on.
 std::string_view instruction_set();
 /// Keeps kernels to AVX2, or to the baseline. Call it before any is bound.

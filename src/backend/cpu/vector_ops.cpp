@@ -1,20 +1,20 @@
-// The instructions of the fused loop that are written in vectors. Chains that are hot in every model, which
-// are GELU and its gradient and the moments and the step of Adam, are single instructions.
+// The elementwise ops that are written in vectors. Formulas that are hot in every model, which are GELU and
+// its gradient and the moments and the step of Adam, are single ops.
 
 #include <array>
 #include <cstring>
 #include <utility>
 
-#include "backend/cpu/instruction.h"
+#include "backend/cpu/chain.h"
 #include "backend/cpu/simd.h"
 #include "base/gelu.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backend/cpu/vector_instruction.cpp"
+#define HWY_TARGET_INCLUDE "backend/cpu/vector_ops.cpp"
 #include <hwy/foreach_target.h>  // IWYU pragma: keep
 #include <hwy/highway.h>
 
-#include "backend/cpu/vector_loop-inl.h"
+#include "backend/cpu/chain-inl.h"
 #include "backend/cpu/vector_math-inl.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -135,7 +135,7 @@ HWY_INLINE V shift_right(P /*unused*/, V x, V count) {
   return hn::BitCast(d, hn::IfThenElseZero(hn::Eq(steps, within), hn::Shr(hn::BitCast(words, x), within)));
 }
 
-void choose(const std::byte* const* operands, std::byte* result, std::int64_t count, double /*parameter*/) {
+void choose(const std::byte* const* operands, std::byte* result, std::int64_t count) {
   const hn::RebindToUnsigned<FloatTag> words;
   const auto* const flags = reinterpret_cast<const std::uint8_t*>(operands[0]);
   const auto* const a = reinterpret_cast<const float*>(operands[1]);
@@ -157,42 +157,40 @@ void fill(std::uint32_t* to, std::int64_t count, std::uint32_t value) {
   for_each_vector(count, [=](std::int64_t i, auto lanes) HWY_ATTR { lanes.store(values, to + i); });
 }
 
-Instruction vector_instruction(std::string_view op, DType dtype) {
-  if (dtype == DType::u32 && op == "right_shift") return loop<shift_right, 2>;
-  if (dtype != DType::f32) return nullptr;
-  static constexpr auto kInstructions = std::to_array<std::pair<std::string_view, Instruction>>({
-      {"add", loop<add, 2>},
-      {"subtract", loop<subtract, 2>},
-      {"multiply", loop<multiply, 2>},
-      {"divide", loop<divide, 2>},
-      {"maximum", loop<maximum, 2>},
-      {"minimum", loop<minimum, 2>},
-      {"negate", loop<negate, 1>},
-      {"where", choose},
-      {"silu", loop<silu, 1>},
-      {"silu_grad", loop<silu_grad, 2>},
-      {"sqrt", loop<root, 1>},
-      {"rsqrt", loop<inverse_root, 1>},
-      {"exp", loop<exponential, 1>},
-      {"log", loop<logarithm, 1>},
-      {"tanh", loop<hyperbolic_tangent, 1>},
-      {"sigmoid", loop<logistic, 1>},
-      {"erfc", loop<complementary_erf, 1>},
-      {"erf_inv", loop<inverse_erf, 1>},
-      {"relu", loop<relu, 1>},
-      {"relu_grad", loop<relu_grad, 2>},
-      {"gelu", loop<gelu, 1>},
-      {"gelu_grad", loop<gelu_grad, 2>},
-      {"exact_gelu", loop<exact_gelu, 1>},
-      {"exact_gelu_grad", loop<exact_gelu_grad, 2>},
-      {"moving_average", loop<moving_average, 2>},
-      {"moving_square", loop<moving_square, 2>},
-      {"adam_step", loop<adam_step, 6>},
+Instruction choice() { return choose; }
+
+std::optional<VectorOp> own_op(std::string_view op, DType dtype) {
+  if (dtype == DType::u32 && op == "right_shift") return vector_op<shift_right, 2>();
+  if (dtype != DType::f32) return std::nullopt;
+  static constexpr auto kOps = std::to_array<NamedVectorOp>({
+      {"add", vector_op<add, 2>},
+      {"subtract", vector_op<subtract, 2>},
+      {"multiply", vector_op<multiply, 2>},
+      {"divide", vector_op<divide, 2>},
+      {"maximum", vector_op<maximum, 2>},
+      {"minimum", vector_op<minimum, 2>},
+      {"negate", vector_op<negate, 1>},
+      {"silu", vector_op<silu, 1>},
+      {"silu_grad", vector_op<silu_grad, 2>},
+      {"sqrt", vector_op<root, 1>},
+      {"rsqrt", vector_op<inverse_root, 1>},
+      {"exp", vector_op<exponential, 1>},
+      {"log", vector_op<logarithm, 1>},
+      {"tanh", vector_op<hyperbolic_tangent, 1>},
+      {"sigmoid", vector_op<logistic, 1>},
+      {"erfc", vector_op<complementary_erf, 1>},
+      {"erf_inv", vector_op<inverse_erf, 1>},
+      {"relu", vector_op<relu, 1>},
+      {"relu_grad", vector_op<relu_grad, 2>},
+      {"gelu", vector_op<gelu, 1>},
+      {"gelu_grad", vector_op<gelu_grad, 2>},
+      {"exact_gelu", vector_op<exact_gelu, 1>},
+      {"exact_gelu_grad", vector_op<exact_gelu_grad, 2>},
+      {"moving_average", vector_op<moving_average, 2>},
+      {"moving_square", vector_op<moving_square, 2>},
+      {"adam_step", vector_op<adam_step, 6>},
   });
-  for (const auto& [name, instruction] : kInstructions) {
-    if (name == op) return instruction;
-  }
-  return nullptr;
+  return find_among(kOps, op);
 }
 
 const char* target_name() {
@@ -206,7 +204,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shoal::detail::cpu {
 
-HWY_EXPORT(vector_instruction);
+HWY_EXPORT(own_op);
+HWY_EXPORT(choice);
 HWY_EXPORT(target_name);
 HWY_EXPORT(fill);
 
@@ -216,9 +215,12 @@ void fill_words(std::byte* to, std::int64_t count, const std::byte* value) {
   HWY_DYNAMIC_DISPATCH(fill)(reinterpret_cast<std::uint32_t*>(to), count, word);
 }
 
-Instruction find_vector_instruction(std::string_view op, DType dtype) {
-  return HWY_DYNAMIC_DISPATCH(vector_instruction)(op, dtype);
+std::optional<VectorOp> find_vector_op(std::string_view op, DType dtype) {
+  const std::optional<VectorOp> own = HWY_DYNAMIC_DISPATCH(own_op)(op, dtype);
+  return own || dtype != DType::f32 ? own : find_library_op(op);
 }
+
+Instruction vector_choice() { return HWY_DYNAMIC_DISPATCH(choice)(); }
 
 // A better target has a lower bit.
 void limit_highway(bool keep_avx2) { hwy::DisableTargets((keep_avx2 ? HWY_AVX2 : HWY_STATIC_TARGET) - 1); }

@@ -4,14 +4,14 @@
 #include <array>
 #include <utility>
 
-#include "backend/cpu/instruction.h"
+#include "backend/cpu/chain.h"
 #include "backend/cpu/simd.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "backend/cpu/library_instruction.cpp"
+#define HWY_TARGET_INCLUDE "backend/cpu/library_ops.cpp"
 #include <hwy/foreach_target.h>
 
-#include "backend/cpu/vector_loop-inl.h"
+#include "backend/cpu/chain-inl.h"
 #include "backend/cpu/vector_math-inl.h"
 
 // sleef.h declares only what the compiler's own flags allow, and not the targets that Highway adds.
@@ -76,20 +76,18 @@ HWY_INLINE V angle_of(P parameter, V y, V x) {
   return call_library<SHOAL_SLEEF(atan2)>(parameter, hn::Mul(y, scale), hn::Mul(x, scale));
 }
 
-Instruction library_instruction(std::string_view op) {
-  static constexpr auto kInstructions = std::to_array<std::pair<std::string_view, Instruction>>({
-      {"sin", loop<call_library<SHOAL_SLEEF(sin), V>, 1>},
-      {"cos", loop<call_library<SHOAL_SLEEF(cos), V>, 1>},
-      {"tan", loop<call_library<SHOAL_SLEEF(tan), V>, 1>},
-      {"expm1", loop<call_library<SHOAL_SLEEF(expm1), V>, 1>},
-      {"log1p", loop<log_of_one_more, 1>},
-      {"erf", loop<call_library<SHOAL_SLEEF(erf), V>, 1>},
-      {"pow", loop<call_library<SHOAL_SLEEF(pow), V, V>, 2>},
-      {"atan2", loop<angle_of, 2>},
+std::optional<VectorOp> library_op(std::string_view op) {
+  static constexpr auto kOps = std::to_array<NamedVectorOp>({
+      {"sin", vector_op<call_library<SHOAL_SLEEF(sin), V>, 1>},
+      {"cos", vector_op<call_library<SHOAL_SLEEF(cos), V>, 1>},
+      {"tan", vector_op<call_library<SHOAL_SLEEF(tan), V>, 1>},
+      {"expm1", vector_op<call_library<SHOAL_SLEEF(expm1), V>, 1>},
+      {"log1p", vector_op<log_of_one_more, 1>},
+      {"erf", vector_op<call_library<SHOAL_SLEEF(erf), V>, 1>},
+      {"pow", vector_op<call_library<SHOAL_SLEEF(pow), V, V>, 2>},
+      {"atan2", vector_op<angle_of, 2>},
   });
-  const auto* const found =
-      std::ranges::find(kInstructions, op, &std::pair<std::string_view, Instruction>::first);
-  return found != kInstructions.end() ? found->second : nullptr;
+  return find_among(kOps, op);
 }
 
 }  // namespace shoal::detail::cpu::HWY_NAMESPACE
@@ -98,11 +96,9 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace shoal::detail::cpu {
 
-HWY_EXPORT(library_instruction);
+HWY_EXPORT(library_op);
 
-Instruction find_library_instruction(std::string_view op) {
-  return HWY_DYNAMIC_DISPATCH(library_instruction)(op);
-}
+std::optional<VectorOp> find_library_op(std::string_view op) { return HWY_DYNAMIC_DISPATCH(library_op)(op); }
 
 }  // namespace shoal::detail::cpu
 #endif
