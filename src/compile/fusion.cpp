@@ -1,5 +1,6 @@
 #include "compile/fusion.h"
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <unordered_map>
@@ -8,9 +9,37 @@
 #include "runtime/axis_view.h"
 
 namespace shoal::detail {
+namespace {
+
+/// Whether `reader` reads a result of `writer` through a layout that `counts`.
+bool any_read(const Loop& writer, const Loop& reader, FunctionRef<bool(const Layout&)> counts) {
+  std::unordered_set<BlockId> results;
+  for (const Loop::Member& member : writer.members) results.insert(member.result);
+  return std::ranges::any_of(reader.members, [&](const Loop::Member& member) {
+    return std::ranges::any_of(member.inputs, [&](const Operand& input) { return results.contains(input.block) && counts(input.layout); });
+  });
+}
+
+}  // namespace
 
 std::int64_t Loop::count(Per per) const {
   return per == Per::element ? size : per == Per::row ? size / width : width;
+}
+
+bool Loop::is_short() const {
+  constexpr std::int64_t kShort = 4096;
+  // Looking for a loop to join takes time for each member.
+  constexpr std::size_t kMostMembers = 256;
+  return width == 0 && size <= kShort && members.size() <= kMostMembers;
+}
+
+bool Loop::feeds(const Loop& later) const {
+  return any_read(*this, later, [](const Layout& /*layout*/) { return true; });
+}
+
+bool Loop::can_go_on_with(const Loop& later) const {
+  return later.size == size &&
+         !any_read(*this, later, [&](const Layout& layout) { return !role_of_reader(*this, Per::element, layout); });
 }
 
 void Loop::mark_reads(std::vector<bool>& read) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <utility>
 #include <variant>
@@ -164,20 +165,9 @@ class Scheduler {
     close_loops_of(others);
   }
 
-  /// Short loops of one size close as one, since starting a kernel takes longer than running such a loop.
   void close_loops_of(const std::vector<BlockId>& blocks) {
-    constexpr std::int64_t kShort = 4096;
-    const auto is_short = [&](const Loop& loop) { return loop.width == 0 && loop.size <= kShort; };
     for (const BlockId block : blocks) {
-      const std::optional<std::size_t> loop = open_loop_[block];
-      if (!loop) continue;
-      for (const BlockId other : blocks) {
-        const std::optional<std::size_t> with = open_loop_[other];
-        if (with && is_short(loops_[*loop]) && is_short(loops_[*with]) &&
-            loops_[*with].size == loops_[*loop].size)
-          merge(*loop, *with);
-      }
-      close(*loop);
+      if (const std::optional<std::size_t> loop = open_loop_[block]) close(*loop);
     }
   }
 
@@ -232,10 +222,23 @@ class Scheduler {
     return into;
   }
 
+  /// A short loop joins one of the short loops before it if it can, since starting a kernel takes longer than
+  /// running such a loop.
   void close(std::size_t loop) {
     if (loops_[loop].members.empty()) return;
     for (const Loop::Member& member : loops_[loop].members) open_loop_[member.result].reset();
-    order_.emplace_back(std::exchange(loops_[loop], {}));
+    Loop closed = std::exchange(loops_[loop], {});
+    constexpr std::size_t kFarthest = 8;
+    for (auto& item : order_ | std::views::reverse | std::views::take(closed.is_short() ? kFarthest : 0)) {
+      Loop* const earlier = std::get_if<Loop>(&item);
+      if (earlier == nullptr || !earlier->is_short()) break;
+      if (earlier->can_go_on_with(closed)) {
+        std::ranges::move(closed.members, std::back_inserter(earlier->members));
+        return;
+      }
+      if (earlier->feeds(closed)) break;
+    }
+    order_.emplace_back(std::move(closed));
   }
 
   /// Loops that only write outputs run as soon as they can. That frees their inputs, and lets an output be

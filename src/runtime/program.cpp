@@ -54,10 +54,12 @@ Work work_of(const Step& step) {
 
 void run_profiled(const Step& step, const KernelCall& call) {
   Work work = work_of(step);
+  // The caches are cold after a kernel, and a needless call would add to its time.
+  const bool is_queued = !call.context.device->is_host();
   const ProfileClock::time_point start = ProfileClock::now();
   profile_kernel(work, call.context.track, [&] {
     step.kernel->run(call);
-    call.context.device->finish(call.context.wait);
+    if (is_queued) call.context.device->finish(call.context.wait);
   });
   // Every rank's wait is on its own track. The first rank's is shown once more, and not counted again.
   if (step.communicates && call.context.communicator->rank() == 0) {

@@ -75,6 +75,19 @@ TEST(Loops, ThatAreShortAndEndTogetherAreOneStep) {
                             [](const Arrays& x) { return Arrays{where(x[0] > 0, tanh(x[1]), exp(x[2]))}; });
 }
 
+TEST(Loops, ThatAreShortJoinOnlyIfTheyReadEachOtherElementForElement) {
+  const Arrays inputs{random::normal(random::key(0), {8, 8}), random::normal(random::key(1), {200, 8, 8})};
+  const auto with = [](Array (*between)(const Array&)) {
+    return [between](const Arrays& x) {
+      const Array first = tanh(x[0]);
+      const Array large = x[1] * first;
+      return Arrays{large + exp(between(first))};
+    };
+  };
+  expect_same_bits_in_steps(2, inputs, with([](const Array& x) { return x; }));
+  expect_same_bits_in_steps(3, inputs, with([](const Array& x) { return transpose(x); }));
+}
+
 TEST(Matmuls, AddThemselvesToAnInputWhereThatKeepsTheBits) {
   const auto added = [](const Arrays& x) { return Arrays{x[2] + matmul(transpose(x[0]), x[1])}; };
   // A long sum starts anew with each panel, and a single column is computed as a row.

@@ -275,7 +275,7 @@ class WeightGradient final : public Kernel {
         direction_(forward(geometry_)),
         patches_(geometry_.images, direction_.y.walk, direction_.x.walk, geometry_.inputs),
         phase_(geometry_, direction_, patches_, 0, 0),
-        sum_(patches_.count(), std::ssize(phase_.terms) * geometry.outputs) {}
+        sum_(patches_.count(), std::ssize(phase_.terms) * geometry.outputs, kMostShares) {}
 
   [[nodiscard]] std::size_t scratch_bytes() const override { return sum_.scratch_bytes(); }
 
@@ -292,6 +292,7 @@ class WeightGradient final : public Kernel {
   }
 
  private:
+  static constexpr std::int64_t kMostShares = 64;
   static constexpr std::int64_t kTermsOfTask = 384;
   /// The GEMM transposes this many at a time.
   static constexpr std::int64_t kTermsOfSquare = 16;

@@ -66,6 +66,10 @@ HWY_INLINE const Weight* elements_of(const GemmArgs::Right& b) {
 
 std::int64_t bytes_per_element(const GemmArgs::Right& b) { return b.dtype == DType::f32 ? 4 : 2; }
 
+const void* column_of(const GemmArgs::Right& b, std::int64_t column) {
+  return elements_of<std::byte>(b) + bytes_per_element(b) * column * b.column_stride;
+}
+
 /// A tile's loop along the depth runs in turns, each of which starts by asking for a few cache lines. All at
 /// once, they would fill the queue of misses, behind which the tile's own loads would wait.
 struct Turns {
@@ -84,19 +88,19 @@ struct Turns {
 
 /// Asks for the next panel's part of `b` while this one is being used. Its lines lie too far apart for the
 /// hardware to foresee them.
+template <std::int64_t kColumns>
 class PanelPrefetcher {
  public:
   /// `next` is the first element of that part, or null. It is asked for in `turns` calls of `advance`.
-  PanelPrefetcher(const GemmArgs& block, const void* next, std::int64_t turns) {
-    const GemmArgs::Right& b = block.b;
+  PanelPrefetcher(const GemmArgs::Right& b, const void* next, std::int64_t depth, std::int64_t turns) {
     const bool by_steps = b.column_stride == 1;
     if (next == nullptr || b.depth.offsets() != nullptr || (!by_steps && b.depth.stride() != 1)) return;
     const std::int64_t bytes = bytes_per_element(b);
     piece_ = static_cast<const std::byte*>(next);
     run_stride_ = bytes * (by_steps ? b.depth.stride() : b.column_stride);
-    run_bytes_ = round_up(bytes * (by_steps ? kPanelColumns : block.depth), kPieceBytes);
+    run_bytes_ = round_up(bytes * (by_steps ? kColumns : depth), kPieceBytes);
     run_end_ = piece_ + run_bytes_;
-    pieces_left_ = (by_steps ? block.depth : kPanelColumns) * run_bytes_ / kPieceBytes;
+    pieces_left_ = (by_steps ? depth : kColumns) * run_bytes_ / kPieceBytes;
     pieces_per_turn_ = ceil_div(pieces_left_, turns);
   }
 
@@ -112,7 +116,7 @@ class PanelPrefetcher {
   }
 
  private:
-  static constexpr std::int64_t kPieceBytes = kPanelColumns * sizeof(float);
+  static constexpr std::int64_t kPieceBytes = round_up(kColumns, kLineElements) * sizeof(float);
 
   const std::byte* piece_ = nullptr;
   const std::byte* run_end_ = nullptr;
@@ -165,7 +169,7 @@ HWY_INLINE std::array<T*, kRows> locate_rows(T* data, Axis axis, std::int64_t fi
 
 template <Reading kReading, int kRows, int kVectors, bool kCopies = false>
 HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int64_t first_row,
-                             std::int64_t rows, Turns turns, PanelPrefetcher& prefetcher) {
+                             std::int64_t rows, Turns turns, PanelPrefetcher<kVectors * kLanes>& prefetcher) {
   const FirstLanes last_lanes{panel.columns.size() - (kVectors - 1) * kLanes};
   const auto a = locate_rows<kRows>(args.a.data + (kReading == Reading::per_column ? panel.columns.begin : 0),
                                     args.a.rows, first_row, rows);
@@ -242,15 +246,19 @@ HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int6
 }
 
 template <Reading kReading, int kVectors = kTileVectors>
-HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part, Turns turns,
-                               PanelPrefetcher prefetcher) {
+HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part) {
   if constexpr (kVectors > 1) {
     if (part.columns.size() <= (kVectors - 1) * kLanes)
-      return macro_kernel<kReading, kVectors - 1>(whole, part, turns, prefetcher);
+      return macro_kernel<kReading, kVectors - 1>(whole, part);
   }
   // Vector stores may alias anything but locals.
   const GemmArgs args = whole;
   Panel panel = part;
+  const Turns turns(args.depth);
+  constexpr bool kIsPaired = kReading == Reading::paired || kReading == Reading::paired_natively;
+  PanelPrefetcher<kVectors * kLanes> prefetcher(
+      args.b, panel.columns.end < args.columns ? column_of(args.b, panel.columns.end) : args.b.next,
+      (kIsPaired ? 2 : 1) * args.depth, turns.count * ceil_div(args.rows, kTileRows));
   std::int64_t row = 0;
   if constexpr (kReading == Reading::strided && kVectors == kTileVectors) {
     if (panel.copy != nullptr) {
@@ -363,19 +371,8 @@ GemmArgs part_of(const GemmArgs& args, Range rows, Range steps) {
 /// With room for what packing and a tile kernel may touch beyond the last step.
 using PanelMemory = std::array<float, (kPanelDepth + 1) * kPanelColumns + PairedBlock::kSideMultiple>;
 
-const void* column_of(const GemmArgs::Right& b, std::int64_t column) {
-  return elements_of<std::byte>(b) + bytes_per_element(b) * column * b.column_stride;
-}
-
-/// For the panel of `block` that ends at the column `end`.
-PanelPrefetcher prefetcher_after(const GemmArgs& block, std::int64_t end, Turns turns) {
-  return {block, end < block.columns ? column_of(block.b, end) : block.b.next,
-          turns.count * ceil_div(block.rows, kTileRows)};
-}
-
 /// Multiplies a block of `a` with every panel of `b`.
 void gemm_block(const GemmArgs& block) {
-  const Turns turns(block.depth);
   HWY_ALIGN_MAX PanelMemory panel;
   const bool is_listed = block.a.depth.offsets() != nullptr;
   const auto run = block.per_column ? &macro_kernel<Reading::per_column>
@@ -399,7 +396,7 @@ void gemm_block(const GemmArgs& block) {
     } else {
       pack_panel<Packing::floats>(block, columns, block.depth, panel.data());
     }
-    run(block, source, turns, prefetcher_after(block, columns.end, turns));
+    run(block, source);
   }
 }
 
@@ -448,7 +445,6 @@ void gemm_block_in_bf16(const GemmArgs& block) {
   GemmArgs pairs = block;
   pairs.depth = ceil_div(block.depth, 2);
   const std::int64_t words = round_up(pairs.depth, PairedBlock::kDepthMultiple);
-  const Turns turns(pairs.depth);
   pairs.a = pack_rows<kPacking>(block, words);
   for (std::int64_t first = 0; first < block.columns; first += kPanelColumns) {
     const Range columns{first, std::min(first + kPanelColumns, block.columns)};
@@ -459,8 +455,7 @@ void gemm_block_in_bf16(const GemmArgs& block) {
                                block.accumulate});
     } else {
       constexpr Reading kReading = kPacking == Packing::pairs ? Reading::paired : Reading::paired_natively;
-      macro_kernel<kReading>(pairs, {columns, panel.data(), kPanelColumns}, turns,
-                             prefetcher_after(block, columns.end, turns));
+      macro_kernel<kReading>(pairs, {columns, panel.data(), kPanelColumns});
     }
   }
 }

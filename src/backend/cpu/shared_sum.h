@@ -14,9 +14,9 @@ namespace shoal::detail::cpu {
 /// a partial sum of its own in scratch memory.
 class SharedSum {
  public:
-  SharedSum(std::int64_t items, std::int64_t size)
+  SharedSum(std::int64_t items, std::int64_t size, std::int64_t most_shares)
       : size_(size),
-        shares_(items, ceil_div(items, std::clamp<std::int64_t>(kPartialElements / size, 1, kMostShares))) {}
+        shares_(items, ceil_div(items, std::clamp<std::int64_t>(kPartialElements / size, 1, most_shares))) {}
 
   [[nodiscard]] const Ranges& shares() const { return shares_; }
   [[nodiscard]] std::size_t scratch_bytes() const {
@@ -36,7 +36,6 @@ class SharedSum {
 
  private:
   static constexpr std::int64_t kPartialElements = std::int64_t{768} * 1024;
-  static constexpr std::int64_t kMostShares = 16;
 
   std::int64_t size_;
   Ranges shares_;

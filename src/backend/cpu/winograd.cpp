@@ -320,7 +320,7 @@ class WeightGradient final : public Kernel {
                 {result_.channels(), kOutputsOfTask, kLineElements},
                 kLineElements,
                 2 * kLineElements},
-        sum_(runs_.count(), kTaps * source_.channels() * result_.channels()),
+        sum_(runs_.count(), kTaps * source_.channels() * result_.channels(), kMostShares),
         all_sources_(tiles_.count(), source_.channels()),
         all_results_(tiles_.count(), result_.channels()),
         of_share_(source_.channels(), result_.channels()) {}
@@ -338,6 +338,8 @@ class WeightGradient final : public Kernel {
   }
 
  private:
+  /// Each share maps its points back by itself.
+  static constexpr std::int64_t kMostShares = 16;
   static constexpr std::int64_t kInputsOfTask = 64;
   static constexpr std::int64_t kOutputsOfTask = 128;
 
