@@ -16,7 +16,9 @@ bool any_read(const Loop& writer, const Loop& reader, FunctionRef<bool(const Lay
   std::unordered_set<BlockId> results;
   for (const Loop::Member& member : writer.members) results.insert(member.result);
   return std::ranges::any_of(reader.members, [&](const Loop::Member& member) {
-    return std::ranges::any_of(member.inputs, [&](const Operand& input) { return results.contains(input.block) && counts(input.layout); });
+    return std::ranges::any_of(member.inputs, [&](const Operand& input) {
+      return results.contains(input.block) && counts(input.layout);
+    });
   });
 }
 
@@ -38,8 +40,9 @@ bool Loop::feeds(const Loop& later) const {
 }
 
 bool Loop::can_go_on_with(const Loop& later) const {
-  return later.size == size &&
-         !any_read(*this, later, [&](const Layout& layout) { return !role_of_reader(*this, Per::element, layout); });
+  return later.size == size && !any_read(*this, later, [&](const Layout& layout) {
+           return !role_of_reader(*this, Per::element, layout);
+         });
 }
 
 void Loop::mark_reads(std::vector<bool>& read) const {

@@ -43,7 +43,8 @@ struct Loop {
   [[nodiscard]] bool is_short() const;
   /// Whether `later` reads any of its results.
   [[nodiscard]] bool feeds(const Loop& later) const;
-  /// For two short loops: whether `later` has this one's size, and reads its results only element for element.
+  /// For two short loops: whether `later` has this one's size, and reads its results only element for
+  /// element.
   [[nodiscard]] bool can_go_on_with(const Loop& later) const;
   /// Marks the blocks that it reads from outside itself.
   void mark_reads(std::vector<bool>& read) const;

@@ -73,17 +73,19 @@ const void* column_of(const GemmArgs::Right& b, std::int64_t column) {
 /// A tile's loop along the depth runs in turns, each of which starts by asking for a few cache lines. All at
 /// once, they would fill the queue of misses, behind which the tile's own loads would wait.
 struct Turns {
-  explicit Turns(std::int64_t depth) {
-    // The last row of `c` has to arrive within one turn.
-    constexpr std::int64_t kFewestSteps = 32;
-    count = depth >= 6 * kFewestSteps ? 6 : std::clamp<std::int64_t>(depth / kFewestSteps, 1, 3);
-    steps = ceil_div(depth, count);
-    rows = kTileRows / count;
+  /// The last row of `c` has to arrive within one turn.
+  static constexpr std::int64_t kFewestSteps = 32;
+  /// A shorter loop would lose more by stopping than it gains.
+  static constexpr std::int64_t kShortestDepth = kTileRows / 2 * kFewestSteps;
+
+  static Turns of(std::int64_t depth) {
+    const std::int64_t rows = depth >= kTileRows * kFewestSteps ? 1 : 2;
+    return {kTileRows / rows, ceil_div(depth * rows, kTileRows), rows};
   }
 
-  std::int64_t count;
+  std::int64_t count = 1;
   /// What each turn takes: its steps, and the rows of `c` that it asks for.
-  std::int64_t steps, rows;
+  std::int64_t steps = 0, rows = 0;
 };
 
 /// Asks for the next panel's part of `b` while this one is being used. Its lines lie too far apart for the
@@ -167,7 +169,7 @@ HWY_INLINE std::array<T*, kRows> locate_rows(T* data, Axis axis, std::int64_t fi
   return starts;
 }
 
-template <Reading kReading, int kRows, int kVectors, bool kCopies = false>
+template <Reading kReading, bool kInTurns, int kRows, int kVectors, bool kCopies = false>
 HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int64_t first_row,
                              std::int64_t rows, Turns turns, PanelPrefetcher<kVectors * kLanes>& prefetcher) {
   const FirstLanes last_lanes{panel.columns.size() - (kVectors - 1) * kLanes};
@@ -185,14 +187,13 @@ HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int6
   const std::int64_t stride = args.a.depth.stride();
   const float* panel_row = panel.data;
   std::int64_t offset = 0;
-  for (std::int64_t step = 0, row = 0; step < args.depth;) {
-    prefetcher.advance();
-    for (const std::int64_t end = std::min<std::int64_t>(row + turns.rows, kRows); row < end; ++row) {
+  const auto prefetch_row = [&](std::int64_t row) HWY_ATTR __attribute__((always_inline)) {
 #pragma GCC unroll 4
-      for (std::int64_t j = 0; j < kVectors * kLanes; j += kLineElements) hwy::Prefetch(c[row] + j);
-    }
-    for (const std::int64_t end = std::min(step + turns.steps, args.depth); step < end;
-         ++step, offset += stride) {
+    for (std::int64_t j = 0; j < kVectors * kLanes; j += kLineElements) hwy::Prefetch(c[row] + j);
+  };
+  std::int64_t step = 0;
+  const auto add_steps_until = [&](std::int64_t end) HWY_ATTR __attribute__((always_inline)) {
+    for (; step < end; ++step, offset += stride) {
       if (kReading == Reading::listed || kReading == Reading::per_column) offset = offsets[step];
       // Hides the offset's pattern, so that the rows share one index instead of each getting arithmetic of
       // its own.
@@ -218,6 +219,22 @@ HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int6
         }
       }
     }
+  };
+  if constexpr (kInTurns) {
+    for (std::int64_t row = 0; step < args.depth;) {
+      prefetcher.advance();
+      for (const std::int64_t end = std::min<std::int64_t>(row + turns.rows, kRows); row < end; ++row)
+        prefetch_row(row);
+      add_steps_until(std::min(step + turns.steps, args.depth));
+    }
+  } else {
+    prefetcher.advance();
+    // Sooner than that, the lines would not have come.
+    if (args.depth >= Turns::kShortestDepth / 2) {
+#pragma GCC unroll 6
+      for (int r = 0; r < kRows; ++r) prefetch_row(r);
+    }
+    add_steps_until(args.depth);
   }
 
   const bool accumulate = args.accumulate;
@@ -245,16 +262,13 @@ HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int6
   }
 }
 
-template <Reading kReading, int kVectors = kTileVectors>
-HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part) {
-  if constexpr (kVectors > 1) {
-    if (part.columns.size() <= (kVectors - 1) * kLanes)
-      return macro_kernel<kReading, kVectors - 1>(whole, part);
-  }
+/// Takes a panel of `kVectors` through all rows.
+template <Reading kReading, int kVectors, bool kInTurns>
+HWY_NOINLINE void sweep(const GemmArgs& whole, const Panel& part) {
   // Vector stores may alias anything but locals.
   const GemmArgs args = whole;
   Panel panel = part;
-  const Turns turns(args.depth);
+  const Turns turns = kInTurns ? Turns::of(args.depth) : Turns{};
   constexpr bool kIsPaired = kReading == Reading::paired || kReading == Reading::paired_natively;
   PanelPrefetcher<kVectors * kLanes> prefetcher(
       args.b, panel.columns.end < args.columns ? column_of(args.b, panel.columns.end) : args.b.next,
@@ -262,7 +276,8 @@ HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part) {
   std::int64_t row = 0;
   if constexpr (kReading == Reading::strided && kVectors == kTileVectors) {
     if (panel.copy != nullptr) {
-      micro_kernel<kReading, kTileRows, kVectors, true>(args, panel, 0, kTileRows, turns, prefetcher);
+      micro_kernel<kReading, kInTurns, kTileRows, kVectors, true>(args, panel, 0, kTileRows, turns,
+                                                                  prefetcher);
       panel = {panel.columns, panel.copy, kPanelColumns};
       row = kTileRows;
     }
@@ -271,18 +286,30 @@ HWY_NOINLINE void macro_kernel(const GemmArgs& whole, const Panel& part) {
     const std::int64_t left = args.rows - row;
     // Two rows have too few sums to keep the FMA units busy, so eight are cut into four and four.
     if (left == 5 || left == 6 || left > 8) {
-      micro_kernel<kReading, kTileRows, kVectors>(args, panel, row, std::min<std::int64_t>(left, kTileRows),
-                                                  turns, prefetcher);
+      micro_kernel<kReading, kInTurns, kTileRows, kVectors>(
+          args, panel, row, std::min<std::int64_t>(left, kTileRows), turns, prefetcher);
       row += kTileRows;
     } else if (left > 2) {
-      micro_kernel<kReading, 4, kVectors>(args, panel, row, std::min<std::int64_t>(left, 4), turns,
-                                          prefetcher);
+      micro_kernel<kReading, kInTurns, 4, kVectors>(args, panel, row, std::min<std::int64_t>(left, 4), turns,
+                                                    prefetcher);
       row += 4;
     } else {
-      micro_kernel<kReading, 2, kVectors>(args, panel, row, left, turns, prefetcher);
+      micro_kernel<kReading, kInTurns, 2, kVectors>(args, panel, row, left, turns, prefetcher);
       row += 2;
     }
   }
+}
+
+template <Reading kReading, int kVectors = kTileVectors>
+void macro_kernel(const GemmArgs& args, const Panel& panel) {
+  if constexpr (kVectors > 1) {
+    if (panel.columns.size() <= (kVectors - 1) * kLanes)
+      return macro_kernel<kReading, kVectors - 1>(args, panel);
+  }
+  if constexpr (kReading != Reading::per_column) {
+    if (args.depth >= Turns::kShortestDepth) return sweep<kReading, kVectors, true>(args, panel);
+  }
+  sweep<kReading, kVectors, false>(args, panel);
 }
 
 /// Packs `words` words of some columns of `b`.

@@ -222,6 +222,20 @@ template <class Combine>
 HWY_INLINE void fold_rows(const float* x, std::int64_t rows, std::int64_t stride, std::int64_t width,
                           float* out) {
   const Combine combine;
+  const auto in_registers = [&]<std::size_t kVectors>(std::array<Floats, kVectors> totals) HWY_ATTR {
+#pragma GCC unroll 4
+    for (std::size_t v = 0; v < kVectors; ++v) totals[v] = hn::LoadU(kFloats, out + v * kLanes);
+    for (; rows > 0; --rows, x += stride) {
+#pragma GCC unroll 4
+      for (std::size_t v = 0; v < kVectors; ++v)
+        totals[v] = combine(totals[v], hn::LoadU(kFloats, x + v * kLanes));
+    }
+#pragma GCC unroll 4
+    for (std::size_t v = 0; v < kVectors; ++v) hn::StoreU(totals[v], kFloats, out + v * kLanes);
+  };
+  // Narrow rows would each wait for the store of those before.
+  if (width == 2 * kLanes) return in_registers(std::array<Floats, 2>());
+  if (width == 4 * kLanes) return in_registers(std::array<Floats, 4>());
   for (; rows >= 4; rows -= 4, x += 4 * stride) {
     for_each_vector(width, [=](std::int64_t j, auto lanes) HWY_ATTR {
       Floats total = lanes.load(out + j);

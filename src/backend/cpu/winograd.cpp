@@ -199,6 +199,9 @@ class ManyTilesKernel final : public Kernel {
   }
 
  private:
+  /// Weights' points of no more than this stay in the second-level cache, and need no prefetching.
+  static constexpr std::size_t kCachedBytes = std::size_t{512} << 10;
+
   [[nodiscard]] Spaced panel_from(const KernelCall& call, std::int64_t channel) const {
     return op_.of_panel.at(reinterpret_cast<float*>(call.scratch) + channel / kPanel * op_.of_panel.size());
   }
@@ -209,6 +212,7 @@ class ManyTilesKernel final : public Kernel {
     const Spaced sources = sources_.at(memory);
     const Spaced results = results_.at(memory + sources_.size());
     float* const outside = results[kPoints];
+    const bool is_far = scratch_bytes() > kCachedBytes;
     std::fill_n(outside, depth, 0.0F);
     op_.tiles.to_points<4, from_source>(tiles, op_.source, call.input<float>(0), outside, depth, sources);
     for (std::int64_t channel = channels.begin; channel < channels.end; channel += kPanel) {
@@ -219,7 +223,7 @@ class ManyTilesKernel final : public Kernel {
               .columns = width,
               .depth = depth,
               .a = {sources[point], depth, 1},
-              .b = {.data = weights[point], .depth = kPanel, .next = weights[point + 1]},
+              .b = {.data = weights[point], .depth = kPanel, .next = is_far ? weights[point + 1] : nullptr},
               .c = {results[point], kPanel},
               .in_bf16 = op_.in_bf16});
       }
