@@ -57,6 +57,8 @@ struct Panel {
   std::int64_t stride;
   /// If it is given, the first tile copies the panel here as it reads it, and the others read the copy.
   float* copy = nullptr;
+  /// Then each tile asks for the rows of the next, which are contiguous.
+  bool is_first_to_read_a = false;
 };
 
 template <class Weight = float>
@@ -223,8 +225,13 @@ HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int6
   if constexpr (kInTurns) {
     for (std::int64_t row = 0; step < args.depth;) {
       prefetcher.advance();
-      for (const std::int64_t end = std::min<std::int64_t>(row + turns.rows, kRows); row < end; ++row)
+      for (const std::int64_t end = std::min<std::int64_t>(row + turns.rows, kRows); row < end; ++row) {
         prefetch_row(row);
+        if (kReading != Reading::strided || !panel.is_first_to_read_a) continue;
+        const float* const in_next_tile = a[0] + (kRows + row) * args.a.rows.stride();
+        for (std::int64_t j = 0; j < args.depth; j += kLineElements)
+          __builtin_prefetch(in_next_tile + j, 0, 2);
+      }
       add_steps_until(std::min(step + turns.steps, args.depth));
     }
   } else {
@@ -278,7 +285,8 @@ HWY_NOINLINE void sweep(const GemmArgs& whole, const Panel& part) {
     if (panel.copy != nullptr) {
       micro_kernel<kReading, kInTurns, kTileRows, kVectors, true>(args, panel, 0, kTileRows, turns,
                                                                   prefetcher);
-      panel = {panel.columns, panel.copy, kPanelColumns};
+      panel.data = panel.copy;
+      panel.stride = kPanelColumns;
       row = kTileRows;
     }
   }
@@ -399,7 +407,7 @@ GemmArgs part_of(const GemmArgs& args, Range rows, Range steps) {
 using PanelMemory = std::array<float, (kPanelDepth + 1) * kPanelColumns + PairedBlock::kSideMultiple>;
 
 /// Multiplies a block of `a` with every panel of `b`.
-void gemm_block(const GemmArgs& block) {
+void gemm_block(const GemmArgs& block, bool is_packed) {
   HWY_ALIGN_MAX PanelMemory panel;
   const bool is_listed = block.a.depth.offsets() != nullptr;
   const auto run = block.per_column ? &macro_kernel<Reading::per_column>
@@ -423,6 +431,7 @@ void gemm_block(const GemmArgs& block) {
     } else {
       pack_panel<Packing::floats>(block, columns, block.depth, panel.data());
     }
+    source.is_first_to_read_a = first == 0 && !is_packed && block.a.depth.stride() == 1;
     run(block, source);
   }
 }
@@ -505,8 +514,9 @@ void multiply_block(GemmArgs block) {
   if (block.rows == 1 && block.b.dtype == DType::f32 && block.columns > kPanelColumns &&
       block.b.column_stride == 1 && !block.per_column)
     return gemv(block);
-  if (pays_to_pack(block)) block.a = pack_rows<Packing::floats>(block, block.depth);
-  gemm_block(block);
+  const bool is_packed = pays_to_pack(block);
+  if (is_packed) block.a = pack_rows<Packing::floats>(block, block.depth);
+  gemm_block(block, is_packed);
 }
 
 void gemm_blocked(const GemmArgs& args) {

@@ -113,6 +113,12 @@ class Packer {
   }
 
  private:
+  /// The runs of a square lie too far apart for the hardware to foresee those of the next row of squares. The
+  /// GEMM asks for `b` by itself.
+  static HWY_INLINE void prefetch(const Element* run) {
+    if constexpr (kRows == PackedRows::lines) __builtin_prefetch(run, 0, 2);
+  }
+
   template <PackedRows kLoaded, class Load>
   static HWY_INLINE void write(const Load& load, float* to, std::int64_t stride) {
     const auto store = [=](std::int64_t row, Floats v)
@@ -131,12 +137,15 @@ class Packer {
     const Element* const data = from.data + from.terms[term];
     const std::int64_t second = kTerms == 1 ? 0 : from.terms[term + kLanes] - from.terms[term];
     const Axis starts = from.starts;
+    const std::int64_t ahead = kLanes * starts.stride();
     write<PackedRows::lines>(
         [=](std::int64_t i) HWY_ATTR __attribute__((always_inline)) {
           const Element* const run = data + starts[line + i];
+          prefetch(run + ahead);
           if constexpr (kTerms == 1) {
             return load_widened(run, AllLanes{});
           } else {
+            prefetch(run + second + ahead);
             return paired_in_order<kNatively>(load_widened(run, AllLanes{}),
                                               load_widened(run + second, AllLanes{}));
           }
@@ -149,12 +158,15 @@ class Packer {
                                 std::int64_t stride) {
     const Element* const data = from.data + from.starts[line];
     const Axis terms = from.terms;
+    const std::int64_t ahead = kTerms * kLanes * terms.stride();
     write<PackedRows::steps>(
         [=](std::int64_t i) HWY_ATTR __attribute__((always_inline)) {
+          prefetch(data + terms[term + kTerms * i] + ahead);
           const Floats first = load_widened(data + terms[term + kTerms * i], AllLanes{});
           if constexpr (kTerms == 1) {
             return first;
           } else {
+            prefetch(data + terms[term + 2 * i + 1] + ahead);
             return paired<kNatively>(first, load_widened(data + terms[term + 2 * i + 1], AllLanes{}));
           }
         },
