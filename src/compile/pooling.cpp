@@ -11,7 +11,8 @@
 namespace shoal::detail {
 namespace {
 
-// The max_pool of x + bias, and which pixel of its window, in reading order, each maximum first came from.
+// The max_pool of relu(x + bias), and which pixel of its window, in reading order, each maximum first came
+// from. That is -1 where the ReLU lets no gradient through.
 const Op& kChoose = define_op({
     .name = "max_pool_choose",
     .infer =
@@ -83,18 +84,15 @@ class PoolingRewriter {
     const Node& rectifier = *producers_[node.inputs[0]];
     const Arrays chosen = apply_op(kChoose, node.attributes, images_and_bias(rectifier.inputs[0]));
     choices_[node.outputs[0]] = chosen[1];
-    return relu(chosen[0]);
+    return chosen[0];
   }
 
-  /// Where a maximum is not positive, the choice may differ from that after the ReLU, but it gets nothing.
   Array unpool(const Node& node) {
     const Node* const spread = made_by("max_pool_grad", node.inputs[1]);
     if (spread == nullptr || spread->inputs[0] != node.inputs[0] || !choices_.contains(spread->inputs[1]))
       return {};
-    const Array pooled =
-        call(find_op(node.op), {}, {operands_[spread->inputs[1]], operands_[spread->inputs[2]]});
     return call(kUnpool, spread->attributes.with("size", image_size(graph_.type(node.inputs[0]).shape)),
-                {pooled, choices_.at(spread->inputs[1])});
+                {operands_[spread->inputs[2]], choices_.at(spread->inputs[1])});
   }
 
   const Graph& graph_;

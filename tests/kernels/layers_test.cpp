@@ -48,7 +48,11 @@ void expect_pooling(const Tensor& x, const Shape& window, const Shape& stride, c
   EXPECT_TRUE(computes("sum_pool_grad", backwards, {dy}, {d_sums}));
   EXPECT_TRUE(computes("max_unpool", backwards, {dy, choices}, {d_maxima}));
   const Tensor bias = random_integers({channels}, 3, DType::f32, -9, 9);
-  for (Index out = 0; out < dy.size(); ++out) maxima[out] += bias[out % channels];
+  for (Index out = 0; out < dy.size(); ++out) {
+    maxima[out] += bias[out % channels];
+    if (maxima[out] <= 0) maxima[out] = 0;
+    if (!(maxima[out] > 0)) choices[out] = -1;
+  }
   EXPECT_TRUE(computes("max_pool_choose", attributes, {x, bias}, {maxima, choices}, 0));
 }
 

@@ -37,6 +37,13 @@ struct Cell {
   /// Calls visit(offset) for each pixel, in reading order.
   template <class Visit>
   HWY_INLINE void for_each_pixel(const Visit& visit) const {
+    // The loops would cost more than the pixels of the smallest and most common window.
+    if (rows == 2 && columns == 2) {
+      visit(start);
+      visit(start + column_stride);
+      visit(start + row_stride);
+      return visit(start + row_stride + column_stride);
+    }
     for (std::int64_t row = 0; row < rows; ++row) {
       for (std::int64_t column = 0; column < columns; ++column)
         visit(start + row * row_stride + column * column_stride);
@@ -121,10 +128,11 @@ class Pooling : public Kernel {
         const Range columns = covered(window.x, x);
         const std::int64_t corner =
             (image * window.y.input + rows.begin) * row_stride + columns.begin * channels;
-        for_each_vector(channels, [&](std::int64_t channel, auto lanes) HWY_ATTR {
-          body(Cell{corner + channel, rows.size(), columns.size(), row_stride, channels, channel, own},
-               output + channel, lanes);
-        });
+        for_each_vector(
+            channels, [&](std::int64_t channel, auto lanes) HWY_ATTR __attribute__((always_inline)) {
+              body(Cell{corner + channel, rows.size(), columns.size(), row_stride, channels, channel, own},
+                   output + channel, lanes);
+            });
       }
     }
   }
@@ -143,12 +151,14 @@ class Pool final : public Pooling {
   void run(const KernelCall& call) const override {
     const auto* const x = call.input<float>(0);
     auto* const y = call.output<float>(0);
-    for_each_window(call, nullptr, [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
-      Floats result = splat(Combine::kIdentity);
-      cell.for_each_pixel([&](std::int64_t input)
-                              HWY_ATTR { result = Combine()(result, lanes.load(x + input)); });
-      lanes.store(result, y + output);
-    });
+    for_each_window(
+        call, nullptr,
+        [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR __attribute__((always_inline)) {
+          Floats result = splat(Combine::kIdentity);
+          cell.for_each_pixel([&](std::int64_t input)
+                                  HWY_ATTR { result = Combine()(result, lanes.load(x + input)); });
+          lanes.store(result, y + output);
+        });
   }
 };
 
@@ -177,10 +187,11 @@ class MaxPoolGradient final : public Pooling {
     const auto* const dy = call.input<float>(2);
     auto* const dx = call.output<float>(0);
     for_each_window(call, kAccumulate ? dx : nullptr,
-                    [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
+                    [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR
+                    __attribute__((always_inline)) {
                       const Floats maximum = lanes.load(y + output);
                       Floats unclaimed = lanes.load(dy + output);
-                      cell.for_each_pixel([&](std::int64_t input) HWY_ATTR {
+                      cell.for_each_pixel([&](std::int64_t input) HWY_ATTR __attribute__((always_inline)) {
                         const Floats value = lanes.load(x + input);
                         const auto is_maximum = hn::Or(hn::Eq(value, maximum), hn::IsNaN(value));
                         const Floats share = hn::IfThenElseZero(is_maximum, unclaimed);
@@ -204,22 +215,25 @@ class ChoosingPool final : public Pooling {
     const auto* const biases = call.input<float>(1);
     auto* const y = call.output<float>(0);
     auto* const choices = call.output<std::int32_t>(1);
-    for_each_window(call, nullptr, [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
-      const Floats bias = lanes.load(biases + cell.channel);
-      Floats best = splat(Maximum::kIdentity);
-      Choices choice = hn::Zero(kChoices);
-      Choices place = choice;
-      cell.for_each_pixel([&](std::int64_t input) HWY_ATTR {
-        prefetch_ahead(x + input);
-        const Floats value = hn::Add(lanes.load(x + input), bias);
-        const auto stays = hn::Or(hn::Ge(best, value), hn::IsNaN(best));
-        best = hn::IfThenElse(stays, best, value);
-        choice = hn::IfThenElse(hn::RebindMask(kChoices, stays), choice, place);
-        place = hn::Add(place, hn::Set(kChoices, 1));
-      });
-      lanes.store(best, y + output);
-      lanes.store(choice, choices + output);
-    });
+    for_each_window(
+        call, nullptr,
+        [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR __attribute__((always_inline)) {
+          const Floats bias = lanes.load(biases + cell.channel);
+          Floats best = splat(Maximum::kIdentity);
+          Choices choice = hn::Zero(kChoices);
+          Choices place = choice;
+          cell.for_each_pixel([&](std::int64_t input) HWY_ATTR __attribute__((always_inline)) {
+            prefetch_ahead(x + input);
+            const Floats value = hn::Add(lanes.load(x + input), bias);
+            const auto stays = hn::Or(hn::Ge(best, value), hn::IsNaN(best));
+            best = hn::IfThenElse(stays, best, value);
+            choice = hn::IfThenElse(hn::RebindMask(kChoices, stays), choice, place);
+            place = hn::Add(place, hn::Set(kChoices, 1));
+          });
+          const auto is_positive = hn::RebindMask(kChoices, hn::Gt(best, splat(0)));
+          lanes.store(hn::IfThenZeroElse(hn::Le(best, splat(0)), best), y + output);
+          lanes.store(hn::IfThenElse(is_positive, choice, hn::Set(kChoices, -1)), choices + output);
+        });
   }
 };
 
@@ -242,17 +256,18 @@ class Unpool final : public Pooling {
     const auto* const dy = call.input<float>(0);
     const auto* const choices = call.input<std::int32_t>(1);
     auto* const dx = call.output<float>(0);
-    const auto spread = [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
-      const Floats gradient = lanes.load(dy + output);
-      const Choices choice = lanes.load(choices + output);
-      Choices place = hn::Zero(kChoices);
-      cell.for_each_pixel([&](std::int64_t input) HWY_ATTR {
-        prefetch_ahead(dx + input);
-        const Floats share = hn::IfThenElseZero(hn::RebindMask(kFloats, hn::Eq(choice, place)), gradient);
-        pass_on<kAccumulate>(cell, share, lanes, dx, input);
-        place = hn::Add(place, hn::Set(kChoices, 1));
-      });
-    };
+    const auto spread = [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR
+        __attribute__((always_inline)) {
+          const Floats gradient = lanes.load(dy + output);
+          const Choices choice = lanes.load(choices + output);
+          Choices place = hn::Zero(kChoices);
+          cell.for_each_pixel([&](std::int64_t input) HWY_ATTR __attribute__((always_inline)) {
+            prefetch_ahead(dx + input);
+            const Floats share = hn::IfThenElseZero(hn::RebindMask(kFloats, hn::Eq(choice, place)), gradient);
+            pass_on<kAccumulate>(cell, share, lanes, dx, input);
+            place = hn::Add(place, hn::Set(kChoices, 1));
+          });
+        };
     for_each_window(call, kAccumulate ? dx : nullptr, spread);
   }
 };
@@ -265,10 +280,14 @@ class SumPoolGradient final : public Pooling {
   void run(const KernelCall& call) const override {
     const auto* const dy = call.input<float>(0);
     auto* const dx = call.output<float>(0);
-    for_each_window(call, dx, [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR {
-      const Floats share = lanes.load(dy + output);
-      cell.for_each_pixel([&](std::int64_t input) HWY_ATTR { pass_on<true>(cell, share, lanes, dx, input); });
-    });
+    for_each_window(call, dx,
+                    [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR
+                    __attribute__((always_inline)) {
+                      const Floats share = lanes.load(dy + output);
+                      cell.for_each_pixel([&](std::int64_t input) HWY_ATTR __attribute__((always_inline)) {
+                        pass_on<true>(cell, share, lanes, dx, input);
+                      });
+                    });
   }
 };
 

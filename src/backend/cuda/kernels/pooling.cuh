@@ -121,7 +121,7 @@ struct MaxPoolGradient {
   }
 };
 
-/// The maxima of `x + bias`, and the pixel of its image that each first came from.
+/// The maxima of `relu(x + bias)`, and the pixel of its image that each positive one first came from, or -1.
 struct ChooseMaxima {
   const f32 *x, *bias;
   f32* maxima;
@@ -140,8 +140,8 @@ struct ChooseMaxima {
       maximum = value;
       chosen = row * i32(window.x.input) + column;
     });
-    maxima[thread_index()] = maximum;
-    choices[thread_index()] = chosen;
+    maxima[thread_index()] = maximum <= 0 ? 0 : maximum;
+    choices[thread_index()] = maximum > 0 ? chosen : -1;
   }
 };
 
