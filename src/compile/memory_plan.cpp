@@ -1,69 +1,12 @@
 #include "compile/memory_plan.h"
 
 #include <algorithm>
-#include <map>
 #include <optional>
 
-#include "base/numeric.h"
+#include "compile/arena.h"
 
 namespace shoal::detail {
 namespace {
-
-/// Hands out offsets by best fit, and grows only when no gap will do.
-class Arena {
- public:
-  /// Whether `take` would stay within `capacity`.
-  [[nodiscard]] bool has_room(std::size_t bytes, std::size_t capacity) const {
-    bytes = round_up(bytes, kAlignment);
-    return end_ - gap_at_end() + bytes <= capacity ||
-           std::ranges::any_of(gaps_, [&](const auto& gap) { return gap.second >= bytes; });
-  }
-
-  std::size_t take(std::size_t bytes) {
-    bytes = round_up(bytes, kAlignment);
-    if (bytes == 0) return 0;
-    auto best = gaps_.end();
-    for (auto gap = gaps_.begin(); gap != gaps_.end(); ++gap) {
-      if (gap->second >= bytes && (best == gaps_.end() || gap->second < best->second)) best = gap;
-    }
-    if (best == gaps_.end()) {
-      give_back(end_, bytes - gap_at_end());
-      best = std::prev(gaps_.end());
-      end_ = best->first + best->second;
-    }
-    const auto [offset, size] = *best;
-    gaps_.erase(best);
-    if (size > bytes) gaps_[offset + bytes] = size - bytes;
-    return offset;
-  }
-
-  void give_back(std::size_t offset, std::size_t bytes) {
-    bytes = round_up(bytes, kAlignment);
-    if (bytes == 0) return;
-    if (const auto after = gaps_.find(offset + bytes); after != gaps_.end()) {
-      bytes += after->second;
-      gaps_.erase(after);
-    }
-    const auto next = gaps_.lower_bound(offset);
-    if (next != gaps_.begin() && std::prev(next)->first + std::prev(next)->second == offset) {
-      std::prev(next)->second += bytes;
-    } else {
-      gaps_[offset] = bytes;
-    }
-  }
-
-  [[nodiscard]] std::size_t size() const { return end_; }
-
- private:
-  [[nodiscard]] std::size_t gap_at_end() const {
-    return !gaps_.empty() && gaps_.rbegin()->first + gaps_.rbegin()->second == end_ ? gaps_.rbegin()->second
-                                                                                    : 0;
-  }
-
-  /// From offset to size.
-  std::map<std::size_t, std::size_t> gaps_;
-  std::size_t end_ = 0;
-};
 
 /// An output whose memory holds temporaries until it is written. The gradients of a model's first layers come
 /// last, so they can hold the activations of its later ones.
@@ -85,7 +28,8 @@ class Planner {
         program_(program),
         last_read_(blocks_.size()),
         holds_memory_(donated),
-        lender_of_(blocks_.size()) {
+        lender_of_(blocks_.size()),
+        allocation_of_(blocks_.size()) {
     holds_memory_.resize(blocks_.size());
     for (std::size_t step = 0; step < tasks_.size(); ++step) {
       for (const BlockId block : tasks_[step].reads) last_read_[block] = step;
@@ -101,24 +45,18 @@ class Planner {
     program_.donors.resize(program_.outputs.size());
     for (std::size_t step = 0; step < tasks_.size(); ++step) plan_step(step);
     donate_spent_inputs();
-    program_.arena_bytes = arena_.size();
+    program_.arena_bytes = repack(allocations_, arena_.size());
+    for (std::size_t step = 0; step < tasks_.size(); ++step) write_addresses(step);
   }
 
  private:
   void plan_step(std::size_t index) {
     const Task& task = tasks_[index];
-    Step& step = program_.steps[index];
-    for (std::size_t input = 0; input < task.reads.size(); ++input) {
-      const Layout& layout = step.spec.inputs[input];
-      step.inputs[input] = address_of(task.reads[input]);
-      if (layout.size() > 0) step.inputs[input].offset += layout.offset * size_of(layout.dtype);
-    }
-    for (std::size_t output = 0; output < task.writes.size(); ++output) {
-      place(index, output);
-      step.outputs[output] = address_of(task.writes[output]);
-    }
-    step.scratch_offset = arena_.take(step.kernel->scratch_bytes());
-    arena_.give_back(step.scratch_offset, step.kernel->scratch_bytes());
+    for (std::size_t output = 0; output < task.writes.size(); ++output) place(index, output);
+    const std::size_t scratch_bytes = program_.steps[index].kernel->scratch_bytes();
+    const std::size_t scratch = arena_.take(scratch_bytes);
+    arena_.give_back(scratch, scratch_bytes);
+    scratch_of_.push_back(record(scratch, scratch_bytes, index));
     for (const auto* touched : {&task.reads, &task.writes}) {
       for (const BlockId block : *touched) {
         if (!holds_memory_[block] || blocks_[block].address.space != Address::Space::arena ||
@@ -126,8 +64,29 @@ class Planner {
           continue;
         arena_of(block).give_back(blocks_[block].address.offset, blocks_[block].bytes);
         holds_memory_[block] = false;
+        if (allocation_of_[block]) allocations_[*allocation_of_[block]].last_step = index;
       }
     }
+  }
+
+  /// Gives its place in `allocations_`, unless it is empty.
+  std::optional<std::size_t> record(std::size_t offset, std::size_t bytes, std::size_t step) {
+    if (bytes == 0) return std::nullopt;
+    allocations_.push_back({bytes, step, step, offset});
+    return allocations_.size() - 1;
+  }
+
+  void write_addresses(std::size_t index) {
+    const Task& task = tasks_[index];
+    Step& step = program_.steps[index];
+    for (std::size_t input = 0; input < task.reads.size(); ++input) {
+      const Layout& layout = step.spec.inputs[input];
+      step.inputs[input] = address_of(task.reads[input]);
+      if (layout.size() > 0) step.inputs[input].offset += layout.offset * size_of(layout.dtype);
+    }
+    std::ranges::transform(task.writes, step.outputs.begin(),
+                           [&](BlockId block) { return address_of(block); });
+    step.scratch_offset = scratch_of_[index] ? allocations_[*scratch_of_[index]].offset : 0;
   }
 
   void place(std::size_t step, std::size_t output) {
@@ -140,6 +99,9 @@ class Planner {
     if (in_arena) {
       lender_of_[id] = source ? lender_of_[*source] : find_lender(id, step);
       address.offset = source ? blocks_[*source].address.offset : arena_of(id).take(blocks_[id].bytes);
+      if (lender_of_[id] == nullptr)
+        allocation_of_[id] =
+            source ? allocation_of_[*source] : record(address.offset, blocks_[id].bytes, step);
       holds_memory_[id] = true;
     } else {
       program_.donors[address.index] = source;
@@ -165,6 +127,7 @@ class Planner {
   Arena& arena_of(BlockId block) { return lender_of_[block] != nullptr ? lender_of_[block]->arena : arena_; }
 
   [[nodiscard]] Address address_of(BlockId block) const {
+    if (allocation_of_[block]) return {Address::Space::arena, 0, allocations_[*allocation_of_[block]].offset};
     const Lender* const lender = lender_of_[block];
     return lender != nullptr ? Address{Address::Space::output, lender->output, blocks_[block].address.offset}
                              : blocks_[block].address;
@@ -220,6 +183,9 @@ class Planner {
   std::vector<Lender> lenders_;
   /// By block. Null for one that lies in the arena, or is no temporary.
   std::vector<Lender*> lender_of_;
+  /// What was taken from the arena, and which of those each block and each step's scratch memory has.
+  std::vector<Allocation> allocations_;
+  std::vector<std::optional<std::size_t>> allocation_of_, scratch_of_;
 };
 
 }  // namespace
