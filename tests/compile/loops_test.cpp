@@ -1,5 +1,8 @@
 // What the compiler joins into loops on a CPU, and where it puts their results.
 
+#include <random>
+
+#include <fmt/format.h>
 #include <gmock/gmock.h>
 
 #include "compile/compile.h"
@@ -37,6 +40,54 @@ TEST(Loops, SumTheirColumns) {
           return Arrays{sum(y, rows), y, sum(y * y, rows)};
         });
   }
+}
+
+/// Ops that read the newest value in either place, older ones, scalars and a row, with some between them that
+/// end a chain. Several values are results.
+Arrays random_formula(const Arrays& inputs, std::uint32_t seed, int ops) {
+  std::mt19937 draw(seed);
+  Arrays values = inputs;
+  for (int op = 0; op < ops; ++op) {
+    const Array newest = values.back();
+    const Array other = values[draw() % values.size()];
+    const Arrays choices{newest + other,
+                         other - newest,
+                         newest * newest,
+                         tanh(newest),
+                         sin(other) * newest,
+                         maximum(other, newest),
+                         where(newest > other, other, newest),
+                         newest / (abs(other) + 1)};
+    values.push_back(choices[draw() % choices.size()]);
+  }
+  return {values[values.size() / 2], values[values.size() - 2], values.back()};
+}
+
+TEST(Loops, GiveTheBitsOfTheirOpsInChainsOfAnyShape) {
+  for (const Shape& shape : std::vector<Shape>{{1, 1}, {3, 5}, {2, 64}, {7, 19}, {9, 288}, {33, 1031}}) {
+    for (std::uint32_t seed = 0; seed < 6; ++seed) {
+      SCOPED_TRACE(fmt::format("{} with seed {}", to_string(shape), seed));
+      const auto draw = [&] {
+        return Arrays{random::normal(random::key(0), {}), random::normal(random::key(1), {shape[1]}),
+                      random::normal(random::key(2), shape), random::normal(random::key(3), shape)};
+      };
+      const auto formula = [&](const Arrays& x) {
+        return random_formula(x, seed, 4 + 5 * static_cast<int>(seed));
+      };
+      const Arrays expected = formula(draw());
+      const Arrays actual = jit(formula, {.donate_argnums = {0}})(draw());
+      for (std::size_t i = 0; i < expected.size(); ++i)
+        EXPECT_TRUE(test::same_bits(actual[i], expected[i])) << i;
+    }
+  }
+}
+
+TEST(Loops, MayHaveMoreOpsThanOneChain) {
+  expect_same_bits_in_steps(1, {random::normal(random::key(0), {1000})}, [](const Arrays& x) {
+    Array y = x[0];
+    for (int i = 0; i < 100; ++i) y = tanh(y * 1.5 + x[0]);
+    return Arrays{y};
+  });
 }
 
 TEST(Loops, WithOneBodyAreOneStep) {

@@ -59,13 +59,13 @@ TEST_F(SameBits, Mlp) {
 }
 
 TEST_F(SameBits, Cnn) {
-  EXPECT_EQ(checksum_after_training({{"model", "cnn"}, {"data", images()}}), 4162448370U);
+  EXPECT_EQ(checksum_after_training({{"model", "cnn"}, {"data", images()}}), 2026952654U);
 }
 
 TEST_F(SameBits, Resnet) {
   EXPECT_EQ(checksum_after_training(
                 {{"model", "resnet18"}, {"data", images()}, {"width", 32}, {"hidden", "32,32,48,48"}}),
-            2570458966U);
+            2484553470U);
 }
 
 TEST_F(SameBits, GptWithDropout) {

@@ -253,6 +253,17 @@ std::int64_t width_of_sums(const KernelSpec& spec) {
   return std::ranges::any_of(body.nodes(), is_kept_sum) ? fused_width(spec) : 0;
 }
 
+/// The sum of dense f32 along the last axis but one.
+KernelPtr bind_sum(const Shape& shape) {
+  Shape result = shape;
+  result.erase(result.end() - 2);
+  return find_kernel("reduce_sum")
+      ->bind({"reduce_sum",
+              {{"axes", Shape{std::ssize(shape) - 2}}},
+              {Layout::dense({DType::f32, shape})},
+              {{DType::f32, result}}});
+}
+
 class FusedKernel final : public Kernel {
  public:
   explicit FusedKernel(const KernelSpec& spec)
@@ -263,12 +274,7 @@ class FusedKernel final : public Kernel {
       first_units_.push_back(first_units_.back() + loop.units());
       unit_elements_ = std::max(unit_elements_, loop.unit_elements());
     }
-    if (width_ == 0) return;
-    const std::int64_t sums = std::ssize(body_.sums);
-    const Layout partial_sums = Layout::dense({DType::f32, {sums, first_units_.back(), width_}});
-    rest_of_sums_ =
-        find_kernel("reduce_sum")
-            ->bind({"reduce_sum", {{"axes", Shape{1}}}, {partial_sums}, {{DType::f32, {sums, width_}}}});
+    if (width_ > 0) rest_of_sums_ = bind_sum({std::ssize(body_.sums), first_units_.back(), width_});
   }
 
   [[nodiscard]] std::size_t scratch_bytes() const override {
@@ -327,7 +333,14 @@ class FusedKernel final : public Kernel {
   KernelPtr rest_of_sums_;
 };
 
+/// Such a loop has no use for tiles.
+bool is_lone_sum(const KernelSpec& spec) {
+  return spec.attributes.graph("body")->nodes().size() == 1 && spec.inputs.size() == 1 &&
+         spec.outputs.size() == 1 && spec.inputs[0].is_dense() && width_of_sums(spec) > 0;
+}
+
 KernelPtr bind_fused(const KernelSpec& spec) {
+  if (is_lone_sum(spec)) return bind_sum({spec.inputs[0].size() / fused_width(spec), fused_width(spec)});
   KernelPtr copy = bind_transposing_copy(spec);
   return copy ? std::move(copy) : bind_kernel<FusedKernel>(spec);
 }

@@ -31,10 +31,12 @@ inline constexpr std::int64_t kLineElements = 16;
 
 HWY_INLINE Floats splat(float value) { return hn::Set(kFloats, value); }
 
+inline constexpr std::int64_t kElementsAhead = 1024;
+
 /// For a loop that walks through memory in order. The hardware's own prefetching falls behind when the loop
 /// turns from one array to another every few lines. It is only a hint, so it may point past the array's end.
-HWY_INLINE void prefetch_ahead(const float* position) {
-  constexpr std::int64_t kElementsAhead = 1024;
+template <class T>
+HWY_INLINE void prefetch_ahead(const T* position) {
   __builtin_prefetch(position + kElementsAhead);
 }
 

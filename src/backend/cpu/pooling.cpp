@@ -29,6 +29,8 @@ struct Cell {
   std::int64_t channel;
   /// The offsets in the input that this task may write to.
   Range own;
+  /// From a pixel to one that a window will reach soon, but not at once.
+  std::int64_t ahead;
 
   [[nodiscard]] HWY_INLINE bool owns(std::int64_t offset) const {
     return offset >= own.begin && offset < own.end;
@@ -121,6 +123,12 @@ class Pooling : public Kernel {
     const Window window = window_;
     const std::int64_t channels = channels_;
     const std::int64_t row_stride = window.x.input * channels;
+    // A row of windows walks several rows of pixels side by side, so short rows look ahead to the next of
+    // those.
+    const std::int64_t step = window.y.stride * row_stride;
+    const std::int64_t ahead = row_stride > 4 * kElementsAhead
+                                   ? kElementsAhead
+                                   : round_up(kElementsAhead, std::max<std::int64_t>(step, 1));
     std::int64_t output = (image * window.y.output + band.begin) * window.x.output * channels;
     for (std::int64_t y = band.begin; y < band.end; ++y) {
       const Range rows = covered(window.y, y);
@@ -128,11 +136,11 @@ class Pooling : public Kernel {
         const Range columns = covered(window.x, x);
         const std::int64_t corner =
             (image * window.y.input + rows.begin) * row_stride + columns.begin * channels;
-        for_each_vector(
-            channels, [&](std::int64_t channel, auto lanes) HWY_ATTR __attribute__((always_inline)) {
-              body(Cell{corner + channel, rows.size(), columns.size(), row_stride, channels, channel, own},
-                   output + channel, lanes);
-            });
+        for_each_vector(channels, [&](std::int64_t channel,
+                                      auto lanes) HWY_ATTR __attribute__((always_inline)) {
+          body(Cell{corner + channel, rows.size(), columns.size(), row_stride, channels, channel, own, ahead},
+               output + channel, lanes);
+        });
       }
     }
   }
@@ -218,12 +226,14 @@ class ChoosingPool final : public Pooling {
     for_each_window(
         call, nullptr,
         [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR __attribute__((always_inline)) {
+          prefetch_ahead(y + output);
+          prefetch_ahead(choices + output);
           const Floats bias = lanes.load(biases + cell.channel);
           Floats best = splat(Maximum::kIdentity);
           Choices choice = hn::Zero(kChoices);
           Choices place = choice;
           cell.for_each_pixel([&](std::int64_t input) HWY_ATTR __attribute__((always_inline)) {
-            prefetch_ahead(x + input);
+            __builtin_prefetch(x + input + cell.ahead);
             const Floats value = hn::Add(lanes.load(x + input), bias);
             const auto stays = hn::Or(hn::Ge(best, value), hn::IsNaN(best));
             best = hn::IfThenElse(stays, best, value);
@@ -258,11 +268,13 @@ class Unpool final : public Pooling {
     auto* const dx = call.output<float>(0);
     const auto spread = [=](const Cell& cell, std::int64_t output, auto lanes) HWY_ATTR
         __attribute__((always_inline)) {
+          prefetch_ahead(dy + output);
+          prefetch_ahead(choices + output);
           const Floats gradient = lanes.load(dy + output);
           const Choices choice = lanes.load(choices + output);
           Choices place = hn::Zero(kChoices);
           cell.for_each_pixel([&](std::int64_t input) HWY_ATTR __attribute__((always_inline)) {
-            prefetch_ahead(dx + input);
+            __builtin_prefetch(dx + input + cell.ahead);
             const Floats share = hn::IfThenElseZero(hn::RebindMask(kFloats, hn::Eq(choice, place)), gradient);
             pass_on<kAccumulate>(cell, share, lanes, dx, input);
             place = hn::Add(place, hn::Set(kChoices, 1));

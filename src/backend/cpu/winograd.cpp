@@ -324,7 +324,8 @@ class WeightGradient final : public Kernel {
                 {result_.channels(), kOutputsOfTask, kLineElements},
                 kLineElements,
                 2 * kLineElements},
-        sum_(runs_.count(), kTaps * source_.channels() * result_.channels(), kMostShares),
+        sum_(runs_.count(), kTaps * source_.channels() * result_.channels(),
+             std::clamp<std::int64_t>(tiles_.count() / kTilesOfShare, 1, kMostShares)),
         all_sources_(tiles_.count(), source_.channels()),
         all_results_(tiles_.count(), result_.channels()),
         of_share_(source_.channels(), result_.channels()) {}
@@ -342,7 +343,8 @@ class WeightGradient final : public Kernel {
   }
 
  private:
-  /// Each share maps its points back by itself.
+  /// Each share maps its points back and stores them, which this many tiles repay.
+  static constexpr std::int64_t kTilesOfShare = 200;
   static constexpr std::int64_t kMostShares = 16;
   static constexpr std::int64_t kInputsOfTask = 64;
   static constexpr std::int64_t kOutputsOfTask = 128;
