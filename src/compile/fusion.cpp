@@ -39,7 +39,7 @@ bool Loop::feeds(const Loop& later) const {
   return any_read(*this, later, [](const Layout& /*layout*/) { return true; });
 }
 
-bool Loop::can_go_on_with(const Loop& later) const {
+bool Loop::can_fuse_with(const Loop& later) const {
   return later.size == size && !any_read(*this, later, [&](const Layout& layout) {
            return !role_of_reader(*this, Per::element, layout);
          });

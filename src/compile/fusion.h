@@ -40,12 +40,13 @@ struct Loop {
 
   /// How many values a result has.
   [[nodiscard]] std::int64_t count(Per per) const;
+  /// Whether it has few elements, not too many members and no reduction, so that it may join another loop.
   [[nodiscard]] bool is_short() const;
   /// Whether `later` reads any of its results.
   [[nodiscard]] bool feeds(const Loop& later) const;
   /// For two short loops: whether `later` has this one's size, and reads its results only element for
   /// element.
-  [[nodiscard]] bool can_go_on_with(const Loop& later) const;
+  [[nodiscard]] bool can_fuse_with(const Loop& later) const;
   /// Marks the blocks that it reads from outside itself.
   void mark_reads(std::vector<bool>& read) const;
   /// The fused kernel. Results that are not `kept` never reach memory.

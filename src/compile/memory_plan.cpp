@@ -69,7 +69,7 @@ class Planner {
     }
   }
 
-  /// Gives its place in `allocations_`, unless it is empty.
+  /// Notes memory that was taken from the arena. Gives its place in `allocations_`, or nothing for no bytes.
   std::optional<std::size_t> record(std::size_t offset, std::size_t bytes, std::size_t step) {
     if (bytes == 0) return std::nullopt;
     allocations_.push_back({bytes, step, step, offset});

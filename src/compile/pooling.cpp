@@ -11,8 +11,8 @@
 namespace shoal::detail {
 namespace {
 
-// The max_pool of relu(x + bias), and which pixel of its window, in reading order, each maximum first came
-// from. That is -1 where the ReLU lets no gradient through.
+// The max_pool of relu(x + bias), and which pixel each maximum first came from, as the back end numbers them.
+// That choice is -1 where the ReLU lets no gradient through.
 const Op& kChoose = define_op({
     .name = "max_pool_choose",
     .infer =

@@ -232,7 +232,7 @@ class Scheduler {
     for (auto& item : order_ | std::views::reverse | std::views::take(closed.is_short() ? kFarthest : 0)) {
       Loop* const earlier = std::get_if<Loop>(&item);
       if (earlier == nullptr || !earlier->is_short()) break;
-      if (earlier->can_go_on_with(closed)) {
+      if (earlier->can_fuse_with(closed)) {
         std::ranges::move(closed.members, std::back_inserter(earlier->members));
         return;
       }

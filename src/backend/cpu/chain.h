@@ -27,7 +27,7 @@ struct Link {
   std::array<std::uint32_t, kMostOperands> slots{};
   /// By operand: 0 if all blocks read the start of its tile, and else -1.
   std::array<std::int8_t, kMostOperands> advances{};
-  /// The op's number attribute, and one less that.
+  /// The op's number attribute, and 1 minus it.
   float parameter = 0, complement = 1;
 };
 

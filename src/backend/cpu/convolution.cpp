@@ -188,7 +188,7 @@ struct Phase {
       weight_stride = weights[1];
   }
 
-  /// The GEMM can foresee weights that are evenly spaced, and needs no copy of them.
+  /// The GEMM can prefetch weights that are evenly spaced, and needs no copy of them.
   [[nodiscard]] Axis weight_axis() const {
     return weight_stride != 0 ? Axis(weight_stride) : Axis(weights.data());
   }

@@ -333,7 +333,7 @@ class FusedKernel final : public Kernel {
   KernelPtr rest_of_sums_;
 };
 
-/// Such a loop has no use for tiles.
+/// Whether the loop only sums the columns of a dense input, which needs no tiles.
 bool is_lone_sum(const KernelSpec& spec) {
   return spec.attributes.graph("body")->nodes().size() == 1 && spec.inputs.size() == 1 &&
          spec.outputs.size() == 1 && spec.inputs[0].is_dense() && width_of_sums(spec) > 0;

@@ -57,7 +57,8 @@ struct Panel {
   std::int64_t stride;
   /// If it is given, the first tile copies the panel here as it reads it, and the others read the copy.
   float* copy = nullptr;
-  /// Then each tile asks for the rows of the next, which are contiguous.
+  /// Whether `a` is still to be fetched, and has contiguous rows. Each tile then prefetches those of the
+  /// next.
   bool is_first_to_read_a = false;
 };
 
@@ -236,7 +237,7 @@ HWY_INLINE void micro_kernel(const GemmArgs& args, const Panel& panel, std::int6
     }
   } else {
     prefetcher.advance();
-    // Sooner than that, the lines would not have come.
+    // A shorter tile would end before the prefetched lines of `c` arrive.
     if (args.depth >= Turns::kShortestDepth / 2) {
 #pragma GCC unroll 6
       for (int r = 0; r < kRows; ++r) prefetch_row(r);

@@ -29,7 +29,7 @@ struct Cell {
   std::int64_t channel;
   /// The offsets in the input that this task may write to.
   Range own;
-  /// From a pixel to one that a window will reach soon, but not at once.
+  /// How many elements ahead of a pixel to prefetch.
   std::int64_t ahead;
 
   [[nodiscard]] HWY_INLINE bool owns(std::int64_t offset) const {
@@ -123,8 +123,8 @@ class Pooling : public Kernel {
     const Window window = window_;
     const std::int64_t channels = channels_;
     const std::int64_t row_stride = window.x.input * channels;
-    // A row of windows walks several rows of pixels side by side, so short rows look ahead to the next of
-    // those.
+    // A row of windows reads several rows of pixels side by side. If those are short, prefetching has to
+    // reach a later row of windows.
     const std::int64_t step = window.y.stride * row_stride;
     const std::int64_t ahead = row_stride > 4 * kElementsAhead
                                    ? kElementsAhead
