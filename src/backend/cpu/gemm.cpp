@@ -60,6 +60,8 @@ struct Panel {
   /// Whether `a` is still to be fetched, and has contiguous rows. Each tile then prefetches those of the
   /// next.
   bool is_first_to_read_a = false;
+  /// If it is given, a panel's worth of this is prefetched, and not the next panel of `b`.
+  const GemmArgs::Right* ahead = nullptr;
 };
 
 template <class Weight = float>
@@ -96,12 +98,12 @@ struct Turns {
 template <std::int64_t kColumns>
 class PanelPrefetcher {
  public:
-  /// `next` is the first element of that part, or null. It is asked for in `turns` calls of `advance`.
-  PanelPrefetcher(const GemmArgs::Right& b, const void* next, std::int64_t depth, std::int64_t turns) {
+  /// `b` starts at that part, or has no data. It is asked for in `turns` calls of `advance`.
+  PanelPrefetcher(const GemmArgs::Right& b, std::int64_t depth, std::int64_t turns) {
     const bool by_steps = b.column_stride == 1;
-    if (next == nullptr || b.depth.offsets() != nullptr || (!by_steps && b.depth.stride() != 1)) return;
+    if (b.data == nullptr || b.depth.offsets() != nullptr || (!by_steps && b.depth.stride() != 1)) return;
     const std::int64_t bytes = bytes_per_element(b);
-    piece_ = static_cast<const std::byte*>(next);
+    piece_ = elements_of<std::byte>(b);
     run_stride_ = bytes * (by_steps ? b.depth.stride() : b.column_stride);
     run_bytes_ = round_up(bytes * (by_steps ? kColumns : depth), kPieceBytes);
     run_end_ = piece_ + run_bytes_;
@@ -278,9 +280,11 @@ HWY_NOINLINE void sweep(const GemmArgs& whole, const Panel& part) {
   Panel panel = part;
   const Turns turns = kInTurns ? Turns::of(args.depth) : Turns{};
   constexpr bool kIsPaired = kReading == Reading::paired || kReading == Reading::paired_natively;
-  PanelPrefetcher<kVectors * kLanes> prefetcher(
-      args.b, panel.columns.end < args.columns ? column_of(args.b, panel.columns.end) : args.b.next,
-      (kIsPaired ? 2 : 1) * args.depth, turns.count * ceil_div(args.rows, kTileRows));
+  GemmArgs::Right next = args.b;
+  next.data = panel.columns.end < args.columns ? column_of(args.b, panel.columns.end) : args.b.next;
+  PanelPrefetcher<kVectors * kLanes> prefetcher(panel.ahead != nullptr ? *panel.ahead : next,
+                                                (kIsPaired ? 2 : 1) * args.depth,
+                                                turns.count * ceil_div(args.rows, kTileRows));
   std::int64_t row = 0;
   if constexpr (kReading == Reading::strided && kVectors == kTileVectors) {
     if (panel.copy != nullptr) {
@@ -452,12 +456,14 @@ std::int64_t spread_stride(std::int64_t elements) {
   return (ceil_div(elements, kLineElements) | 1) * kLineElements;
 }
 
+/// Packs `words` words of some rows of `a`, and gives the copy that has room for all.
 template <Packing kPacking>
-GemmArgs::Left pack_rows(const GemmArgs& block, std::int64_t words) {
+GemmArgs::Left pack_rows(const GemmArgs& block, Range rows, std::int64_t words) {
   const std::int64_t stride = spread_stride(words);
   float* const copy = block_memory(round_up(block.rows, PairedBlock::kSideMultiple) * stride);
-  Packer<kPacking, PackedRows::lines, float>::pack(
-      {block.a.data, block.a.rows, block.rows, block.a.depth, block.depth}, words, copy, stride);
+  const GemmArgs::Left a = part_of(block, rows, {0, block.depth}).a;
+  Packer<kPacking, PackedRows::lines, float>::pack({a.data, a.rows, rows.size(), a.depth, block.depth}, words,
+                                                   copy + rows.begin * stride, stride);
   return {copy, stride, 1};
 }
 
@@ -482,17 +488,32 @@ void gemm_block_in_bf16(const GemmArgs& block) {
   GemmArgs pairs = block;
   pairs.depth = ceil_div(block.depth, 2);
   const std::int64_t words = round_up(pairs.depth, PairedBlock::kDepthMultiple);
-  pairs.a = pack_rows<kPacking>(block, words);
+  const auto multiply = [&](const GemmArgs& part, Range columns, const GemmArgs::Right* ahead) {
+    constexpr Reading kReading = kPacking == Packing::pairs ? Reading::paired : Reading::paired_natively;
+    if (block.in_bf16->multiply == nullptr)
+      return macro_kernel<kReading>(
+          part, {.columns = columns, .data = panel.data(), .stride = kPanelColumns, .ahead = ahead});
+    block.in_bf16->multiply({part.rows, columns.size(), part.depth, part.a.data, part.a.rows.stride(),
+                             panel.data(), kPanelColumns, part.c.data + columns.begin, part.c.rows,
+                             part.accumulate});
+  };
+  // Packing `a` would mostly wait for memory. So it meets the first panel in strips, each of which prefetches
+  // the next.
+  const GemmArgs::Left& a = block.a;
+  const bool has_strips = block.in_bf16->multiply == nullptr && block.rows > 2 * kPanelColumns &&
+                          a.rows.offsets() == nullptr && a.depth.offsets() == nullptr;
+  const std::int64_t strip = has_strips ? kPanelColumns : block.rows;
   for (std::int64_t first = 0; first < block.columns; first += kPanelColumns) {
     const Range columns{first, std::min(first + kPanelColumns, block.columns)};
     pack_panel<kPacking>(block, columns, words, panel.data());
-    if (block.in_bf16->multiply != nullptr) {
-      block.in_bf16->multiply({block.rows, columns.size(), pairs.depth, pairs.a.data, pairs.a.rows.stride(),
-                               panel.data(), kPanelColumns, block.c.data + first, block.c.rows,
-                               block.accumulate});
-    } else {
-      constexpr Reading kReading = kPacking == Packing::pairs ? Reading::paired : Reading::paired_natively;
-      macro_kernel<kReading>(pairs, {columns, panel.data(), kPanelColumns});
+    if (first > 0) multiply(pairs, columns, nullptr);
+    for (std::int64_t row = 0; first == 0 && row < block.rows; row += strip) {
+      const Range rows{row, std::min(row + strip, block.rows)};
+      pairs.a = pack_rows<kPacking>(block, rows, words);
+      const GemmArgs::Right next_strip{rows.end < block.rows ? a.data + a.rows[rows.end] : nullptr, a.depth,
+                                       a.rows.stride()};
+      multiply(part_of(pairs, rows, {0, pairs.depth}), columns,
+               next_strip.data != nullptr ? &next_strip : nullptr);
     }
   }
 }
@@ -516,7 +537,7 @@ void multiply_block(GemmArgs block) {
       block.b.column_stride == 1 && !block.per_column)
     return gemv(block);
   const bool is_packed = pays_to_pack(block);
-  if (is_packed) block.a = pack_rows<Packing::floats>(block, block.depth);
+  if (is_packed) block.a = pack_rows<Packing::floats>(block, {0, block.rows}, block.depth);
   gemm_block(block, is_packed);
 }
 
