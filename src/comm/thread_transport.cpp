@@ -151,7 +151,9 @@ bool reaches_root(const Group& group, std::uint64_t barrier, int branch) {
 }
 
 void check_fingerprints(const Group& group) {
-  if (!group[0].gate.disagrees && agree(group, 0, group.size, ranks_of_branch(group))) return;
+  if ((group.size <= kFanIn || !group[0].gate.disagrees) &&
+      agree(group, 0, group.size, ranks_of_branch(group)))
+    return;
   const std::string& first = group[0].collective->fingerprint;
   for (int member = 1; member < group.size; ++member) {
     const std::string& other = group[member].collective->fingerprint;
@@ -174,7 +176,7 @@ struct LaunchState {
   int ranks;
   /// By axis, then rank.
   std::vector<Slot> slots;
-  /// For messages. Collectives have their gates.
+  /// For messages, and for the collectives of a small launch.
   Signal changed;
 
   struct Message {
@@ -281,9 +283,8 @@ class ThreadCommunicator final : public Communicator {
       const Group group = group_along(axis);
       group[group.self].left = true;
       if (group.size > kFanIn) group[0].gate.has_lost_a_rank = true;
-      group[0].gate.changed.notify();
+      signal_of(group).notify();
     }
-
     state_->changed.notify();
   }
 
@@ -336,15 +337,19 @@ class ThreadCommunicator final : public Communicator {
     return {&state_->slots[mesh_axis * state_->ranks + first], first, stride, size, (rank_ - first) / stride};
   }
 
+  /// A few ranks share one signal, which spares each of them the fetch of a cache line.
+  [[nodiscard]] Signal& signal_of(const Group& group) const {
+    return state_->ranks <= kFanIn ? state_->changed : group[0].gate.changed;
+  }
+
   void barrier(const Group& group, const WaitLimit& limit) const {
     // Only this rank writes its count, which others read once they have lost a rank or waited too long.
     const std::uint64_t goal = group[group.self].arrivals.load(std::memory_order_relaxed) + 1;
     group[group.self].arrivals.store(goal, std::memory_order_release);
-    Gate& gate = group[0].gate;
     const int branch = ranks_of_branch(group);
     if (reaches_root(group, goal, branch)) {
       group[group.self / branch * branch].branch_arrivals = goal;
-      gate.changed.notify();
+      signal_of(group).notify();
     }
     const auto all_have_come = [&] {
       int first = 0;
@@ -358,9 +363,9 @@ class ThreadCommunicator final : public Communicator {
       return member;
     };
     const std::string& fingerprint = group[group.self].collective->fingerprint;
-    gate.changed.wait(
+    signal_of(group).wait(
         [&] {
-          const bool may_have_left = group.size <= kFanIn || gate.has_lost_a_rank;
+          const bool may_have_left = group.size <= kFanIn || group[0].gate.has_lost_a_rank;
           return all_have_come() || (may_have_left && first_missing(true) < group.size);
         },
         limit,

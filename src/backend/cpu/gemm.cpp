@@ -109,6 +109,8 @@ class PanelPrefetcher {
     run_end_ = piece_ + run_bytes_;
     pieces_left_ = (by_steps ? depth : kColumns) * run_bytes_ / kPieceBytes;
     pieces_per_turn_ = ceil_div(pieces_left_, turns);
+    // The hardware follows a contiguous panel by itself once it is under way.
+    if (run_stride_ == run_bytes_) pieces_per_turn_ = std::min(pieces_per_turn_, kFewPieces);
   }
 
   HWY_INLINE void advance() {
@@ -123,6 +125,7 @@ class PanelPrefetcher {
   }
 
  private:
+  static constexpr std::int64_t kFewPieces = 4;
   static constexpr std::int64_t kPieceBytes = round_up(kColumns, kLineElements) * sizeof(float);
 
   const std::byte* piece_ = nullptr;

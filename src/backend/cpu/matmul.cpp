@@ -130,6 +130,9 @@ class Matmul final : public Kernel {
     const bool swapped = operands_.swapped;
     const bool copies_addend = accumulates_ && call.inputs[2] != call.outputs[0];
     const bool runs_in_order = team.width() == 1;
+    const auto right_at = [&](std::int64_t matrix, std::int64_t column) {
+      return call.inputs[swapped ? 0 : 1] + (b.start_of(matrix) + column * b.column_stride) * right_bytes_;
+    };
     const Tiling tiling = tiling_.for_team(team, a.batch.size(), a.columns);
     const std::int64_t work =
         tiling.rows.longest() * tiling.columns.longest() * std::max<std::int64_t>(a.columns, 16);
@@ -143,11 +146,16 @@ class Matmul final : public Kernel {
         std::copy_n(call.input<T>(2) + first, columns.size(), call.output<T>(0) + first);
       }
       for (std::int64_t matrix = matrices.begin; matrix < matrices.end; ++matrix) {
+        const std::byte* const next = !runs_in_order              ? nullptr
+                                      : matrix + 1 < matrices.end ? right_at(matrix + 1, columns.begin)
+                                      : columns.end < b.columns   ? right_at(matrices.begin, columns.end)
+                                      : matrices.end < a.batch.size() && tiling.count() == 1
+                                          ? right_at(matrices.end, 0)
+                                          : nullptr;
         multiply(call.input<T>(swapped ? 1 : 0) + a.start_of(matrix) + rows.begin * a.row_stride,
-                 call.inputs[swapped ? 0 : 1] +
-                     (b.start_of(matrix) + columns.begin * b.column_stride) * right_bytes_,
+                 right_at(matrix, columns.begin), next,
                  call.output<T>(0) + (matrix * a.rows + rows.begin) * b.columns + columns.begin, rows.size(),
-                 columns.size(), runs_in_order && columns.end < b.columns);
+                 columns.size());
       }
     });
   }
@@ -157,9 +165,9 @@ class Matmul final : public Kernel {
   }
 
  private:
-  /// With `goes_on`, this thread will take the next columns too.
-  void multiply(const T* left, const std::byte* right, T* result, std::int64_t rows, std::int64_t columns,
-                bool goes_on) const {
+  /// `next` is the right operand that this thread takes after this one, or null.
+  void multiply(const T* left, const std::byte* right, const std::byte* next, T* result, std::int64_t rows,
+                std::int64_t columns) const {
     const Operand& a = operands_.a;
     const Operand& b = operands_.b;
     if constexpr (std::is_same_v<T, float>) {
@@ -171,8 +179,7 @@ class Matmul final : public Kernel {
                           .columns = columns,
                           .depth = a.columns,
                           .a = {left, a.row_stride, a.column_stride},
-                          .b = {right, b.row_stride, b.column_stride, right_dtype_,
-                                goes_on ? right + columns * b.column_stride * right_bytes_ : nullptr},
+                          .b = {right, b.row_stride, b.column_stride, right_dtype_, next},
                           .c = {result, b.columns},
                           .accumulate = accumulates_,
                           .in_bf16 = in_bf16_};
