@@ -94,8 +94,13 @@ Tensor rounded_to_bf16(Tensor x) {
 }
 
 TEST(Matmul, RoundsOperandsToBf16) {
-  for (const auto [rows, depth, columns] :
-       {std::array<Index, 3>{1, 1, 1}, {2, 37, 1}, {7, 64, 17}, {5, 0, 3}, {135, 671, 130}}) {
+  for (const auto [rows, depth, columns] : {std::array<Index, 3>{1, 1, 1},
+                                            {2, 37, 1},
+                                            {7, 64, 17},
+                                            {5, 0, 3},
+                                            {135, 671, 130},
+                                            {129, 33, 5},
+                                            {192, 64, 65}}) {
     const Tensor a = random_floats({rows, depth}, 1);
     const Tensor b = random_floats({depth, columns}, 2);
     EXPECT_TRUE(multiplies_rounded(a, b));
@@ -103,6 +108,7 @@ TEST(Matmul, RoundsOperandsToBf16) {
   }
   EXPECT_TRUE(multiplies_rounded(random_floats({2, 7, 9}, 1).strided({-200, 20, 2}),
                                  random_floats({2, 9, 19}, 2).strided({0, 19, 1})));
+  EXPECT_TRUE(multiplies_rounded(random_floats({131, 9}, 1).strided({-20, 2}), random_floats({9, 70}, 2)));
 }
 
 TEST(Matmul, AnEmptySumIsZero) { EXPECT_TRUE(multiplies(Tensor({2, 3, 0}), Tensor({2, 0, 5}))); }

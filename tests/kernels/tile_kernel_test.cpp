@@ -85,8 +85,12 @@ std::vector<float> product_by(const Bf16Kernel& kernel, Index rows, Index depth,
 }
 
 TEST(TileKernel, AgreesWithTheVectorKernelAtEveryEdge) {
-  for (const auto [rows, depth, columns] :
-       {std::array<Index, 3>{1, 1, 1}, {32, 32, 32}, {17, 33, 15}, {33, 401, 81}, {70, 2, 130}}) {
+  for (const auto [rows, depth, columns] : {std::array<Index, 3>{1, 1, 1},
+                                            {32, 32, 32},
+                                            {17, 33, 15},
+                                            {33, 401, 81},
+                                            {70, 2, 130},
+                                            {130, 35, 70}}) {
     for (const bool is_transposed : {false, true}) {
       const std::vector<float> expected = product_by(kVectorBf16Kernel, rows, depth, columns, is_transposed);
       for (const Bf16Kernel* const kernel : {&kEmulated, &best_bf16_kernel()}) {

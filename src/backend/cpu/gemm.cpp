@@ -60,8 +60,9 @@ struct Panel {
   /// Whether `a` is still to be fetched, and has contiguous rows. Each tile then prefetches those of the
   /// next.
   bool is_first_to_read_a = false;
-  /// If it is given, a panel's worth of this is prefetched, and not the next panel of `b`.
-  const GemmArgs::Right* ahead = nullptr;
+  /// The next strip of `a`, described as a right operand. If it is given, the tiles prefetch it in the place
+  /// of the next panel.
+  const GemmArgs::Right* next_strip = nullptr;
 };
 
 template <class Weight = float>
@@ -93,12 +94,12 @@ struct Turns {
   std::int64_t steps = 0, rows = 0;
 };
 
-/// Asks for the next panel's part of `b` while this one is being used. Its lines lie too far apart for the
-/// hardware to foresee them.
+/// Asks for the elements that will be packed next while a panel is being multiplied. Their cache lines mostly
+/// lie too far apart for the hardware to foresee them.
 template <std::int64_t kColumns>
 class PanelPrefetcher {
  public:
-  /// `b` starts at that part, or has no data. It is asked for in `turns` calls of `advance`.
+  /// Fetches the first `kColumns` columns of `b`, if it has data, over `turns` calls of `advance`.
   PanelPrefetcher(const GemmArgs::Right& b, std::int64_t depth, std::int64_t turns) {
     const bool by_steps = b.column_stride == 1;
     if (b.data == nullptr || b.depth.offsets() != nullptr || (!by_steps && b.depth.stride() != 1)) return;
@@ -110,7 +111,7 @@ class PanelPrefetcher {
     pieces_left_ = (by_steps ? depth : kColumns) * run_bytes_ / kPieceBytes;
     pieces_per_turn_ = ceil_div(pieces_left_, turns);
     // The hardware follows a contiguous panel by itself once it is under way.
-    if (run_stride_ == run_bytes_) pieces_per_turn_ = std::min(pieces_per_turn_, kFewPieces);
+    if (run_stride_ == run_bytes_) pieces_per_turn_ = std::min(pieces_per_turn_, kMostContiguousPieces);
   }
 
   HWY_INLINE void advance() {
@@ -125,7 +126,7 @@ class PanelPrefetcher {
   }
 
  private:
-  static constexpr std::int64_t kFewPieces = 4;
+  static constexpr std::int64_t kMostContiguousPieces = 4;
   static constexpr std::int64_t kPieceBytes = round_up(kColumns, kLineElements) * sizeof(float);
 
   const std::byte* piece_ = nullptr;
@@ -285,7 +286,7 @@ HWY_NOINLINE void sweep(const GemmArgs& whole, const Panel& part) {
   constexpr bool kIsPaired = kReading == Reading::paired || kReading == Reading::paired_natively;
   GemmArgs::Right next = args.b;
   next.data = panel.columns.end < args.columns ? column_of(args.b, panel.columns.end) : args.b.next;
-  PanelPrefetcher<kVectors * kLanes> prefetcher(panel.ahead != nullptr ? *panel.ahead : next,
+  PanelPrefetcher<kVectors * kLanes> prefetcher(panel.next_strip != nullptr ? *panel.next_strip : next,
                                                 (kIsPaired ? 2 : 1) * args.depth,
                                                 turns.count * ceil_div(args.rows, kTileRows));
   std::int64_t row = 0;
@@ -459,7 +460,8 @@ std::int64_t spread_stride(std::int64_t elements) {
   return (ceil_div(elements, kLineElements) | 1) * kLineElements;
 }
 
-/// Packs `words` words of some rows of `a`, and gives the copy that has room for all.
+/// Packs `words` words of `rows` of `a` into their place in the thread's copy of the block, and returns the
+/// whole copy.
 template <Packing kPacking>
 GemmArgs::Left pack_rows(const GemmArgs& block, Range rows, std::int64_t words) {
   const std::int64_t stride = spread_stride(words);
@@ -491,11 +493,12 @@ void gemm_block_in_bf16(const GemmArgs& block) {
   GemmArgs pairs = block;
   pairs.depth = ceil_div(block.depth, 2);
   const std::int64_t words = round_up(pairs.depth, PairedBlock::kDepthMultiple);
-  const auto multiply = [&](const GemmArgs& part, Range columns, const GemmArgs::Right* ahead) {
+  const auto multiply = [&](const GemmArgs& part, Range columns, const GemmArgs::Right* next_strip) {
     constexpr Reading kReading = kPacking == Packing::pairs ? Reading::paired : Reading::paired_natively;
     if (block.in_bf16->multiply == nullptr)
       return macro_kernel<kReading>(
-          part, {.columns = columns, .data = panel.data(), .stride = kPanelColumns, .ahead = ahead});
+          part,
+          {.columns = columns, .data = panel.data(), .stride = kPanelColumns, .next_strip = next_strip});
     block.in_bf16->multiply({part.rows, columns.size(), part.depth, part.a.data, part.a.rows.stride(),
                              panel.data(), kPanelColumns, part.c.data + columns.begin, part.c.rows,
                              part.accumulate});
