@@ -29,7 +29,7 @@ constexpr std::string_view kMessage = "a message between stages";
 constexpr int kFanIn = 8;
 constexpr int kMostLevels = 4;
 
-/// What the ranks of a group wait for. The slot of its first member holds it.
+/// What the ranks of a group share in a launch of more than `kFanIn`. Its first member's slot holds it.
 struct alignas(64) Gate {
   /// Only in a group that is too large for a waiting rank to watch every member.
   std::atomic<bool> has_lost_a_rank = false;
@@ -151,6 +151,7 @@ bool reaches_root(const Group& group, std::uint64_t barrier, int branch) {
 }
 
 void check_fingerprints(const Group& group) {
+  // A small group has no lower nodes that could disagree, and so need not fetch the gate's cache line.
   if ((group.size <= kFanIn || !group[0].gate.disagrees) &&
       agree(group, 0, group.size, ranks_of_branch(group)))
     return;
@@ -337,7 +338,7 @@ class ThreadCommunicator final : public Communicator {
     return {&state_->slots[mesh_axis * state_->ranks + first], first, stride, size, (rank_ - first) / stride};
   }
 
-  /// A few ranks share one signal, which spares each of them the fetch of a cache line.
+  /// The ranks of a small launch share one signal, which spares them the fetch of the gate's cache line.
   [[nodiscard]] Signal& signal_of(const Group& group) const {
     return state_->ranks <= kFanIn ? state_->changed : group[0].gate.changed;
   }

@@ -1,5 +1,7 @@
 // Devices are set up once in a process, so most of these tests start one of their own.
 
+#include <algorithm>
+#include <array>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -55,6 +57,50 @@ TEST(Devices, CanFarOutnumberTheCores) {
   expect_in_new_process("64", []() -> bool {
     const Unary total = [](const Array& x) { return psum(x, {"i", "j"}); };
     return same_bits(pmap(Unary(pmap(total, {"j"})), {"i"})(counting({8, 8})), full({8, 8}, 2016));
+  });
+}
+
+// More than 8 ranks meet in a tree, which gains a level beyond 64.
+TEST(Devices, ManySumInTheOrderOfVmap) {
+  expect_in_new_process("73", [] {
+    return std::ranges::all_of(std::array{9, 16, 65, 73}, [](int ranks) -> bool {
+      const Unary twice = [](const Array& x) { return kTotal(x * kTotal(x)); };
+      const Array x = noise({ranks, 1100});
+      return same_bits(pmap(twice, {"i"})(x), vmap(twice, {"i"})(x));
+    });
+  });
+}
+
+TEST(Devices, OneAmongManyThatStraysIsNamed) {
+  expect_in_new_process("73", [] {
+    const auto with_stray = [](int rank, const Unary& other) {
+      const Unary step = [&](const Array& x) { return cond(axis_index("i") == rank, other, kTotal, x); };
+      pmap(step, {"i"})(ones({73, 3}));
+    };
+    const Unary largest = [](const Array& x) { return pmax(x, "i"); };
+    // Rank 10 is inside a node of the tree, 8 leads a node, 64 leads one on two levels, and 72 is alone in
+    // one.
+    return std::ranges::all_of(std::array{10, 8, 64, 72}, [&](int rank) {
+      const std::string name = "rank " + std::to_string(rank);
+      return throws<Error>([&] { with_stray(rank, largest); }, {"rank 0", name}) &&
+             throws<Error>([&] { with_stray(rank, Unary(square)); }, {name + " finished"});
+    });
+  });
+}
+
+TEST(Devices, OneInAMeshThatThrowsReleasesTheOthers) {
+  expect_in_new_process("27", [] {
+    const Unary checked = probe([](auto values) {
+      if (values[0] < 0) throw Error("negative");
+    });
+    const Unary total = [&](const Array& x) { return psum(kTotal(checked(x)), "j"); };
+    const auto on_mesh = pmap(Unary(pmap(total, {"j"})), {"i"});
+    return std::ranges::all_of(std::array{Shape{2, 2}, Shape{3, 4}, Shape{3, 9}}, [&](const Shape& mesh) {
+      const std::int64_t ranks = element_count(mesh);
+      const Array one_negative = reshape(1 - 2 * one_hot(ranks - 2, ranks), mesh);
+      return throws<Error>([&] { on_mesh(one_negative); }, {"negative"}) &&
+             same_bits(on_mesh(ones(mesh)), full(mesh, ranks));
+    });
   });
 }
 

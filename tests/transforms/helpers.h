@@ -20,6 +20,8 @@ using ::testing::Not;
 using Unary = std::function<Array(const Array&)>;
 using Binary = std::function<Array(const Array&, const Array&)>;
 
+inline const Unary kTotal = [](const Array& x) { return psum(x, "i"); };
+
 inline Array floats(const std::vector<float>& values) { return array(values); }
 inline std::vector<double> values_of(const Array& x) { return x.to_vector<double>(); }
 

@@ -13,8 +13,6 @@
 namespace shoal::test {
 namespace {
 
-const Unary kTotal = [](const Array& x) { return psum(x, "i"); };
-
 TEST(Placement, MovesTreesWithoutChangingThem) {
   const Array x = counting({6, 2});
   const Array moved = device_put(x, devices()[2]);
