@@ -417,6 +417,7 @@ using PanelMemory = std::array<float, (kPanelDepth + 1) * kPanelColumns + Paired
 
 /// Multiplies a block of `a` with every panel of `b`.
 void gemm_block(const GemmArgs& block, bool is_packed) {
+  constexpr std::int64_t kFewRows = 64;
   HWY_ALIGN_MAX PanelMemory panel;
   const bool is_listed = block.a.depth.offsets() != nullptr;
   const auto run = block.per_column ? &macro_kernel<Reading::per_column>
@@ -428,6 +429,8 @@ void gemm_block(const GemmArgs& block, bool is_packed) {
   const std::int64_t stride = block.b.depth.stride();
   const bool in_place = is_strided && (block.rows <= 2 * kTileRows || std::abs(stride) <= kPanelColumns ||
                                        block.depth * std::abs(stride) <= kCompactElements);
+  // A few rows of `a` are mostly in the cache already, and their prefetches would hold up those of `b`.
+  const bool prefetches_a = block.rows > kFewRows && !is_packed && block.a.depth.stride() == 1;
   for (std::int64_t first = 0; first < block.columns; first += kPanelColumns) {
     const Range columns{first, std::min(first + kPanelColumns, block.columns)};
     Panel source{columns, panel.data(), kPanelColumns};
@@ -440,7 +443,7 @@ void gemm_block(const GemmArgs& block, bool is_packed) {
     } else {
       pack_panel<Packing::floats>(block, columns, block.depth, panel.data());
     }
-    source.is_first_to_read_a = first == 0 && !is_packed && block.a.depth.stride() == 1;
+    source.is_first_to_read_a = first == 0 && prefetches_a;
     run(block, source);
   }
 }
