@@ -317,6 +317,13 @@ HWY_NOINLINE void sweep(const GemmArgs& whole, const Panel& part) {
   }
 }
 
+bool pays_to_take_turns(const GemmArgs& args) {
+  // Contiguous panels leave a few tiles little to ask for, and the turns of a narrow tile are short.
+  const bool has_little_to_fetch = kTileVectors == 2 && args.rows <= 4 * kTileRows &&
+                                   args.b.column_stride == 1 && args.b.depth.stride() == kPanelColumns;
+  return args.depth >= Turns::kShortestDepth && !has_little_to_fetch;
+}
+
 template <Reading kReading, int kVectors = kTileVectors>
 void macro_kernel(const GemmArgs& args, const Panel& panel) {
   if constexpr (kVectors > 1) {
@@ -324,7 +331,7 @@ void macro_kernel(const GemmArgs& args, const Panel& panel) {
       return macro_kernel<kReading, kVectors - 1>(args, panel);
   }
   if constexpr (kReading != Reading::per_column) {
-    if (args.depth >= Turns::kShortestDepth) return sweep<kReading, kVectors, true>(args, panel);
+    if (pays_to_take_turns(args)) return sweep<kReading, kVectors, true>(args, panel);
   }
   sweep<kReading, kVectors, false>(args, panel);
 }
